@@ -1,0 +1,69 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from anyshape.errors import ModelError
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+
+class DType(Enum):
+    """An element type, named as in IR text."""
+
+    bool = "bool"
+    i8 = "int8"
+    i16 = "int16"
+    i32 = "int32"
+    i64 = "int64"
+    u8 = "uint8"
+    u16 = "uint16"
+    u32 = "uint32"
+    u64 = "uint64"
+    f16 = "float16"
+    bf16 = "bfloat16"
+    f32 = "float32"
+    f64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        self.size = self.numpy.itemsize
+        self.is_float = "float" in name
+        self.is_integer = "int" in name
+        self.is_signed = name.startswith("int")
+        self.is_half = self.is_float and self.size == 2
+
+    @staticmethod
+    def of(dtype: np.dtype[Any]) -> DType:
+        try:
+            return DType(dtype.name)
+        except ValueError:
+            raise ModelError(f"the element type {dtype.name} is not supported") from None
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type in which kernels compute: 16-bit floats are only a storage format."""
+        return DType.f32 if self.is_half else self
+
+    @property
+    def accumulator(self) -> DType:
+        """The type in which products of this type are summed."""
+        return DType.i32 if self.is_integer and self.size < 4 else self.arithmetic
+
+    @property
+    def lowest(self) -> int | float:
+        return -np.inf if self.is_float else int(np.iinfo(self.numpy).min) if self.is_integer else 0
+
+    @property
+    def highest(self) -> int | float:
+        return np.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__

@@ -1,0 +1,102 @@
+"""Writing IR text. parser.py reads it back, and docs/ir.md gives the grammar."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+
+import numpy as np
+
+from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.ir import Constant, Instruction, Module, Op, Program, parameter_name
+from anyshape.compiler.shape import Shape
+from anyshape.compiler.symbolic import Expr, Symbol, quoted
+
+INLINE_ELEMENTS = 16  # a larger constant is only named in the text
+
+
+class Printer:
+    """Prints modules, and gathers the large constants and the symbols that they mention."""
+
+    def __init__(self, *, origins: bool = True) -> None:
+        self.origins = origins
+        self.symbols: set[Symbol] = set()
+        self._constants: dict[Constant, str] = {}
+
+    @property
+    def constants(self) -> dict[str, Array]:
+        return {name: op.value for op, name in self._constants.items()}
+
+    def program(self, program: Program) -> str:
+        lines = []
+        for x, dims in zip(program.main.parameters, program.input_dims):
+            if dims != x.dims:
+                lines.append(f"declare {quoted(parameter_name(x))}{self._attribute(dims, '')}")
+        lines.append(f"main{self.module(program.main, '', program.output_names)}")
+        bounded = sorted((s for s in self.symbols if (s.lo, s.hi) != (0, math.inf)), key=lambda s: s.name)
+        return "\n".join([*(f"symbol {s} in {s.lo}:{s.hi}" for s in bounded), *lines]) + "\n"
+
+    def module(self, module: Module, indent: str = "", output_names: tuple[str, ...] = ()) -> str:
+        names = {x: quoted(parameter_name(x)) for x in module.parameters}
+        inner = indent + "  "
+        lines = [f"({', '.join(f'{names[x]}: {self._attribute(x.shape, inner)}' for x in module.parameters)}) {{"]
+        for guard in module.guards:
+            self.symbols |= guard.symbols
+            reason = f" for {json.dumps(guard.reason)}" if guard.reason else ""
+            lines.append(f"{inner}guard {guard.left} {guard.relation} {guard.right}{reason}")
+        for number, ins in enumerate(module.instructions):
+            names[ins] = f"%{number}"
+            lines.append(f"{inner}{names[ins]} = {self._instruction(ins, names, inner)}")
+        results = [names[x] for x in module.outputs]
+        if output_names:
+            results = [f"{value} as {quoted(name)}" for value, name in zip(results, output_names)]
+        return "\n".join([*lines, f"{inner}return {', '.join(results)}".rstrip(), f"{indent}}}"])
+
+    def _instruction(self, ins: Instruction, names: dict[Instruction, str], indent: str) -> str:
+        text = f"{self._op(ins.op, indent)}({', '.join(names[x] for x in ins.inputs)})"
+        text += f": {', '.join(self._attribute(shape, indent) for shape in ins.shapes)}"
+        if self.origins and ins.nodes and not indent[2:]:
+            text += f" from {', '.join(map(json.dumps, ins.nodes))}"
+        return text
+
+    def _op(self, op: Op, indent: str) -> str:
+        """Attributes are positional, except that those with defaults are named, and left out at the default."""
+        if isinstance(op, Constant):
+            return f"constant[{self._constant(op)}]"
+        parts = []
+        for field in dataclasses.fields(op):
+            value = getattr(op, field.name)
+            if field.default is dataclasses.MISSING:
+                parts.append(self._attribute(value, indent))
+            elif value != field.default:
+                parts.append(f"{field.name}={self._attribute(value, indent)}")
+        return f"{op.mnemonic}[{', '.join(parts)}]" if parts else op.mnemonic
+
+    def _constant(self, op: Constant) -> str:
+        if op.value.size > INLINE_ELEMENTS:
+            return "@" + self._constants.setdefault(op, f"c{len(self._constants)}")
+        values = op.value.astype(np.float32) if DType.of(op.value.dtype).is_half else op.value
+        return ", ".join(str(x).lower() for x in values.flat)
+
+    def _attribute(self, value: object, indent: str) -> str:
+        match value:
+            case Module():
+                return self.module(value, indent)
+            case tuple():
+                return f"[{', '.join(self._attribute(x, indent) for x in value)}]"
+            case str():
+                return quoted(value)
+            case bool() | None:
+                return str(value).lower()
+            case Expr() | Shape():
+                self.symbols |= value.symbols
+        return str(value)
+
+
+def module_text(module: Module) -> str:
+    return Printer(origins=False).module(module)
+
+
+def program_text(program: Program) -> str:
+    return Printer().program(program)

@@ -1,0 +1,41 @@
+"""The primitive ops, each with its shape rule and its NumPy meaning."""
+
+from anyshape.compiler.ir import Constant, Parameter, Result
+from anyshape.ops.contraction import Attention, Conv, Dot
+from anyshape.ops.fused import Fused
+from anyshape.ops.indexing import Concat, Gather, Pad
+from anyshape.ops.pointwise import Bitcast, Cast, Elementwise, Pointwise
+from anyshape.ops.reduction import Reduce
+from anyshape.ops.sequential import Cumulative, Scatter, TopK
+from anyshape.ops.sizes import Bind, Iota, Sizes
+from anyshape.ops.views import Broadcast, Reshape, Slice, Transpose, View, Window
+
+__all__ = [
+    "Attention",
+    "Bind",
+    "Bitcast",
+    "Broadcast",
+    "Cast",
+    "Concat",
+    "Constant",
+    "Conv",
+    "Cumulative",
+    "Dot",
+    "Elementwise",
+    "Fused",
+    "Gather",
+    "Iota",
+    "Pad",
+    "Parameter",
+    "Pointwise",
+    "Reduce",
+    "Reshape",
+    "Result",
+    "Scatter",
+    "Sizes",
+    "Slice",
+    "TopK",
+    "Transpose",
+    "View",
+    "Window",
+]

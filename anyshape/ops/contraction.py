@@ -1,0 +1,111 @@
+"""Matrix products, convolution and attention. Each gives its result in its operands' accumulator type."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.ir import Module, Op
+from anyshape.compiler.shape import Dims, Shape
+from anyshape.ops.interpreter import evaluate_module
+from anyshape.ops.views import concrete
+
+
+def _accumulating(x: Array) -> Array:
+    return x.astype(DType.of(x.dtype).accumulator.numpy, copy=False)
+
+
+def _multiplies(a: DType, b: DType) -> bool:
+    """Operands have one type, except that 8-bit integers may differ in sign."""
+    return (a == b != DType.bool) or {a, b} == {DType.i8, DType.u8}
+
+
+@dataclass(frozen=True)
+class Dot(Op):
+    """`a[..., M, K] @ b[..., K, N]`, with equal leading dims."""
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        fits = a.rank == b.rank >= 2 and a.dims[:-2] == b.dims[:-2] and a.dims[-1] == b.dims[-2]
+        if not (fits and _multiplies(a.dtype, b.dtype)):
+            self.require(False, f"cannot multiply {a} by {b}")
+        return Shape.dense(a.dtype.accumulator, (*a.dims[:-1], b.dims[-1]))
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        if b.ndim > 2 and b.size and not any(b.strides[:-2]):
+            b = b[(0,) * (b.ndim - 2)]  # so that a broadcast weight is not converted once for each batch
+        return np.asarray(_accumulating(a) @ _accumulating(b))
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Channels-last convolution of `x[N, *spatial, C]` with `w[O, *taps, C / groups]`, padded with zeros."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Dims
+    after: Dims
+    groups: int = 1
+
+    def positions(self, spatial: Dims, taps: Dims) -> Dims:
+        return tuple(
+            sym.maximum(0, sym.floordiv(size + a + b - (k - 1) * dilation - 1, stride) + 1)
+            for size, k, stride, dilation, a, b in zip(
+                spatial, taps, self.strides, self.dilations, self.before, self.after
+            )
+        )
+
+    def shape(self, x: Shape, w: Shape) -> Shape:
+        ranks = {x.rank - 2, w.rank - 2, *map(len, (self.strides, self.dilations, self.before, self.after))}
+        self.require(len(ranks) == 1 and min(self.groups, *self.strides, *self.dilations) > 0, "bad attributes")
+        fits = x.dims[-1] == w.dims[-1] * self.groups and sym.divides(self.groups, w.dims[0])
+        self.require(fits and _multiplies(x.dtype, w.dtype), f"cannot convolve {x} with {w} in {self.groups} groups")
+        return Shape.dense(x.dtype.accumulator, (x.dims[0], *self.positions(x.dims[1:-1], w.dims[1:-1]), w.dims[0]))
+
+    def evaluate(self, x: Array, w: Array) -> Array:
+        positions = concrete(self.positions(x.shape[1:-1], w.shape[1:-1]))
+        x, w = _accumulating(x), _accumulating(w)
+        x = np.pad(x, concrete([(0, 0), *zip(self.before, self.after), (0, 0)]))
+        y = np.zeros((x.shape[0], *positions, w.shape[0]), x.dtype)
+        ins, outs = w.shape[-1], w.shape[0] // self.groups
+        for tap in itertools.product(*map(range, w.shape[1:-1])) if y.size else ():
+            reach = zip(tap, self.dilations, self.strides, positions)
+            window = x[:, *(slice(k * dilation, k * dilation + n * step, step) for k, dilation, step, n in reach)]
+            rows = window.reshape(y.size // w.shape[0], self.groups, ins).transpose(1, 0, 2)
+            weights = w[:, *tap].reshape(self.groups, outs, ins).transpose(0, 2, 1)
+            y += (rows @ weights).transpose(1, 0, 2).reshape(y.shape)
+        return y
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """`softmax(score(q @ kᵀ, *extras)) @ v` for `q[..., M, D]`, `k[..., N, D]` and `v[..., N, E]`.
+
+    `score` is a module of pointwise ops on rank-0 tensors: the scale, the mask and whatever else comes before the
+    softmax. The extras have the dims of the scores, `[..., M, N]`. A row whose softmax is NaN, as when every score
+    is minus infinity, gives NaN, or counts as all zeros if `zero_nan_rows` is set.
+    """
+
+    score: Module
+    zero_nan_rows: bool = False
+
+    def shape(self, q: Shape, k: Shape, v: Shape, *extras: Shape) -> Shape:
+        fits = q.rank == k.rank >= 2 and q.dims[:-2] == k.dims[:-2] and k.dims[:-1] == v.dims[:-1]
+        fits = fits and q.dims[-1] == k.dims[-1] and q.dtype == k.dtype == v.dtype and q.dtype.is_float
+        self.require(fits, f"cannot attend with {q}, {k} and {v}")
+        self.require(all(x.dims == (*q.dims[:-1], k.dims[-2]) for x in extras), "an extra lacks the scores' dims")
+        taken = [x.dtype for x in self.score.parameters]
+        self.require(taken == [q.dtype.accumulator, *(x.dtype for x in extras)], "the score function's types differ")
+        return Shape.dense(q.dtype.accumulator, (*q.dims[:-1], v.dims[-1]))
+
+    def evaluate(self, q: Array, k: Array, v: Array, *extras: Array) -> Array:
+        q, k, v = map(_accumulating, (q, k, v))
+        (scores,) = evaluate_module(self.score, [q @ k.swapaxes(-1, -2), *extras], {})
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        weights = weights / weights.sum(-1, keepdims=True)
+        if self.zero_nan_rows:
+            weights = np.where(np.isnan(weights), 0, weights)
+        return np.asarray(weights.astype(v.dtype) @ v)
