@@ -1,0 +1,1 @@
+"""Compiling, loading and running models, and the adapters to other interfaces."""

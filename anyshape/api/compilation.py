@@ -1,0 +1,64 @@
+"""From a model file to a compiled model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from anyshape import targets
+from anyshape.api.model import Model
+from anyshape.compiler.ir import Program
+from anyshape.compiler.pipeline import run_passes
+from anyshape.errors import InputError
+from anyshape.targets.base import PRECISIONS, Options
+
+if TYPE_CHECKING:
+    import onnx
+
+OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+DimBounds: TypeAlias = "Mapping[str, int | tuple[int, int]] | None"
+InputDims: TypeAlias = "Mapping[str, Sequence[int | str]] | None"
+
+
+def parse_onnx(source: OnnxSource, *, dims: DimBounds = None, input_dims: InputDims = None) -> Program:
+    """Import an ONNX model as IR, without optimising it. The arguments are those of `compile`."""
+    from anyshape.frontend import import_model  # not at the top, since running a saved model must not import onnx
+
+    return import_model(source, dims=dims, input_dims=input_dims)
+
+
+def compile(
+    source: OnnxSource | Program,
+    target: str = "auto",
+    *,
+    dims: DimBounds = None,
+    input_dims: InputDims = None,
+    precision: str | None = None,
+    keep_io_types: bool = True,
+    threads: int | None = None,
+    device: int = 0,
+) -> Model:
+    """Compile a model once, to run at any shape.
+
+    source: an ONNX file's path or bytes, an `onnx.ModelProto` or a `Program`.
+    target: "auto", "ref", "cpu" or "gpu". "gpu:gfx942" and "gpu:sm_90" compile with no card present, and
+        "emu:gfx942" runs that card's HIP source on the host.
+    dims: bounds or fixed values for symbols, such as `{"batch": (1, 64), "seq": 128}`.
+    input_dims: other dims for inputs, such as `{"x": ["batch", 3, "h", "w"]}`.
+    precision: None for the model's own types, or "tf32", "fp16" or "bf16".
+    keep_io_types: False makes float inputs and outputs 16-bit too.
+    threads: how many threads the CPU target uses; by default, as many as the process may.
+    device: which GPU to use.
+    """
+    if precision is not None and precision not in PRECISIONS:
+        raise InputError(f"unknown precision '{precision}': use {', '.join(PRECISIONS)} or None")
+    if not keep_io_types and precision not in ("fp16", "bf16"):
+        raise InputError("keep_io_types=False needs precision='fp16' or 'bf16'")
+    if not isinstance(source, Program):
+        source = parse_onnx(source, dims=dims, input_dims=input_dims)
+    elif dims or input_dims:
+        raise InputError("a Program has its dims already: give dims and input_dims to parse_onnx")
+    chosen, options = targets.resolve(target, device), Options(precision, keep_io_types)
+    program = run_passes(source, chosen.passes(options))
+    return Model(chosen, chosen.build(program, options), threads=threads, device=device)

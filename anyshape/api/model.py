@@ -1,0 +1,68 @@
+"""The compiled model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anyshape.compiler.ir import Port
+from anyshape.errors import InputError
+from anyshape.targets.base import Build, Launch, Target
+
+
+class Model:
+    """A compiled model, made by `anyshape.compile` or `anyshape.load`. It runs at any shape with no further compile."""
+
+    def __init__(self, target: Target, build: Build, *, threads: int | None = None, device: int = 0) -> None:
+        if threads is not None and not (isinstance(threads, int) and threads > 0):
+            raise InputError(f"threads must be a positive integer or None, not {threads!r}")
+        self._build = build
+        self._executable = target.load(build, threads=threads, device=device)
+        self.target: str = build.target
+        self.inputs: tuple[Port, ...] = build.program.inputs
+        self.outputs: tuple[Port, ...] = build.program.outputs
+        self.launches: tuple[Launch, ...] = build.launches
+        self.host_ops: tuple[str, ...] = ()  # an op that no kernel can compute is refused, never left to NumPy
+        self._input_names = [port.name for port in self.inputs]
+        self._output_names = [port.name for port in self.outputs]
+
+    def run(
+        self,
+        inputs: Mapping[str, Any] | Sequence[Any],
+        *,
+        out: Mapping[str, Any] | Sequence[Any] | None = None,
+        stream: Any = None,
+    ) -> list[Any]:
+        """The outputs, in the graph's order.
+
+        Host inputs give NumPy arrays. Device inputs (DLPack) give device arrays that export DLPack. `out` supplies
+        the caller's own buffers instead. With a `stream`, the run is only enqueued: see `synchronize`.
+        """
+        buffers = None if out is None else ordered("output", self._output_names, out)
+        return self._executable.run(ordered("input", self._input_names, inputs), buffers, stream)
+
+    def synchronize(self) -> None:
+        """Wait for the runs that were given a stream, and raise any fault that a kernel found in them."""
+        self._executable.synchronize()
+
+    def __repr__(self) -> str:
+        ports = [", ".join(map(str, side)) for side in (self.inputs, self.outputs)]
+        return f"<anyshape.Model ({ports[0]}) -> ({ports[1]}) on {self.target}, {len(self.launches)} launches>"
+
+
+def ordered(role: str, names: Sequence[str], given: Mapping[str, Any] | Sequence[Any]) -> Sequence[Any]:
+    """Values given by name or by position, in the order of `names`."""
+    if isinstance(given, list | tuple):
+        if len(given) != len(names):
+            raise InputError(f"the model has {len(names)} {role}s ({', '.join(names)}), but {len(given)} were given")
+        return given
+    if type(given) is not dict and not isinstance(given, Mapping):
+        raise InputError(f"{role}s must be a dict by name or a list, not {type(given).__name__}")
+    try:
+        if len(given) == len(names):
+            return [given[name] for name in names]
+    except KeyError:
+        pass
+    problems = [f"unknown {role} '{name}'" for name in given if name not in names]
+    problems += [f"missing {role} '{name}'" for name in names if name not in given]
+    raise InputError(f"{'; '.join(problems)}. The model's {role}s are: {', '.join(names)}")

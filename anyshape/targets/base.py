@@ -1,0 +1,91 @@
+"""What every target offers: a pipeline, a build of the program that comes out of it, and a way to run the build."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from anyshape.compiler.ir import Program
+from anyshape.compiler.pipeline import Pass
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim
+
+if TYPE_CHECKING:
+    from anyshape.targets.plan.layout import Plan
+
+PRECISIONS = ("tf32", "fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None = None
+    keep_io_types: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One variant of a launch site's kernel. Of the variants that are valid at a run's sizes, the cheapest runs.
+
+    The target's launcher gets the `geometry` and then the group's arguments, each as a 64-bit word. The expressions
+    here are over the group's sizes.
+    """
+
+    name: str  # unique in a build, and the name of the entry point
+    source: str = field(repr=False)
+    binary: bytes = field(repr=False)
+    geometry: Dims = field(repr=False)
+    valid: Dim = field(default=0, repr=False)  # nonnegative where the variant may run; one variant always may
+    cost: Dim = field(default=0, repr=False)  # in nanoseconds, roughly
+    workspace: Dim = field(default=0, repr=False)  # in bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A launch site: the ONNX nodes that it computes, and the variants of its kernel."""
+
+    name: str
+    nodes: tuple[str, ...]
+    kernels: tuple[Kernel, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """All that compiling makes. It holds no live resource, so it needs no device."""
+
+    target: str
+    options: Options
+    program: Program  # after the last pass
+    launches: tuple[Launch, ...] = ()
+    plan: Plan | None = None
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The distinct kernels, in the order by which the plan numbers them."""
+        return list(dict.fromkeys(kernel for launch in self.launches for kernel in launch.kernels))
+
+
+class Executable(ABC):
+    """A build that is loaded and ready. Several threads may call it at once."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
+        """Run on inputs in the program's order, checking their types and sizes."""
+
+    def synchronize(self) -> None:  # noqa: B027 - only a target with streams has anything to wait for
+        """Wait for the runs that were enqueued on a stream, and raise any fault that they found."""
+
+
+class Target(ABC):
+    name: str  # in full, such as "gpu:sm_90"
+
+    @abstractmethod
+    def passes(self, options: Options) -> list[Pass]: ...
+
+    @abstractmethod
+    def build(self, program: Program, options: Options) -> Build:
+        """Generate and compile the code for a program that has been through the passes."""
+
+    @abstractmethod
+    def load(self, build: Build, *, threads: int | None, device: int) -> Executable: ...

@@ -1,0 +1,94 @@
+"""What a fused group's kernels have in common: a name and an argument list."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.symbolic import Expr, Symbol
+from anyshape.targets.codegen.ir import Pointer
+
+UNITS = Symbol("units'", 1, 1 << 16)  # the threads of a CPU or the multiprocessors of a GPU, known at load
+SITE = Symbol("site'", 0, 1 << 24)  # the number of the launch site, which a kernel reports with a fault
+BAD_INDEX, ZERO_DIVISOR = 1, 2  # a kernel reports a fault by storing `4 * SITE + kind` in the fault word
+FAULTS = {BAD_INDEX: "an index is out of range", ZERO_DIVISOR: "integer division by zero"}
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A fused group as code generation sees it. Launch sites with equal `key`s share their kernels.
+
+    A kernel's arguments are the `inputs`, the `outputs`, the `fault` word and `workspace`, then the `sizes`.
+    """
+
+    kind: str
+    body: Module
+    constant: tuple[bool, ...]  # which inputs are weights, which no kernel ever writes
+    alignment: int  # of every buffer's start, in bytes; 1 promises only that of the element
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.kind}{self.constant}{self.body}"
+
+    @cached_property
+    def anchor(self) -> Instruction:
+        """The instruction that the kernel is built around."""
+        return next(ins for ins in self.body.instructions if ins.op.mnemonic == self.kind)
+
+    @cached_property
+    def inputs(self) -> list[Pointer]:
+        return [Pointer(x.dtype, f"in{i}", False, self.alignment) for i, x in enumerate(self.body.parameters)]
+
+    @cached_property
+    def outputs(self) -> list[Pointer]:
+        return [Pointer(x.dtype, f"out{i}", True, self.alignment) for i, x in enumerate(self.body.outputs)]
+
+    @cached_property
+    def fault(self) -> Pointer:
+        return Pointer(DType.i32, "fault", writable=True)
+
+    @cached_property
+    def workspace(self) -> Pointer:
+        """Scratch memory of the size that the variant asks for. It keeps nothing from one launch to the next."""
+        return Pointer(DType.u8, "workspace", True, 64)
+
+    @cached_property
+    def sizes(self) -> list[Symbol]:
+        found: set[Symbol] = set()
+
+        def note(x: Expr) -> Expr:
+            found.update(x.symbols)
+            return x
+
+        for ins in self.body.walk():
+            ins.op.mapped(Expr, note)
+            found.update(ins.shape.symbols, sym.symbols(*ins.dims))
+        return [*sorted(found, key=lambda symbol: symbol.name), UNITS, SITE]
+
+    @property
+    def parameters(self) -> list[Pointer | Symbol]:
+        return [*self.inputs, *self.outputs, self.fault, self.workspace, *self.sizes]
+
+    @cached_property
+    def name(self) -> str:
+        """A name for the work, such as `dot_add_erf`. It need not be unique."""
+        words = []
+        for ins in self.body.instructions:
+            match ins.op:
+                case ops.Pointwise(name):
+                    words.append(name)
+                case ops.Reduce(combiner):
+                    words.append({"add": "sum", "mul": "prod"}.get(combiner, f"reduce_{combiner}"))
+                case ops.View() | ops.Constant() | ops.Sizes() | ops.Cast():
+                    pass
+                case op:
+                    words.append(op.mnemonic)
+        words = list(dict.fromkeys(words))
+        if len(words) > 4:
+            words = [word for word in words if word not in ("sub", "mul", "div", "neg")]
+        casts = any(isinstance(ins.op, ops.Cast) for ins in self.body.instructions)
+        return "_".join(words[:5]) or ("cast" if casts else "copy")

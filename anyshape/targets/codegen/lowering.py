@@ -1,0 +1,242 @@
+"""Lowering a fused group's body to kernel IR, one element (or one vector of them) at a time.
+
+Values are pulled: to get an instruction at an index, get its inputs at the indices that it reads. Views thus become
+index arithmetic and cost no memory. Only a template's result is pushed forward, through its epilogue to the stores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction, Module, Op
+from anyshape.compiler.shape import Index, Shape, flatten
+from anyshape.compiler.symbolic import Dim
+from anyshape.ops.folding import uniform_value
+from anyshape.ops.views import replaced, view_chain
+from anyshape.targets.codegen.emitter import Emitter, Mask
+from anyshape.targets.codegen.group import BAD_INDEX, SITE, ZERO_DIVISOR, Group
+from anyshape.targets.codegen.ir import Literal, Pointer, Value
+
+
+def located(group: Group, ins: Instruction, index: Index) -> tuple[int, Dim] | None:
+    """The input and the offset in it at which an element lies, if only views stand between."""
+    base, views = view_chain(ins)
+    if not isinstance(base.op, ops.Parameter):
+        return None
+    for view in reversed(views):
+        assert isinstance(view.op, ops.View)
+        index = view.op.source_index(index, view.inputs[0].dims)
+    return group.body.parameters.index(base), base.shape.address(index)
+
+
+class Lowering:
+    """Emits the code for a group's values. A 16-bit float comes back as itself or, after arithmetic, as fp32."""
+
+    def __init__(self, emit: Emitter, group: Group) -> None:
+        self.emit, self.group = emit, group
+        self.given: dict[Instruction, Value] = {}  # reductions, whose values the schedule supplies for its row
+        self._pointers: dict[Instruction, Pointer] = dict(zip(group.body.parameters, group.inputs))
+
+    def value(self, ins: Instruction, index: Index, mask: Mask = None) -> Value:
+        """The element at `index`. Where the mask is false, the index may be out of range and the value is junk."""
+        if ins in self.given:
+            return self.given[ins]
+        return self.emit.once((ins, index, mask), lambda: self._pull(ins, index, mask))
+
+    def _pull(self, ins: Instruction, index: Index, mask: Mask) -> Value:
+        emit = self.emit
+        if (position := self._symbolic(ins, index)) is not None:
+            return emit.value(position)
+        match ins:
+            case Instruction(ops.Parameter()):
+                return self._load(self._pointers[ins], ins.shape.address(index), mask)
+            case Instruction(ops.Constant()):
+                number = uniform_value(ins)
+                assert number is not None, "a body holds only constants of one element"
+                return emit.value(number, ins.dtype)
+            case Instruction(ops.Sizes(values)):
+                result = emit.value(0)
+                for position, size in enumerate(values):
+                    result = emit("where", emit("eq", flatten(index, ins.dims), position), size, result)
+                return result
+            case Instruction(ops.View() as view, [x]):
+                return self.value(x, view.source_index(index, x.dims), mask)
+            case Instruction(ops.Elementwise(), inputs):
+                return self.compute(ins, [self.value(x, index, mask) for x in inputs], mask)
+            case Instruction(ops.Concat(axis), parts):
+                return self._concat(ins, axis, parts, index, mask)
+            case Instruction(ops.Pad(before, after), [x, fill]):
+                source = tuple(i - amount for i, amount in zip(index, before))
+                inside = self.within(source, x, before, after)
+                return emit.masked(inside, self.value(x, source, emit.both(mask, inside)), self.value(fill, ()))
+            case Instruction(ops.Gather(axis), [data, *indices]):
+                source, valid = self.indexed(axis, data, indices, index, mask)
+                return self.value(data, source, emit.both(mask, valid))
+        raise NotImplementedError(f"{ins} cannot be computed inside a kernel")
+
+    def _load(self, pointer: Pointer, offset: Dim, mask: Mask) -> Value:
+        """A load that is uniform whenever its offset is, so that what is computed from it stays uniform too."""
+        if mask and mask.lanes > 1 and self.emit.lanes_of(offset) == 1:
+            mask = self.emit.combine("max", mask)
+        return self.emit.load(pointer, offset, mask)
+
+    def _symbolic(self, ins: Instruction, index: Index) -> Dim | None:
+        """An i64 element as a symbolic integer, where it depends on nothing but its index and the sizes."""
+        return self.emit.once(("symbolic", ins, index), lambda: self._derive(ins, index))
+
+    def _derive(self, ins: Instruction, index: Index) -> Dim | None:
+        if ins.dtype != DType.i64:
+            return None
+        match ins:
+            case Instruction(ops.Iota()):
+                return index[0]
+            case Instruction(ops.Sizes(values)) if isinstance(position := flatten(index, ins.dims), int):
+                return values[min(max(position, 0), len(values) - 1)]
+            case Instruction(ops.Constant()) if abs(number := uniform_value(ins) or 0) < 1 << 31:
+                return int(number)
+            case Instruction(ops.View() as view, [x]):
+                return self._symbolic(x, view.source_index(index, x.dims))
+            case Instruction(ops.Pointwise("add" | "sub" | "mul" as name), [x, y]):
+                if (a := self._symbolic(x, index)) is not None and (b := self._symbolic(y, index)) is not None:
+                    if name != "mul":
+                        return a + b if name == "add" else a - b
+                    modest = len(sym.terms(a)) * len(sym.terms(b)) <= 8 and len(next(iter(sym.terms(a * b)), ())) <= 3
+                    return a * b if modest and all(abs(c) < 1 << 31 for c in sym.terms(a * b).values()) else None
+        return None
+
+    def _concat(self, ins: Instruction, axis: int, parts: Sequence[Instruction], index: Index, mask: Mask) -> Value:
+        emit, result = self.emit, None
+        start: Dim = 0
+        for part in parts:
+            i, size = index[axis] - start, part.dims[axis]
+            start = start + size
+            inside = emit.both(emit.below(-i, 1), emit.below(i, size) if start != ins.dims[axis] else None)
+            if not isinstance(inside, Literal):
+                x = self.value(part, replaced(index, axis, i), emit.both(mask, inside))
+                result = x if result is None else emit.masked(inside, x, result)
+        return result or emit.value(0, ins.dtype)
+
+    def within(self, index: Index, x: Instruction, before: Sequence[Dim], after: Sequence[Dim]) -> Mask:
+        """The mask of an index that may lie in the padding around `x`."""
+        below = self.emit.below
+        return self.emit.both(
+            *(below(-i, 1) for i, amount in zip(index, before) if sym.upper(amount) > 0),
+            *(below(i, dim) for i, dim, amount in zip(index, x.dims, after) if sym.upper(amount) > 0),
+        )
+
+    def indexed(
+        self, axis: int, data: Instruction, indices: Sequence[Instruction], index: Index, mask: Mask
+    ) -> tuple[Index, Mask]:
+        """The element of `data` that a gather or scatter addresses at `index`, and whether there is one."""
+        emit, end = self.emit, axis + indices[0].shape.rank
+        found: list[Dim] = []
+        exists: Mask = None
+        for x, extent in zip(indices, data.dims[axis:]):
+            if (known := self._symbolic(x, index[axis:end])) is not None and _in_range(known, x, extent):
+                found.append(known)
+                continue
+            raw = self.value(x, index[axis:end], mask)
+            i = emit("where", emit("lt", raw, 0), emit("add", raw, extent), raw)
+            valid = emit("and", emit("le", 0, i), emit("lt", i, extent))
+            self.report(BAD_INDEX, emit("not", valid), mask)
+            found.append(emit.define("at", emit("where", valid, i, 0), extent))
+            exists = emit.both(exists, emit.below(0, extent))
+        return (*index[:axis], *found, *index[end:]), exists
+
+    def report(self, kind: int, bad: Value, mask: Mask) -> None:
+        """Set the fault word if `bad` holds in a live lane."""
+        with self.emit.when(self.emit.combine("max", self.emit.both(bad, mask) or bad)):
+            self.emit.store(self.group.fault, 0, 4 * SITE + kind)
+
+    # Arithmetic
+
+    def compute(self, ins: Instruction, operands: Sequence[Value], mask: Mask = None) -> Value:
+        """Apply an elementwise instruction to values."""
+        emit, op = self.emit, ins.op
+        if isinstance(op, ops.Cast):
+            return emit.cast(operands[0], op.dtype)
+        if isinstance(op, ops.Bitcast):
+            return emit.bitcast(emit.cast(operands[0], ins.inputs[0].dtype), op.dtype)
+        assert isinstance(op, ops.Pointwise)
+        if ins.dtype.is_integer and op.name in ("div", "rem", "pow", "shl", "shr"):
+            return self._partial(op, *operands, mask=mask)
+        return emit(op.name, *operands)
+
+    def _partial(self, op: Op, a: Value, b: Value, *rest: Value, mask: Mask) -> Value:
+        """Give the integer ops that machines leave undefined in places their meaning everywhere."""
+        assert isinstance(op, ops.Pointwise)
+        emit, name, bits, signed = self.emit, op.name, 8 * a.dtype.size, a.dtype.is_signed
+        if name == "pow":
+            return self._integer_power(a, b)
+        if isinstance(b, Literal) and (b.number > 0 if name in ("div", "rem") else 0 <= b.number < bits):
+            return emit(name, a, b)
+        if name in ("shl", "shr"):
+            fits = emit("and", emit("le", 0, b), emit("lt", b, bits))
+            shifted = emit(name, a, emit("where", fits, b, bits - 1))
+            return shifted if name == "shr" and signed else emit("where", fits, shifted, 0)
+        self.report(ZERO_DIVISOR, zero := emit("eq", b, 0), mask)
+        if not signed:
+            return emit(name, a, emit("where", zero, 1, b))
+        flips = emit("eq", b, -1)
+        result = emit(name, a, emit("where", emit("or", zero, flips), 1, b))
+        return emit("where", flips, emit("neg", a), result) if name == "div" else result
+
+    def _integer_power(self, a: Value, b: Value) -> Value:
+        emit, lanes = self.emit, max(a.lanes, b.lanes)
+        result, square = emit.variable(emit.value(1, a.dtype), lanes), emit.variable(a, lanes)
+        with emit.loop(8 * a.dtype.size) as bit:
+            odd = emit("eq", emit("and", emit("shr", b, bit), 1), 1)
+            factor = emit.read(square)
+            emit.assign(result, emit("mul", emit.read(result), emit("where", odd, factor, 1)))
+            emit.assign(square, emit("mul", factor, factor))
+        vanishes = emit("and", emit("lt", b, 0), emit("not", emit("eq", emit("abs", a), 1)))
+        return emit("where", vanishes, 0, emit.read(result))
+
+    def apply(self, function: Module, arguments: Sequence[Value], mask: Mask = None) -> Value:
+        """Call a module of elementwise ops on rank-0 tensors, such as attention's score function."""
+        values = dict(zip(function.parameters, arguments, strict=True))
+        for ins in function.instructions:
+            elementwise = isinstance(ins.op, ops.Elementwise)
+            values[ins] = (
+                self.compute(ins, [values[x] for x in ins.inputs], mask) if elementwise else self.value(ins, ())
+            )
+        return values[function.outputs[0]]
+
+    # Results
+
+    def push(self, source: Instruction, index: Index, value: Value, mask: Mask = None) -> None:
+        """Take the element of `source` at `index` through all that depends on it, and store the outputs reached."""
+        for position, (place, result) in self.pushed(source, index, value, mask).items():
+            self.store(position, place, result, mask)
+
+    def pushed(self, source: Instruction, index: Index, value: Value, mask: Mask) -> dict[int, tuple[Index, Value]]:
+        """For each output that depends on `source`, the index and value of the element that this one becomes."""
+        reached = {source: (index, value)}
+        for ins in self.group.body.instructions:
+            if not (known := [reached[x] for x in ins.inputs if x in reached]):
+                continue
+            index, value = known[0]
+            if isinstance(ins.op, ops.Reshape | ops.Transpose):
+                reached[ins] = ins.op.result_index(index, ins.inputs[0].dims), value
+            else:
+                operands = [reached[x][1] if x in reached else self.value(x, index, mask) for x in ins.inputs]
+                reached[ins] = index, self.compute(ins, operands, mask)
+        return {position: reached[x] for position, x in enumerate(self.group.body.outputs) if x in reached}
+
+    def store(self, position: int, index: Index, value: Value, mask: Mask = None) -> None:
+        self.emit.store(self.group.outputs[position], output_offset(self.group, position, index), value, mask)
+
+
+def output_offset(group: Group, position: int, index: Index) -> Dim:
+    output = group.body.outputs[position]
+    return Shape.dense(output.dtype, output.dims).address(index)
+
+
+def _in_range(position: Dim, index: Instruction, extent: Dim) -> bool:
+    base = view_chain(index)[0].op
+    if isinstance(base, ops.Iota):  # also where a tail's masked lanes hide the bound from the position itself
+        return sym.provably_nonnegative(extent - base.count)
+    return sym.provably_within(position, extent)

@@ -1,0 +1,186 @@
+"""Dot, conv and attention groups as the problems that templates solve, with their load, score and epilogue hooks.
+
+A hook takes flat indices, any one of which may hold a lane, and a mask that is false where they are out of range.
+Loads give the operand's own type, and zero under a false mask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction
+from anyshape.compiler.shape import Dims, Index, unflatten
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen.emitter import Mask
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.ir import Value
+from anyshape.targets.codegen.lowering import Lowering, located
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a batch of matrices lies in one of the group's inputs, in elements."""
+
+    input: int
+    start: Callable[[Dim], Dim]  # of the matrix with a given batch index
+    row_stride: Dim
+    column_stride: Dim
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A batch of matrices. `place` maps (batch, row, column) to an index of `ins`, which may lie in padding."""
+
+    group: Group
+    ins: Instruction
+    batch: Dim
+    rows: Dim
+    columns: Dim
+    place: Callable[[Dim, Dim, Dim], Index]
+    padding: tuple[Dims, Dims] | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.ins.dtype
+
+    def present(self, lower: Lowering, batch: Dim, row: Dim, column: Dim) -> Mask:
+        """The mask that is false in the padding."""
+        return lower.within(self.place(batch, row, column), self.ins, *self.padding) if self.padding else None
+
+    def load(self, lower: Lowering, batch: Dim, row: Dim, column: Dim, mask: Mask = None) -> Value:
+        index, mask = self.place(batch, row, column), lower.emit.both(mask, self.present(lower, batch, row, column))
+        value = lower.emit.cast(lower.value(self.ins, index, mask), self.dtype)
+        zeroed = mask is None or (located(self.group, self.ins, index) and value.lanes >= mask.lanes)
+        return value if zeroed else lower.emit.masked(mask, value, 0)
+
+    def offset(self, batch: Dim, row: Dim, column: Dim) -> tuple[int, Dim] | None:
+        """The input and offset of an element that is not in the padding, if it lies in memory as it is."""
+        return located(self.group, self.ins, self.place(batch, row, column))
+
+    @cached_property
+    def layout(self) -> Layout | None:
+        """The strides of the matrices, if they lie in memory, unpadded, with a fixed step along rows and columns."""
+        batch, row, column = (
+            Symbol(f"{name}'", extent=extent)
+            for name, extent in (("batch", self.batch), ("row", self.rows), ("column", self.columns))
+        )
+        if self.padding or not (found := self.offset(batch, row, column)):
+            return None
+        if not (by_row := sym.linear_in(found[1], row)) or not (by_column := sym.linear_in(by_row[1], column)):
+            return None
+        if sym.symbols(by_row[0], by_column[0]) & {batch, column}:
+            return None
+        start = by_column[1]
+        return Layout(found[0], lambda b: sym.substitute(start, {batch: b}), by_row[0], by_column[0])
+
+
+def _matrices(group: Group, ins: Instruction, transposed: bool = False) -> Operand:
+    lead, step = ins.dims[:-2], -1 if transposed else 1
+    rows, columns = ins.dims[-2:][::step]
+    return Operand(group, ins, sym.product(lead), rows, columns, lambda b, i, j: (*unflatten(b, lead), *(i, j)[::step]))
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`out[batch, m, n] = Σₖ a[batch, m, k] * b[batch, n, k]`. A convolution is one, with its groups as the batch."""
+
+    group: Group
+    a: Operand
+    b: Operand
+    place: Callable[[Dim, Dim, Dim], Index]  # of an output element, in the anchor's dims
+
+    @staticmethod
+    def of(group: Group) -> Matmul:
+        ins = group.anchor
+        if isinstance(ins.op, ops.Conv):
+            return _convolution(group, ins, ins.op)
+        out = _matrices(group, ins)
+        return Matmul(group, _matrices(group, ins.inputs[0]), _matrices(group, ins.inputs[1], True), out.place)
+
+    @property
+    def sizes(self) -> tuple[Dim, Dim, Dim, Dim]:
+        """(batch, M, N, K)."""
+        return self.a.batch, self.a.rows, self.b.rows, self.a.columns
+
+    def finish(self, lower: Lowering, batch: Dim, m: Dim, n: Dim, total: Value, mask: Mask = None) -> None:
+        """Run the epilogue on finished sums, and store."""
+        lower.push(self.group.anchor, self.place(batch, m, n), total, mask)
+
+
+def _convolution(group: Group, ins: Instruction, conv: ops.Conv) -> Matmul:
+    x, w = ins.inputs
+    pixels, taps, outs = ins.dims[:-1], w.dims[1:], w.dims[0] // conv.groups
+
+    def window(g: Dim, m: Dim, k: Dim) -> Index:
+        (image, *position), (*tap, channel) = unflatten(m, pixels), unflatten(k, taps)
+        steps = zip(position, tap, conv.strides, conv.dilations, conv.before)
+        spatial = [p * stride + t * dilation - pad for p, t, stride, dilation, pad in steps]
+        return (image, *spatial, _grouped(g, conv.groups, taps[-1]) + channel)
+
+    def channel(g: Dim, n: Dim) -> Dim:
+        return _grouped(g, conv.groups, outs) + n
+
+    padded = any(amount != 0 for amount in conv.before + conv.after)
+    padding = ((0, *conv.before, 0), (0, *conv.after, 0)) if padded else None
+    a = Operand(group, x, conv.groups, sym.product(pixels), sym.product(taps), window, padding)
+    b = Operand(group, w, conv.groups, outs, a.columns, lambda g, n, k: (channel(g, n), *unflatten(k, taps)))
+    return Matmul(group, a, b, lambda g, m, n: (*unflatten(m, pixels), channel(g, n)))
+
+
+def _grouped(g: Dim, groups: int, size: Dim) -> Dim:
+    return g * size if groups > 1 else 0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`q[batch, M, D]`, `k[batch, N, D]` and `v[batch, N, E]`, where `batch` runs over the heads too.
+
+    A kernel keeps a running maximum and sum for each row. To be right for every mask: subtract 0 while the maximum
+    is still minus infinity, let NaN reach the sum, and leave the division to `finish`.
+    """
+
+    group: Group
+
+    @cached_property
+    def op(self) -> ops.Attention:
+        assert isinstance(self.group.anchor.op, ops.Attention)
+        return self.group.anchor.op
+
+    @cached_property
+    def q(self) -> Operand:
+        return _matrices(self.group, self.group.anchor.inputs[0])
+
+    @cached_property
+    def k(self) -> Operand:
+        return _matrices(self.group, self.group.anchor.inputs[1])
+
+    @cached_property
+    def v(self) -> Operand:
+        return _matrices(self.group, self.group.anchor.inputs[2])
+
+    @property
+    def sizes(self) -> tuple[Dim, Dim, Dim, Dim, Dim]:
+        """(batch, M, N, D, E)."""
+        return self.q.batch, self.q.rows, self.k.rows, self.q.columns, self.v.columns
+
+    def score(self, lower: Lowering, batch: Dim, m: Dim, n: Dim, product: Value, mask: Mask = None) -> Value:
+        """The score that goes into the softmax, given `q · k`. Minus infinity under a false mask."""
+        index = self.q.place(batch, m, n)
+        extras = [lower.value(x, index, mask) for x in self.group.anchor.inputs[3:]]
+        score = lower.emit.cast(lower.apply(self.op.score, [product, *extras], mask), product.dtype)
+        return lower.emit.masked(mask, score, -float("inf"))
+
+    def finish(self, lower: Lowering, batch: Dim, m: Dim, e: Dim, weighted: Value, weight: Value, mask: Mask) -> None:
+        """Divide the weighted sum of values by the row's sum of weights, run the epilogue and store."""
+        emit = lower.emit
+        result = emit("mul", weighted, emit("div", 1, weight))
+        if self.op.zero_nan_rows:
+            result = emit("where", emit("lt", 0, weight), result, 0)
+        else:
+            result = emit.masked(emit.below(0, self.k.rows), result, 0)
+        lower.push(self.group.anchor, self.q.place(batch, m, e), result, mask)

@@ -1,0 +1,1 @@
+"""The host plan: guards, sizes, offsets, variant choice and launches, compiled to one native function."""

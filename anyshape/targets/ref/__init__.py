@@ -1,0 +1,53 @@
+"""The reference target: the ops' NumPy meanings, on the graph as it was imported. It shares no kernel code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anyshape.compiler.ir import Program
+from anyshape.compiler.pipeline import Pass
+from anyshape.errors import InputError
+from anyshape.ops.interpreter import evaluate_module
+from anyshape.targets import signature
+from anyshape.targets.base import Build, Executable, Options, Target
+
+
+class RefTarget(Target):
+    name = "ref"
+
+    def passes(self, options: Options) -> list[Pass]:
+        """None, unless a precision is asked for: which tensors that narrows depends on how the graph fuses."""
+        from anyshape.passes import fusion_pipeline
+
+        return fusion_pipeline(options.precision, options.keep_io_types) if options.precision else []
+
+    def build(self, program: Program, options: Options) -> Build:
+        return Build(self.name, options, program)
+
+    def load(self, build: Build, *, threads: int | None, device: int) -> Executable:
+        return RefExecutable(build.program)
+
+
+class RefExecutable(Executable):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
+        if stream is not None:
+            raise InputError("the ref target has no streams")
+        ports = self.program.inputs
+        arrays = [signature.host_array(port, x) for port, x in zip(ports, inputs)]
+        sizes = signature.bind(ports, [x.shape for x in arrays])
+        try:
+            results = [np.array(x, order="C") for x in evaluate_module(self.program.main, arrays, sizes)]
+        except MemoryError as error:
+            raise InputError(f"out of memory at these sizes: {error}") from None
+        if out is None:
+            return results
+        buffers = [signature.output_array(port, x, y.shape) for port, x, y in zip(self.program.outputs, out, results)]
+        for buffer, result in zip(buffers, results):
+            buffer[...] = result
+        return list(out)
