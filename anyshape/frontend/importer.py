@@ -1,0 +1,245 @@
+"""Walking a model's graphs and functions, and handing each node to the function that knows its op."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from anyshape.compiler.dtype import Array
+from anyshape.compiler.ir import Instruction, Parameter, Program
+from anyshape.errors import InputError, ModelError
+from anyshape.frontend.functions import domain_of, has_standard_body, opset_versions, standard_body
+from anyshape.frontend.limits import MAX_NESTING, MAX_NODES, MAX_RANK
+from anyshape.frontend.loading import ModelFile, Source, load_model
+from anyshape.frontend.node import Node
+from anyshape.frontend.ordering import needed_nodes, node_name, subgraphs
+from anyshape.frontend.registry import OPERATORS
+from anyshape.frontend.signature import DimBounds, InputDims, input_shapes
+from anyshape.frontend.tensors import code_of, dtype_of, is_narrow, stored_tensor, typed
+from anyshape.ops import folding
+from anyshape.ops.tracing import Tensor, Tracer
+
+OLDEST_OPSET = 7
+
+
+def import_model(
+    source: Source | ModelFile,
+    *,
+    dims: DimBounds | None = None,
+    input_dims: InputDims | None = None,
+    values: Mapping[str, Array] | None = None,
+) -> Program:
+    """An ONNX model as a Program.
+
+    `dims` bounds or fixes symbols and `input_dims` restates inputs' dims. The inputs in `values` are taken to have
+    those values, though they stay parameters; `NeedsValues` says when a model requires that.
+    """
+    model, tracer = Model(load_model(source)), Tracer()
+    graph, values = model.file.proto.graph, values or {}
+    scope = Scope(model, tracer, opset_versions(model.file.proto.opset_import))
+    shapes = input_shapes(graph, dims or {}, input_dims or {})
+    nodes = needed_nodes(graph.node, [y.name for y in graph.output], shapes)
+    model.check_support(nodes, scope.opsets)
+    if unknown := [name for name in values if name not in shapes]:
+        raise InputError(f"values: the model has no input '{unknown[0]}'")
+    for name, shape in shapes.items():
+        x = scope.values[name] = tracer.parameter(name, shape.dtype, shape.dims)
+        if name in values:
+            scope.values[name] = tracer.constant(np.array(values[name]), shape.dtype)
+        else:
+            model.inputs[x.ins] = name
+    outputs = scope.run_graph(graph, nodes)
+    for declared, y in zip(graph.output, outputs):
+        try:
+            stated = declared.type.tensor_type.elem_type
+            dtype_of(stated if is_narrow(stated) else code_of(y))
+        except ModelError as error:
+            raise ModelError(f"output '{declared.name}': {error}") from None
+    return tracer.program(zip((y.name for y in graph.output), outputs))
+
+
+class Model:
+    """What all the scopes of one import share."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self.file = file
+        self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in file.proto.functions}
+        self.inputs: dict[Instruction, str] = {}  # the graph's inputs whose values are unknown
+        self.captured: dict[Instruction, Instruction] = {}  # the outer value that a subgraph's parameter stands for
+
+    def function(self, node: NodeProto) -> FunctionProto | None:
+        return self.functions.get((domain_of(node.domain), node.op_type, node.overload)) if self.functions else None
+
+    def check_support(self, nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> None:
+        """Refuse, before any work is done, a model that is too large or has ops that we lack. It lists them all."""
+        newest = onnx.defs.onnx_opset_version()
+        if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
+            raise ModelError(f"the model uses opset {opsets['']}, and opsets {OLDEST_OPSET} to {newest} are supported")
+        uses: Counter[str] = Counter()
+        first: dict[str, str] = {}
+        sizes: dict[int, int] = {}
+
+        def count(nodes: Iterable[NodeProto], opsets: Mapping[str, int], depth: int) -> int:
+            if depth > MAX_NESTING:
+                raise ModelError(f"subgraphs and function calls nest more than {MAX_NESTING} deep, or recur")
+            total = 0
+            for node in nodes:
+                domain = domain_of(node.domain)
+                total += 1 + sum(count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
+                if (function := self.function(node)) is not None:
+                    if id(function) not in sizes:
+                        inner = {**opsets, **opset_versions(function.opset_import)}
+                        sizes[id(function)] = count(function.node, inner, depth + 1)
+                    total += sizes[id(function)]
+                elif (domain, node.op_type) not in OPERATORS and not has_standard_body(
+                    domain, node.op_type, opsets.get(domain, 1)
+                ):
+                    uses[op := f"{domain}.{node.op_type}" if domain else str(node.op_type)] += 1
+                    first.setdefault(op, node_name(node))
+            return total
+
+        if (total := count(nodes, opsets, 0)) > MAX_NODES:
+            raise ModelError(f"the model has {total} nodes with its functions inlined, and the limit is {MAX_NODES}")
+        if uses:
+            lines = [f"\n  {op}: node '{first[op]}'" + f" and {n - 1} more" * (n > 1) for op, n in sorted(uses.items())]
+            raise ModelError(f"the model uses {len(uses)} unsupported op{'s' * (len(uses) > 1)}:{''.join(lines)}")
+
+    def deciding_inputs(self, x: Tensor) -> list[str]:
+        """The inputs on whose values `x` depends, if all are small enough to compile for each value."""
+        seen, pending, names = set[Instruction](), [x.ins], []
+        while pending:
+            if (ins := pending.pop()) in seen:
+                continue
+            seen.add(ins)
+            if ins in self.inputs:
+                count = ins.shape.elements
+                if not (count <= folding.SMALL if isinstance(count, int) else ins.shape.rank == 1):
+                    return []
+                names.append(self.inputs[ins])
+            elif ins in self.captured:
+                pending.append(self.captured[ins])
+            elif isinstance(ins.op, Parameter):
+                return []
+            pending += ins.inputs
+        return sorted(names)
+
+
+@dataclass
+class Scope:
+    """The named values of one graph or function body."""
+
+    model: Model
+    tracer: Tracer
+    opsets: Mapping[str, int]
+    values: dict[str, Tensor] = field(default_factory=dict)
+    outer: Callable[[str], Tensor] | None = None  # finds a name in the enclosing graph
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being inlined
+    absent: frozenset[str] = frozenset()  # the function's inputs that its caller left out
+    prefix: str = ""  # of the nodes' names
+    credit: Node | None = None  # the node that stands for all of a standard op's body
+    _stored: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = field(default_factory=dict)
+
+    def lookup(self, name: str) -> Tensor:
+        if name not in self.values:
+            if name in self._stored:
+                self.values[name] = stored_tensor(self.tracer, self._stored[name], self.model.file)
+            elif self.outer:
+                self.values[name] = self.outer(name)
+            else:
+                raise ModelError(f"'{name}' is not an input, an initialiser or the output of any node")
+        return self.values[name]
+
+    def run_graph(self, graph: GraphProto, nodes: Sequence[NodeProto]) -> list[Tensor]:
+        self._stored = {x.name: x for x in graph.initializer}
+        self._stored.update({x.values.name: x for x in graph.sparse_initializer})
+        for node in nodes:
+            self._run(node)
+        return [self.lookup(y.name) for y in graph.output]
+
+    def subgraph(
+        self,
+        node: Node,
+        graph: GraphProto,
+        tracer: Tracer,
+        inputs: Sequence[Tensor],
+        capture: Callable[[Tensor], Tensor],
+    ) -> list[Tensor]:
+        def outer(name: str) -> Tensor:
+            x = self.lookup(name)
+            inner = capture(x)
+            if inner.ins is not x.ins:
+                self.model.captured[inner.ins] = x.ins
+            return typed(inner, code_of(x))
+
+        names = [x.name for x in graph.input]
+        stored = {x.name for x in graph.initializer}
+        fits = len(inputs) <= len(names) and stored.issuperset(names[len(inputs) :])
+        node.check(fits, f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
+        inner = replace(self, tracer=tracer, values=dict(zip(names, inputs)), outer=outer)
+        before = tracer.build.nodes, tracer.reason
+        outputs = inner.run_graph(graph, needed_nodes(graph.node, [y.name for y in graph.output], inner.values))
+        tracer.build.nodes, tracer.reason = before
+        return outputs
+
+    def _run(self, proto: NodeProto) -> None:
+        name, op_type, domain = self.prefix + node_name(proto), proto.op_type, domain_of(proto.domain)
+        label = f"node '{name}' ({op_type})"
+        if self.credit is None:
+            self.tracer.build.nodes, self.tracer.reason = (name,), label
+        try:
+            inputs = [self.lookup(x) if x and x not in self.absent else None for x in proto.input]
+            node = Node(self, name, op_type, self.opsets.get(domain, 1), inputs, proto.output, self._attributes(proto))
+            if (function := self.model.function(proto)) is not None:
+                results = self._call(node, function, self.credit)
+            elif (operator := OPERATORS.get((domain, op_type))) is not None:
+                results = operator(node)
+            elif has_standard_body(domain, op_type, node.opset):
+                results = self._call(node, standard_body(node, domain), self.credit or node)
+            else:
+                raise ModelError(f"its definition uses {op_type}, which is not supported")
+            self._define(node, results)
+        except ModelError as error:
+            if self.credit is None:
+                error.args = (f"{label}: {error}",)
+            raise
+
+    def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
+        attributes = {}
+        for attribute in proto.attribute:
+            if not attribute.ref_attr_name:
+                attributes[attribute.name] = attribute
+            elif attribute.ref_attr_name in self.arguments:
+                attributes[attribute.name] = self.arguments[attribute.ref_attr_name]
+        return attributes
+
+    def _define(self, node: Node, results: Sequence[Tensor | None]) -> None:
+        for position, name in enumerate(node.outputs):
+            if name:
+                if position >= len(results) or (y := results[position]) is None:
+                    raise ModelError(f"its output {position} ('{name}') is not supported")
+                if y.rank > MAX_RANK:
+                    raise ModelError(f"its result has rank {y.rank}, and the limit is {MAX_RANK}")
+                self.values[name] = y
+
+    def _call(self, node: Node, function: FunctionProto, credit: Node | None) -> Sequence[Tensor | None]:
+        node.check(len(node.inputs) <= len(function.input), f"it takes at most {len(function.input)} inputs")
+        given = {name: x for name, x in zip(function.input, node.inputs) if x is not None}
+        body = Scope(
+            self.model,
+            self.tracer,
+            {**self.opsets, **opset_versions(function.opset_import)},
+            given,
+            arguments={**{x.name: x for x in function.attribute_proto}, **node.attributes},
+            absent=frozenset(function.input) - given.keys(),
+            prefix=f"{node.name}/",
+            credit=credit,
+        )
+        wanted = [name if node.wants(position) else "" for position, name in enumerate(function.output)]
+        for inner in needed_nodes(function.node, wanted, given):
+            body._run(inner)
+        return [body.lookup(name) if name else None for name in wanted]

@@ -1,0 +1,104 @@
+"""Reading a model from a file, from bytes or from a ModelProto."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+
+import onnx
+
+from anyshape.errors import InputError, ModelError
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass
+class ModelFile:
+    """A model, and the place from which its external data is found."""
+
+    proto: onnx.ModelProto
+    path: Path | None = None
+    _mapped: dict[str, memoryview] = field(default_factory=dict)
+
+    def external(self, location: str) -> memoryview:
+        """The contents of an external data file, mapped once."""
+        if location not in self._mapped:
+            self._mapped[location] = _map(self._locate(location), "the external data file")
+        return self._mapped[location]
+
+    def _locate(self, location: str) -> Path:
+        if self.path is None:
+            raise ModelError(f"the model keeps data in the file '{location}', so pass the model's path")
+        relative = PurePosixPath(location)
+        if location and "\0" not in location and not relative.is_absolute() and ".." not in relative.parts:
+            path = self.path.parent / relative
+            # A Hugging Face cache links the model and its data into one other folder.
+            homes = (os.path.realpath(self.path.parent), Path(os.path.realpath(self.path)).parent)
+            if any(Path(os.path.realpath(path)).is_relative_to(home) for home in homes):
+                return path
+        raise ModelError(f"the external data path {location!r} leaves the model's folder")
+
+
+def load_model(source: Source | ModelFile) -> ModelFile:
+    if isinstance(source, ModelFile):
+        return source
+    if isinstance(source, onnx.ModelProto):
+        return ModelFile(_checked(source, "the model"))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return ModelFile(_parse(_usable(memoryview(source), "the model"), "protobuf", "the model"))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"expected a path, bytes or an onnx.ModelProto, but got {type(source).__name__}")
+    path = Path(source)
+    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix) or "protobuf"
+    return ModelFile(_parse(_map(path, "the model file"), form, f"'{path}'"), path.absolute())
+
+
+def _map(path: Path, role: str) -> memoryview:
+    try:
+        if path.exists() and not path.is_file():
+            raise ModelError(f"{role} '{path}' is not a file")
+        with path.open("rb") as file:
+            empty = os.fstat(file.fileno()).st_size == 0
+            data = memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {role} '{path}': {getattr(error, 'strerror', error)}") from None
+    return _usable(data, f"{role} '{path}'")
+
+
+def _usable(data: memoryview, what: str) -> memoryview:
+    if not len(data):
+        raise ModelError(f"{what} is empty")
+    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise ModelError(f"{what} is a Git LFS pointer; fetch the real file with 'git lfs pull'")
+    return data
+
+
+def _parse(data: memoryview, form: str, what: str) -> onnx.ModelProto:
+    proto = onnx.ModelProto()
+    try:
+        if form == "protobuf":
+            proto.ParseFromString(data)  # type: ignore[arg-type]
+        elif form == "onnxtxt":
+            proto = onnx.parser.parse_model(str(data, "utf-8"))
+        else:
+            proto = onnx.serialization.registry.get(form).deserialize_proto(bytes(data), proto)
+    except MemoryError:
+        raise ModelError(f"there is not enough memory to read {what}") from None
+    except Exception as error:  # each of the four parsers has error types of its own
+        raise ModelError(f"{what} is not a valid ONNX model, or is cut short: {str(error)[:400]}") from None
+    return _checked(proto, what)
+
+
+def _checked(proto: onnx.ModelProto, what: str) -> onnx.ModelProto:
+    if not proto.HasField("graph"):
+        raise ModelError(f"{what} is not a valid ONNX model: it has no graph")
+    if not proto.opset_import:
+        raise ModelError(f"{what} is not a valid ONNX model, or is cut short: it names no opset")
+    if not proto.graph.output:
+        raise ModelError(f"{what} has no outputs")
+    return proto

@@ -1,0 +1,118 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import onnx
+
+from anyshape.compiler.dtype import DType
+from anyshape.frontend.node import Node
+from anyshape.frontend.registry import operator
+from anyshape.ops.folding import uniform_value
+from anyshape.ops.scalar import SCALARS
+from anyshape.ops.tracing import Tensor
+
+# The ops that are a row of the scalar table. A row that has an ONNX op's name, in lower case, needs no entry.
+_ROWS = {op: name for name in SCALARS if onnx.defs.has(op := name.capitalize()) and op not in ("Max", "Min", "Pow")}
+_ROWS |= {
+    "BitwiseAnd": "and",
+    "BitwiseNot": "not",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "Equal": "eq",
+    "IsNaN": "isnan",
+    "Less": "lt",
+    "LessOrEqual": "le",
+}
+
+
+@operator(*_ROWS)
+def scalar_op(node: Node, x: Tensor, *others: Tensor) -> Tensor:
+    row = SCALARS[_ROWS[node.op_type]]
+    node.check(1 + len(others) == row.arity, f"it takes {row.arity} inputs, but has {1 + len(others)}")
+    return x.apply(row.name, *others)
+
+
+@operator("Greater")
+def greater(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return a > b
+
+
+@operator("GreaterOrEqual")
+def greater_or_equal(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return a >= b
+
+
+@operator("Min", "Max")
+def extreme(node: Node, x: Tensor, *others: Tensor) -> Tensor:
+    return reduce(lambda a, b: a.apply(node.op_type.lower(), b), others, x)
+
+
+@operator("Sum", "Mean")
+def total(node: Node, x: Tensor, *others: Tensor) -> Tensor:
+    y = reduce(lambda a, b: a + b.widen(), others, x.widen())
+    return (y if node.op_type == "Sum" else y / (1 + len(others))).cast(x.dtype)
+
+
+@operator("Pow")
+def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
+    if (n := uniform_value(exponent.ins)) in (1, 2, 3):
+        wide = x.widen().broadcast(node.tracer.broadcast_dims(x.dims, exponent.dims))
+        return reduce(lambda a, _: a * wide, range(int(n) - 1), wide).cast(x.dtype)
+    if x.dtype.is_float:
+        common = DType.f64 if exponent.dtype == DType.f64 else x.dtype.arithmetic
+    else:
+        common = DType.f64 if exponent.dtype.is_float else x.dtype if x.dtype == exponent.dtype else DType.i64
+    return x.cast(common).apply("pow", exponent.cast(common)).cast(x.dtype)
+
+
+@operator("Reciprocal")
+def reciprocal(node: Node, x: Tensor) -> Tensor:
+    return 1 / x
+
+
+def floored_mod(a: Tensor, b: Tensor) -> Tensor:
+    """The remainder that has the sign of the divisor."""
+    rest = a.apply("rem", b)
+    if not (a.dtype.is_signed or a.dtype.is_float):
+        return rest
+    rest = (((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))).where(rest + b, rest)
+    if not a.dtype.is_float:
+        return rest
+    return rest.apply("eq", 0).where((b < 0).where(a.tracer.constant(-0.0, a.dtype), 0.0), rest)
+
+
+@operator("Mod")
+def mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return a.apply("rem", b) if node.flag("fmod") else floored_mod(a, b)
+
+
+@operator("Sign")
+def sign(node: Node, x: Tensor) -> Tensor:
+    if x.dtype.is_float or x.dtype.is_signed:
+        x = (x < 0).where(-1, x)
+    return (x > 0).where(1, x)
+
+
+@operator("IsInf")
+def is_inf(node: Node, x: Tensor) -> Tensor:
+    node.check(x.dtype.is_float, f"it takes floats, but got {x}")
+    above = x.apply("eq", math.inf if node.flag("detect_positive", True) else math.nan)
+    return above | x.apply("eq", -math.inf if node.flag("detect_negative", True) else math.nan)
+
+
+@operator("BitShift")
+def bit_shift(node: Node, x: Tensor, count: Tensor) -> Tensor:
+    return x.apply("shl" if node.choice("direction", "LEFT", "RIGHT") == "LEFT" else "shr", count)
+
+
+@operator("Clip")
+def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    for name, bound, combiner in (("min", low, "max"), ("max", high, "min")):
+        if bound is not None:
+            x = x.apply(combiner, bound.reshape([]))
+        elif node.has(name):
+            x = x.apply(combiner, node.number(name))
+    return x

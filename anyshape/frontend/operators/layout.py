@@ -1,0 +1,146 @@
+"""Ops that rearrange, repeat or join elements."""
+
+from __future__ import annotations
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim
+from anyshape.frontend.node import Node
+from anyshape.frontend.registry import operator
+from anyshape.ops.tracing import Tensor
+
+
+@operator("Identity")
+def identity(node: Node, x: Tensor) -> Tensor:
+    return x
+
+
+def quotient(total: Dim, part: Dim) -> Dim:
+    """`total / part`, where a guard is to see to it that nothing is left over."""
+    exact = sym.exact_quotient(total, part)
+    return exact if exact is not None else sym.floordiv(total, sym.maximum(part, 1))
+
+
+def split_axis(x: Tensor, axis: int, *parts: Dim) -> Tensor:
+    """`x` with one axis reshaped into `parts`, of which one may be -1."""
+    axis = x.axis(axis)
+    rest = quotient(x.dims[axis], sym.product(part for part in parts if part != -1))
+    dims = [rest if part == -1 else part for part in parts]
+    x.tracer.require(sym.product(dims), "==", x.dims[axis], f"splitting axis {axis} of {x}")
+    return x.assume((*x.dims[:axis], sym.product(dims), *x.dims[axis + 1 :])).reshape(
+        (*x.dims[:axis], *dims, *x.dims[axis + 1 :])
+    )
+
+
+def merge_axes(x: Tensor, start: int, stop: int) -> Tensor:
+    return x.reshape((*x.dims[:start], sym.product(x.dims[start:stop]), *x.dims[stop:]))
+
+
+@operator("Reshape")
+def reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return x.reshape(_reshape_target(node, x, node.read(shape, "shape")))
+
+
+def _reshape_target(node: Node, x: Tensor, target: Dims) -> list[Dim]:
+    """The target with each 0 and -1 replaced. An entry computed from sizes alone is taken to be a size."""
+    copies = () if node.flag("allowzero") else x.dims
+    stated: list[Dim] = []  # 0 where the size is to be inferred
+    inferred: list[Dim] = []  # 1 where it is
+    for axis, entry in enumerate(target):
+        is_code = entry in (0, -1) or any(symbol.lo < 0 for symbol in sym.symbols(entry))
+        if is_code:
+            node.tracer.require(-1, "<=", entry, "the shape")
+            copied = copies[axis] * sym.is_zero(entry) if axis < len(copies) else 0
+            stated.append(sym.maximum(entry, copied, 0))
+        else:
+            stated.append(node.size(entry, "the shape"))
+        inferred.append(sym.clamp(-entry, 0, 1) if is_code else 0)
+    node.tracer.require(sym.total(inferred), "<=", 1, "the number of -1s in the shape")
+    if all(flag == 0 for flag in inferred):
+        return stated
+    resolve = node.tracer.equalities.resolve
+    rest = quotient(resolve(x.elements), resolve(sym.product(map(sym.maximum, stated, inferred))))
+    return [size if flag == 0 else rest if flag == 1 else sym.maximum(size, flag * rest)
+            for size, flag in zip(stated, inferred)]  # fmt: skip
+
+
+@operator("Flatten")
+def flatten(node: Node, x: Tensor) -> Tensor:
+    axis = node.integer("axis", 1)
+    node.check(abs(axis) <= x.rank, f"{x} has no axis {axis}")
+    return x.reshape([sym.product(x.dims[:axis]), sym.product(x.dims[axis:])])
+
+
+@operator("Squeeze", limits="with no axes, a symbolic dim must not be 1")
+def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    chosen = node.axes(axes)
+    if chosen is None or (axes is None and not chosen):
+        dims = [node.tracer.equalities.resolve(dim) for dim in x.dims]
+        for dim in dims:
+            if not isinstance(dim, int):
+                node.tracer.require(sym.is_zero(dim - 1), "==", 0, f"with no axes given, {dim} must not be 1")
+        chosen = tuple(axis for axis, dim in enumerate(dims) if dim == 1)
+    return x.squeeze(*chosen)
+
+
+@operator("Unsqueeze")
+def unsqueeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    chosen = node.axes(axes) if axes is not None else node.integers("axes")
+    assert chosen is not None
+    rank = x.rank + len(chosen)
+    new = {axis % rank for axis in chosen if -rank <= axis < rank}
+    node.check(len(new) == len(chosen), f"the axes {list(chosen)} are not distinct axes of a result of rank {rank}")
+    old = iter(x.dims)
+    return x.reshape([1 if axis in new else next(old) for axis in range(rank)])
+
+
+@operator("Transpose")
+def transpose(node: Node, x: Tensor) -> Tensor:
+    return x.transpose([x.axis(axis) for axis in node.integers("perm", reversed(range(x.rank)))])
+
+
+@operator("Expand")
+def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    target = node.sizes(shape, "shape")
+    dims = node.tracer.broadcast_dims(x.dims, target)
+    for wanted, dim in zip(reversed(target), reversed(dims)):
+        if wanted not in (1, dim):
+            node.tracer.require(wanted, "~", dim, f"expanding {x}")
+    return x.broadcast(dims)
+
+
+@operator("Tile")
+def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+    counts = node.sizes(repeats.assume([x.rank], "the number of repeats"), "repeats")
+    for axis, count in enumerate(counts):
+        if count != 1:
+            repeated = x.unsqueeze(axis).broadcast((*x.dims[:axis], count, *x.dims[axis:]))
+            x = merge_axes(repeated, axis, axis + 2)
+    return x
+
+
+@operator("Concat")
+def concat(node: Node, x: Tensor, *others: Tensor) -> Tensor:
+    axis = node.integer("axis")
+    # Exporters join an empty tensor of any rank or dims as if it were not there.
+    parts = [part for part in (x, *others) if part.dims != (0,) and part.dims[part.axis(axis)] != 0]
+    return node.tracer.concat(parts or [max((x, *others), key=lambda part: part.rank)], axis)
+
+
+@operator("DepthToSpace")
+def depth_to_space(node: Node, x: Tensor) -> Tensor:
+    block = node.positive("blocksize")
+    node.of_rank(x, "the input", 4)
+    if node.choice("mode", "DCR", "CRD") == "DCR":
+        y = split_axis(x, 1, block, block, -1).transpose([0, 3, 4, 1, 5, 2])
+    else:
+        y = split_axis(x, 1, -1, block, block).transpose([0, 1, 4, 2, 5, 3])
+    return merge_axes(merge_axes(y, 4, 6), 2, 4)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(node: Node, x: Tensor) -> Tensor:
+    block = node.positive("blocksize")
+    y = split_axis(split_axis(node.of_rank(x, "the input", 4), 3, -1, block), 2, -1, block)
+    order = [0, 3, 5, 1, 2, 4] if node.choice("mode", "DCR", "CRD") == "DCR" else [0, 1, 3, 5, 2, 4]
+    return merge_axes(y.transpose(order), 1, 4)

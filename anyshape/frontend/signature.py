@@ -1,0 +1,91 @@
+"""The types and symbolic dims of a model's inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import TypeAlias
+
+import onnx
+
+from anyshape.compiler.shape import Shape
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.errors import InputError, ModelError
+from anyshape.frontend.limits import MAX_RANK
+from anyshape.frontend.tensors import dtype_of
+
+DimBounds: TypeAlias = "Mapping[str, int | tuple[int | None, int | None]]"
+InputDims: TypeAlias = "Mapping[str, Sequence[int | str | None]]"
+
+
+def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller supplies. An initialiser is a constant even if it is listed among them."""
+    stored = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+    return [x for x in graph.input if x.name not in stored]
+
+
+def input_shapes(graph: onnx.GraphProto, dims: DimBounds, input_dims: InputDims) -> dict[str, Shape]:
+    inputs = {x.name: x for x in graph_inputs(graph)}
+    _check_names("input_dims", "input", input_dims, list(inputs))
+    stated = {name: _stated_dims(x, input_dims.get(name)) for name, x in inputs.items()}
+    names = dict.fromkeys(dim for axes in stated.values() for dim in axes if _is_name(dim))
+    for name, axes in stated.items():
+        for axis, dim in enumerate(axes):
+            if not _is_name(dim) and not (isinstance(dim, int) and dim >= 0):
+                fresh = f"{name}_{axis}"
+                while fresh in names:
+                    fresh += "_"
+                names[fresh], axes[axis] = None, fresh
+    _check_names("dims", "symbol", dims, [str(name) for name in names])
+    shapes = {}
+    for name, x in inputs.items():
+        try:
+            dtype = dtype_of(x.type.tensor_type.elem_type)
+        except ModelError as error:
+            raise ModelError(f"input '{name}': {error}") from None
+        shapes[name] = Shape.dense(dtype, [d if isinstance(d, int) else _bounded(d, dims) for d in stated[name]])
+    return shapes
+
+
+def _is_name(dim: int | str) -> bool:
+    return isinstance(dim, str) and dim not in ("", "?", "None", "-1")
+
+
+def _check_names(option: str, kind: str, given: Mapping[str, object], real: list[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"{option} must map {kind} names to sizes, but is {given!r}")
+    for name in given:
+        if name not in real:
+            listed = ", ".join(f"'{x}'" for x in real) or "none"
+            raise InputError(f"{option}: the model has no {kind} '{name}'; it has {listed}")
+
+
+def _stated_dims(x: onnx.ValueInfoProto, restated: Sequence[int | str | None] | None) -> list[int | str]:
+    if (kind := x.type.WhichOneof("value")) != "tensor_type":
+        what = f"a {kind.removesuffix('_type').replace('_', ' ')}" if kind else "of no type"
+        raise ModelError(f"input '{x.name}' is {what}, and only tensors are supported")
+    shape, known = x.type.tensor_type.shape, x.type.tensor_type.HasField("shape")
+    dims: list[int | str] = [d.dim_value if d.HasField("dim_value") else str(d.dim_param) for d in shape.dim]
+    if restated is not None:
+        listed = isinstance(restated, list | tuple)
+        if not listed or not all(d is None or isinstance(d, Integral | str) for d in restated):
+            raise InputError(f"input_dims: '{x.name}' needs a list of sizes and names, but got {restated!r}")
+        if known and dims and len(restated) != len(dims):
+            raise InputError(f"input_dims: '{x.name}' has rank {len(dims)}, but {len(restated)} dims were given")
+        dims = ["" if d is None else d if isinstance(d, str) else int(d) for d in restated]
+    elif not known:
+        raise ModelError(f"input '{x.name}' has no declared rank; state its dims: input_dims={{'{x.name}': [...]}}")
+    if len(dims) > MAX_RANK:
+        raise ModelError(f"input '{x.name}' has rank {len(dims)}, and the limit is {MAX_RANK}")
+    return dims
+
+
+def _bounded(name: str, dims: DimBounds) -> Dim:
+    bounds = dims.get(name, (None, None))
+    pair = tuple(bounds) if isinstance(bounds, tuple | list) else (bounds, bounds)
+    if len(pair) == 2 and all(x is None or isinstance(x, Integral) for x in pair):
+        lo, hi = int(pair[0] or 0), math.inf if pair[1] is None else int(pair[1])
+        if 0 <= lo <= hi:
+            return lo if lo == hi else Symbol(name, lo, hi)
+    raise InputError(f"dims: '{name}' needs a size or bounds (lo, hi) with 0 <= lo <= hi, but got {bounds!r}")
