@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from anyshape import targets
+from anyshape import ops, targets  # noqa: F401 - importing the ops registers them, which reading IR text relies on
 from anyshape.api.model import Model
 from anyshape.compiler.ir import Program
 from anyshape.compiler.pipeline import run_passes

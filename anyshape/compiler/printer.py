@@ -17,10 +17,14 @@ INLINE_ELEMENTS = 16  # a larger constant is only named in the text
 
 
 class Printer:
-    """Prints modules, and gathers the large constants and the symbols that they mention."""
+    """Prints modules, and gathers the large constants and the symbols that they mention.
 
-    def __init__(self, *, origins: bool = True) -> None:
-        self.origins = origins
+    `origins` adds the ONNX nodes of the main module's instructions. `stored` is the form for files, which no person
+    reads: it has the nodes of every instruction, and leaves out the shapes that follow from the rules.
+    """
+
+    def __init__(self, *, origins: bool = True, stored: bool = False) -> None:
+        self.origins, self.stored = origins, stored
         self.symbols: set[Symbol] = set()
         self._constants: dict[Constant, str] = {}
 
@@ -55,8 +59,9 @@ class Printer:
 
     def _instruction(self, ins: Instruction, names: dict[Instruction, str], indent: str) -> str:
         text = f"{self._op(ins.op, indent)}({', '.join(names[x] for x in ins.inputs)})"
-        text += f": {', '.join(self._attribute(shape, indent) for shape in ins.shapes)}"
-        if self.origins and ins.nodes and not indent[2:]:
+        if not self.stored or isinstance(ins.op, Constant):
+            text += f": {', '.join(self._attribute(shape, indent) for shape in ins.shapes)}"
+        if ins.nodes and (self.stored or (self.origins and not indent[2:])):
             text += f" from {', '.join(map(json.dumps, ins.nodes))}"
         return text
 
@@ -86,7 +91,7 @@ class Printer:
             case tuple():
                 return f"[{', '.join(self._attribute(x, indent) for x in value)}]"
             case str():
-                return quoted(value)
+                return '"none"' if value == "none" else quoted(value)
             case bool() | None:
                 return str(value).lower()
             case Expr() | Shape():

@@ -20,9 +20,11 @@ class RefTarget(Target):
 
     def passes(self, options: Options) -> list[Pass]:
         """None, unless a precision is asked for: which tensors that narrows depends on how the graph fuses."""
+        if not options.precision:
+            return []
         from anyshape.passes import fusion_pipeline
 
-        return fusion_pipeline(options.precision, options.keep_io_types) if options.precision else []
+        return fusion_pipeline(options.precision, options.keep_io_types)
 
     def build(self, program: Program, options: Options) -> Build:
         return Build(self.name, options, program)

@@ -1,0 +1,90 @@
+"""What every test shares: a private kernel cache, the targets to run on, and the toolchains that a test needs.
+
+A test that takes `target` runs on ref, cpu, emu:gfx942 and, if there is a card, gpu. `pytest --target gpu` replaces
+that list. A test marked `@pytest.mark.needs("g++", "nvrtc", "hiprtc", "gpu")` is skipped where one of them is missing.
+With CI=true a missing toolchain fails it instead, so that CI cannot pass by skipping.
+"""
+
+import functools
+import os
+import shutil
+import tempfile
+
+import hypothesis
+import pytest
+
+import anyshape
+from anyshape import targets
+
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+IN_CI = os.environ.get("CI") == "true"
+
+# The same examples in every run, unless a search is asked for: pytest --hypothesis-profile=search
+hypothesis.settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)
+hypothesis.settings.register_profile("search", deadline=None, derandomize=False, max_examples=5000)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", action="append", help="a target for the `target` fixture; may be given many times")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*tools): needs 'g++', 'nvrtc', 'hiprtc' or a 'gpu'")
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable, and so share the cache
+        os.environ["ANYSHAPE_CACHE"] = cache = tempfile.mkdtemp(prefix="anyshape-test-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@functools.cache
+def why_missing(tool):
+    """The reason that a tool cannot be used here, or None if it can."""
+    if tool == "g++":
+        return None if shutil.which("g++") else "it is not on PATH"
+    try:
+        if tool == "gpu":
+            targets.resolve("gpu")
+        else:
+            program = anyshape.Program.parse("main(x: f32[n]) { %0 = pointwise[neg](x); return %0 }")
+            anyshape.compile(program, {"nvrtc": "gpu:sm_90", "hiprtc": "gpu:gfx942"}[tool])
+    except anyshape.Error as error:
+        return str(error)
+    return None
+
+
+def require(*tools):
+    for tool in tools:
+        if reason := why_missing(tool):
+            (pytest.fail if IN_CI and tool != "gpu" else pytest.skip)(f"needs {tool}: {reason}")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        require(*mark.args)
+
+
+def pytest_generate_tests(metafunc):
+    chosen_by_test = any("target" in str(mark.args[0]).replace(",", " ").split()
+                         for mark in metafunc.definition.iter_markers("parametrize"))  # fmt: skip
+    if "target" in metafunc.fixturenames and not chosen_by_test:
+        names = metafunc.config.getoption("target") or ["ref", "cpu", "emu:gfx942", *["gpu"] * has_card()]
+        metafunc.parametrize("target", names, indirect=True)
+
+
+@functools.cache
+def has_card():
+    return any(map(os.path.exists, ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg"))) and why_missing("gpu") is None
+
+
+@pytest.fixture(scope="session")
+def target(request):
+    """The name of a target that can run here."""
+    if request.param.startswith("emu"):
+        require("g++")
+    return request.param
+
+
+@pytest.fixture(name="require", scope="session")
+def require_fixture():
+    """`require("hiprtc")` does inside a test what the `needs` mark does before it."""
+    return require
