@@ -1,0 +1,335 @@
+"""Printing kernel IR as LLVM IR."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+
+import numpy as np
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.symbolic import Apply, Dim, Symbol
+from anyshape.ops.scalar import SCALARS
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.llvm_math import EXPANSIONS
+from anyshape.targets.codegen.llvm_text import Operand, Writer, constant, element_type, global_name, mangled, sequence
+
+_INSTRUCTIONS = ("floor", "ceil", "sqrt", "round")  # the rows of the maths library that machines have built in
+_ZEROS = "@anyshape.zeros = private constant [1024 x i8] zeroinitializer, align 64"
+_I64 = (-1 << 63, (1 << 63) - 1)
+
+
+def unit_text(functions: Sequence[ir.Function], prelude: str = "", *, converts_half: bool = False) -> str:
+    """A module of LLVM IR. `converts_half` says that the machine has instructions between f16 and f32."""
+    given = re.findall(r'^\s*(?:define|declare)\b[^@]*@"?([\w.$-]+)', prelude, re.MULTILINE)
+    needed = dict.fromkeys([*given, *(function.name for function in functions)], "")
+    bodies = [_Printer(needed, converts_half).function(function) for function in functions]
+    return "\n\n".join(filter(None, [*bodies, prelude, *needed.values()])) + "\n"
+
+
+@cache
+def _expansion(name: str, dtype: DType, lanes: int) -> tuple[str, DType, dict[str, str]]:
+    """The name and type of the function for one of the `EXPANSIONS`, and the globals that define it."""
+    emit, x = Emitter(), ir.Value(dtype, lanes, "x")
+    emit.leave(result := EXPANSIONS[name](emit, x))
+    function = emit.function(f"anyshape.{name}.v{lanes}", [x], result)
+    needed: dict[str, str] = {}
+    needed[function.name] = _Printer(needed, False).function(function, inline=True)
+    return function.name, result.dtype, needed
+
+
+def _stored_type(dtype: DType) -> str:
+    return "i8" if dtype == DType.bool else element_type(dtype)
+
+
+class _Printer(Writer):
+    """Prints one function."""
+
+    def __init__(self, globals_: dict[str, str], converts_half: bool) -> None:
+        super().__init__(globals_)
+        self._converts_half = converts_half
+        self._allocas: list[str] = []
+        self._operands: dict[ir.Value | ir.Variable | ir.Pointer, Operand] = {}
+        self._dims: ChainMap[Dim, Operand] = ChainMap()
+        self._depths: dict[Symbol, int] = {}
+        self._exits: list[str] = []
+
+    def function(self, function: ir.Function, inline: bool = False) -> str:
+        parameters = []
+        for x in function.parameters:
+            if isinstance(x, Symbol):
+                operand = self._dims[x] = Operand(f"%{self.fresh(x.name)}", "i64")
+            else:
+                kind = ("ptr", 1) if isinstance(x, ir.Pointer) else (element_type(x.dtype), x.lanes)
+                operand = self._operands[x] = Operand(f"%{self.fresh(x.hint)}", *kind)
+            parameters.append(str(operand))
+        returns = function.returns
+        self._returns = Operand("zeroinitializer", element_type(returns.dtype), returns.lanes) if returns else None
+        self._block(function.body)
+        self.do(f"ret {self._returns or 'void'}")
+        head = (
+            f"{self._returns.type if self._returns else 'void'} {global_name(function.name)}({', '.join(parameters)})"
+        )
+        head = f"internal {head} alwaysinline" if inline else f"{head} noinline"
+        return "\n".join([f"define {head} nounwind {{", "entry:", *self._allocas, *self.lines, "}"])
+
+    def _get(self, x: ir.Value | ir.Pointer) -> Operand:
+        if not isinstance(x, ir.Literal):
+            return self._operands[x]
+        bits = np.asarray(x.number, x.dtype.numpy).view(np.int16).item() if x.dtype.is_half else x.number
+        return self.splat(constant(bits, element_type(x.dtype)), x.lanes)
+
+    def _set(self, result: ir.Value, x: Operand) -> None:
+        self._operands[result] = self.splat(x, result.lanes)
+
+    def _alloca(self, hint: str, kind: str) -> Operand:
+        self._allocas.append(f"  {(name := f'%{self.fresh(hint)}')} = alloca {kind}")
+        return Operand(name, "ptr")
+
+    # Statements
+
+    def _block(self, block: ir.Block, index: tuple[Symbol, Operand] | None = None) -> None:
+        outer, self._dims = self._dims, self._dims.new_child()
+        if index:
+            self._define(*index)
+        for statement in block:
+            self._statement(statement)
+        self._dims = outer
+
+    def _define(self, symbol: Symbol, x: Operand) -> None:
+        self._dims[symbol], self._depths[symbol] = x, len(self._dims.maps)
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Compute(result, name, operands):
+                self._set(result, self._compute(name, operands[-1].dtype, result.dtype, *map(self._get, operands)))
+            case ir.Evaluate(result, dim):
+                self._set(result, self._dim(dim))
+            case ir.Load(result, pointer, offset, mask):
+                x = self._load(pointer, offset, self._get(mask) if mask else None)
+                self._set(result, self.binary("icmp ne", x, 0) if pointer.dtype == DType.bool else x)
+            case ir.Store(pointer, offset, value, mask):
+                x = self.convert("zext", self._get(value), _stored_type(pointer.dtype))
+                self._store(pointer, offset, x, self._get(mask) if mask else None)
+            case ir.Read(result, variable):
+                kind = Operand("", element_type(variable.dtype), variable.lanes)
+                self._set(result, self.make(f"load {kind.type}, {self._operands[variable]}", kind.element, kind.lanes))
+            case ir.Declare(variable, value) | ir.Assign(variable, value):
+                x = self.splat(self._get(value), variable.lanes)
+                if isinstance(statement, ir.Declare):
+                    self._operands[variable] = self._alloca(variable.hint, x.type)
+                self.do(f"store {x}, {self._operands[variable]}")
+            case ir.Define(symbol, value):
+                self._define(symbol, self.cast(self._get(value), value.dtype, DType.i64))
+            case ir.Combine(result, combiner, value):
+                x = self._get(value)
+                if value.dtype == DType.bool and combiner == "max":
+                    x = self.any(x)
+                while x.lanes > 1:
+                    x = self.arithmetic(combiner, value.dtype, *self.halves(x))
+                self._set(result, x)
+            case ir.Allocate(pointer, count):
+                kind_text = f"[{count} x {_stored_type(pointer.dtype)}], align {max(pointer.alignment, 8)}"
+                self._operands[pointer] = self._alloca(pointer.hint, kind_text)
+            case ir.Locate(pointer, address):
+                self._operands[pointer] = self.convert("inttoptr", self._get(address), "ptr")
+            case ir.Address(result, pointer, offset):
+                self._set(result, self.convert("ptrtoint", self._address(pointer, offset), "i64"))
+            case ir.Call():
+                self._call(statement)
+            case ir.Loop():
+                self._loop(statement)
+            case ir.Forever(body):
+                head, done = self.fresh("forever"), self.fresh("done")
+                self._jump(head, head)
+                self._exits.append(done)
+                self._block(body)
+                self._jump(head, self._exits.pop())
+            case ir.Break():
+                self._jump(self._exits[-1], self.fresh("unreached"))
+            case ir.If(condition, then, otherwise):
+                self._branch(self._get(condition), lambda: self._block(then), lambda: self._block(otherwise))
+            case ir.Return(value):
+                self.do(
+                    f"ret {self.splat(self._get(value), self._returns.lanes) if value and self._returns else 'void'}"
+                )
+                self.label(self.fresh("unreached"))
+
+    def _jump(self, target: str, following: str) -> None:
+        self.do(f"br label %{target}")
+        self.label(following)
+
+    def _branch(
+        self, condition: Operand, then: Callable[[], Operand | None], otherwise: Callable[[], Operand | None]
+    ) -> Operand:
+        """Print both arms, and give the value of the one taken if they have one."""
+        first, second, joined = self.fresh("then"), self.fresh("else"), self.fresh("joined")
+        self.do(f"br {condition}, label %{first}, label %{second}")
+        self.label(first)
+        arms = []
+        for arm, following in ((then, second), (otherwise, joined)):
+            outer, self._dims = self._dims, self._dims.new_child()
+            arms.append((arm(), self.block))
+            self._dims = outer
+            self._jump(joined, following)
+        if (x := arms[0][0]) is None:
+            return Operand("", "void")
+        return self.make(f"phi {x.type} {', '.join(f'[{y.name}, %{at}]' for y, at in arms if y)}", x.element, x.lanes)
+
+    def _loop(self, loop: ir.Loop) -> None:
+        start, stop, step = map(self._dim, (loop.start, loop.stop, loop.step))
+        body, latch, done = self.fresh("loop"), self.fresh("next"), self.fresh("done")
+        index, before = Operand(f"%{self.fresh(loop.index.name)}", "i64"), self.block
+        self.do(f"br {self.binary('icmp slt', start, stop)}, label %{body}, label %{done}")
+        self.label(body)
+        self.do(f"{index.name} = phi i64 [{start.name}, %{before}], [{index.name}.next, %{latch}]")
+        self._exits.append(done)
+        self._block(loop.body, (loop.index, index))
+        self._jump(latch, latch)
+        self.do(f"{index.name}.next = add nsw {index}, {step.name}")
+        again = self.binary("icmp slt", Operand(f"{index.name}.next", "i64"), stop)
+        self.do(f"br {again}, label %{body}, label %{done}")
+        self.label(self._exits.pop())
+
+    def _call(self, call: ir.Call) -> None:
+        kind = (element_type(call.result.dtype), call.result.lanes) if call.result else ("void", 1)
+        arguments = [self._get(x) for x in call.arguments]
+        if isinstance(call.callee, str):
+            x = self.call(call.callee, *kind, *arguments)
+        else:
+            x = self.invoke(self.convert("inttoptr", self._get(call.callee), "ptr").name, *kind, *arguments)
+        if call.result:
+            self._set(call.result, x)
+
+    # Arithmetic
+
+    def _compute(self, name: str, old: DType, new: DType, *xs: Operand) -> Operand:
+        if name == "bitcast":
+            return self.convert("bitcast", xs[0], element_type(new))
+        if name == "cast":
+            if DType.f16 in (old, new) and self._converts_half:
+                if old == DType.f16:
+                    return self.convert("fpext", self.convert("bitcast", xs[0], "half"), "float")
+                return self.convert("bitcast", self.convert("fptrunc", xs[0], "half"), "i16")
+            if old.is_half or new.is_half:
+                return self._expand(f"{old}_to_{new}", old, xs[0])
+            return self.cast(xs[0], old, new)
+        if name in EXPANSIONS and old == DType.f32:
+            return self._expand(name, old, xs[0])
+        if name == "pow" or (name in SCALARS and SCALARS[name].libm and name not in _INSTRUCTIONS):
+            return self._library((SCALARS[name].libm or name) + "f" * (old == DType.f32), *self.spread(*xs))
+        return self.arithmetic(name, old, *xs)
+
+    def _expand(self, name: str, dtype: DType, x: Operand) -> Operand:
+        function, returns, needed = _expansion(name, dtype, x.lanes)
+        self.globals.update({key: text for key, text in needed.items() if key not in self.globals})
+        return self.call(function, element_type(returns), x.lanes, x)
+
+    def _library(self, name: str, *xs: Operand) -> Operand:
+        """Call the C maths library, a lane at a time."""
+        element, lanes = xs[0].element, xs[0].lanes
+        if lanes == 1:
+            return self.call(name, element, 1, *xs)
+        result = Operand("poison", element, lanes)
+        for i in range(lanes):
+            y = self.call(name, element, 1, *(self.make(f"extractelement {x}, i64 {i}", element) for x in xs))
+            result = self.make(f"insertelement {result}, {y}, i64 {i}", element, lanes)
+        return result
+
+    # Indices
+
+    def _dim(self, x: Dim) -> Operand:
+        if isinstance(x, int):
+            return constant(min(max(x, _I64[0]), _I64[1]))
+        if (known := self._dims.get(x)) is None:
+            known = self._dims[x] = self._evaluate(x)
+        return known
+
+    def _evaluate(self, x: sym.Expr) -> Operand:
+        if isinstance(x, Symbol):
+            assert ir.is_lane(x), f"the symbol {x} has no value here"
+            return sequence(0, int(x.hi) + 1, "i64")
+        if isinstance(x, Apply):
+            unsigned = x.function in ("floordiv", "mod") and all(map(sym.provably_nonnegative, x.args))
+            return self.index_function(x.function, [self._dim(arg) for arg in x.args], unsigned=unsigned)
+        if shift := x.terms.get((), 0):
+            return self.binary("add", self._dim(x - shift), shift)
+        # What changes least often is combined first, so that it can be hoisted out of loops.
+        terms = [
+            self._in_order("mul", [(constant(c), 0)] * (c != 1) + [(self._dim(a), self._depth(a)) for a in monomial])
+            for monomial, c in x.terms.items()
+        ]
+        return self._in_order("add", terms)[0]
+
+    def _depth(self, x: sym.Expr) -> int:
+        return max(self._depths.get(symbol, 0) for symbol in x.symbols)
+
+    def _in_order(self, opcode: str, parts: list[tuple[Operand, int]]) -> tuple[Operand, int]:
+        parts.sort(key=lambda part: (part[0].lanes, part[1]))
+        return reduce(lambda a, b: (self.binary(opcode, a[0], b[0]), max(a[1], b[1])), parts)
+
+    # Memory
+
+    def _address(self, pointer: ir.Pointer, offset: Dim) -> Operand:
+        """A pointer, or a vector of them. It may lie outside the buffer, where a mask is false."""
+        address, shift = self._operands[pointer], sym.terms(offset).get((), 0)
+        for part in (offset - shift, shift):
+            if part != 0:
+                step = self._dim(part)
+                text = f"getelementptr {_stored_type(pointer.dtype)}, {address}, {step}"
+                address = self.make(text, "ptr", max(address.lanes, step.lanes))
+        return address
+
+    def _walk(self, offset: Dim) -> tuple[int, Dim | None, Dim]:
+        """An offset's lanes and, if it is `start + step * lane` with a uniform start, the step and the start."""
+        varying = [s for s in sym.symbols(offset) if ir.is_lane(s) or self._dim(s).lanes > 1]
+        if not varying:
+            return 1, 1, offset
+        line = sym.linear_in(offset, varying[0]) if len(varying) == 1 and ir.is_lane(varying[0]) else None
+        return self._dim(varying[0]).lanes, *(line or (None, offset))
+
+    def _load(self, pointer: ir.Pointer, offset: Dim, mask: Operand | None) -> Operand:
+        element, (lanes, step, start) = _stored_type(pointer.dtype), self._walk(offset)
+        zero = self.splat(constant(0, element), lanes)
+
+        def masked(kind: str, address: Operand) -> Operand:
+            name = f"llvm.masked.{kind}.{mangled(element, lanes)}.{mangled('ptr', address.lanes)}"
+            live = self.splat(mask or constant(1, "i1"), lanes)
+            return self.call(name, element, lanes, address, constant(pointer.dtype.size, "i32"), live, zero)
+
+        def contiguous() -> Operand:
+            address = self._address(pointer, start)
+            if mask and mask.lanes > 1 and lanes > 1:
+                return masked("load", address)
+            if mask:  # reading zeros from elsewhere needs no branch
+                self.globals["anyshape.zeros"] = _ZEROS
+                address = self.select(self.any(mask), address, Operand("@anyshape.zeros", "ptr"))
+            x = self.make(f"load {zero.type}, {address}, align {pointer.dtype.size}", element, lanes)
+            return self.select(mask, x, 0) if mask and mask.lanes > 1 else x
+
+        def gathered() -> Operand:
+            return masked("gather", self._address(pointer, offset))
+
+        if step is None or isinstance(step, int):
+            return contiguous() if step == 1 else gathered()
+        return self._branch(self.binary("icmp eq", self._dim(step), 1), contiguous, gathered)
+
+    def _store(self, pointer: ir.Pointer, offset: Dim, x: Operand, mask: Operand | None) -> None:
+        lanes, step, start = self._walk(offset)
+        if mask and (mask.lanes == 1 or lanes == x.lanes == 1):
+            self._branch(self.any(mask), lambda: self._store(pointer, offset, x, None), lambda: None)
+            return
+        contiguous = step == 1 and lanes >= x.lanes
+        x = self.splat(x, max(lanes, x.lanes))
+        address = self._address(pointer, start) if contiguous else self.splat(self._address(pointer, offset), x.lanes)
+        if contiguous and not mask:
+            self.do(f"store {x}, {address}, align {pointer.dtype.size}")
+            return
+        name = f"llvm.masked.{'store' if contiguous else 'scatter'}.{mangled(x.element, x.lanes)}"
+        live = self.splat(mask or constant(1, "i1"), x.lanes)
+        alignment = constant(pointer.dtype.size, "i32")
+        self.call(f"{name}.{mangled('ptr', address.lanes)}", "void", 1, x, address, alignment, live)

@@ -1,0 +1,123 @@
+"""The fp32 functions and the 16-bit conversions that the LLVM printer expands in line, written in kernel IR.
+
+They use no branch and no library, so they work on any vector. The coefficients are minimax fits of relative error,
+listed from the constant term up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from anyshape.compiler.dtype import DType
+from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.ir import Value
+
+_LN2_HIGH = 355 / 512  # so short that its product with any exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which then stands in the low bits
+
+_EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668396, 0.008368797, 0.0013814459)  # on ±ln(2)/2
+_LOG = (-0.49999988, 0.33333308, -0.25001523, 0.20003009, -0.16611104, 0.14163588, -0.13209338, 0.13004191, -0.07821093)
+_ERF = (  # erf(x)/x as a ratio of polynomials in x², up to x = 4
+    (1.1283791, 0.19354568, 0.05310183, 0.0038833714, 0.0002845667, 1.9867796e-06),
+    (1.0, 0.50485796, 0.115350254, 0.015207306, 0.0011855782, 3.7420188e-05),
+)
+_TANH = (  # likewise, up to x = 9.1
+    (1.0, 0.13374476, 0.0034878114, 2.0481191e-05, 1.31775275e-08),
+    (1.0, 0.46707788, 0.02584739, 0.00032729207, 7.704049e-07),
+)
+
+
+def _polynomial(f: Emitter, coefficients: Sequence[float], x: Value) -> Value:
+    result = f.value(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = f("fma", result, x, coefficient)
+    return result
+
+
+def _clamp(f: Emitter, x: Value, low: float, high: float) -> Value:
+    return f("min", f("max", x, low), high)
+
+
+def _exp_parts(f: Emitter, x: Value) -> tuple[Value, Value]:
+    """`exp(x)` as `y * 2**n`: `y`, and an i32 whose low nine bits are those of `n`."""
+    rounded = f("fma", x, 1 / math.log(2), _ROUNDER)
+    n = f("sub", rounded, _ROUNDER)
+    return _polynomial(f, _EXP, f("fma", n, -_LN2_LOW, f("fma", n, -_LN2_HIGH, x))), f.bitcast(rounded, DType.i32)
+
+
+def _power_of_two(f: Emitter, n: Value) -> Value:
+    return f.bitcast(f("shl", f("add", n, 127), 23), DType.f32)
+
+
+def exp(f: Emitter, x: Value) -> Value:
+    y, bits = _exp_parts(f, _clamp(f, x, -104.0, 89.0))
+    n = f("shr", f("shl", bits, 23), 23)
+    half = f("shr", n, 1)  # two steps reach both infinity and the subnormals
+    y = f("where", f("lt", x, -104.0), 0, y)  # an underflow is slow on many machines, and masks make it common
+    return f("mul", f("mul", y, _power_of_two(f, half)), _power_of_two(f, f("sub", n, half)))
+
+
+def exp_of_nonpositive(f: Emitter, x: Value) -> Value:
+    """A cheaper `exp` for a softmax. It gives 0 in place of a subnormal."""
+    if x.dtype != DType.f32:
+        return f("exp", x)
+    y, bits = _exp_parts(f, f("max", x, -88.0))  # there n = -127, whose power has all bits clear
+    return f("mul", y, _power_of_two(f, bits))
+
+
+def log(f: Emitter, x: Value) -> Value:
+    tiny = f("lt", x, 2.0**-126)
+    bits = f.bitcast(f("where", tiny, f("mul", x, 2.0**23), x), DType.i32)
+    exponent = f("shr", f("sub", bits, 0x3F3504F3), 23)  # leaves a significand between √½ and √2
+    r = f("sub", f.bitcast(f("sub", bits, f("shl", exponent, 23)), DType.f32), 1)
+    n = f.cast(f("where", tiny, f("sub", exponent, 23), exponent), DType.f32)
+    small = f("fma", f("mul", r, r), _polynomial(f, _LOG, r), f("mul", n, _LN2_LOW))
+    y = f("fma", n, _LN2_HIGH, f("add", r, small))
+    y = f("where", f("lt", 0, x), y, f("where", f("eq", x, 0), f.value(-math.inf, x.dtype), math.nan))
+    return f("where", f("eq", x, math.inf), x, y)
+
+
+def _odd_ratio(f: Emitter, x: Value, fit: Sequence[Sequence[float]], reach: float) -> Value:
+    """A function that saturates at ±1. Past its range a fit keeps rising, so at `reach` the last clamp has hold."""
+    x = _clamp(f, x, -reach, reach)
+    above, below = (_polynomial(f, coefficients, f("mul", x, x)) for coefficients in fit)
+    return _clamp(f, f("div", f("mul", x, above), below), -1, 1)
+
+
+def f16_to_f32(f: Emitter, x: Value) -> Value:
+    bits = f.cast(f.bitcast(x, DType.u16), DType.u32)
+    moved = f("shl", f("and", bits, 0x7FFF), 13)
+    finite = f.bitcast(f("mul", f.bitcast(moved, DType.f32), 2.0**112), DType.u32)
+    magnitude = f("where", f("lt", moved, 0x7C00 << 13), finite, f("or", moved, 0x7F800000))
+    return f.bitcast(f("or", magnitude, f("shl", f("and", bits, 0x8000), 16)), DType.f32)
+
+
+def _without_low_bits(f: Emitter, bits: Value, count: int) -> Value:
+    """Shift right, rounding to nearest and ties to even."""
+    return f("shr", f("add", f("add", bits, (1 << count - 1) - 1), f("and", f("shr", bits, count), 1)), count)
+
+
+def f32_to_f16(f: Emitter, x: Value) -> Value:
+    size = f("abs", x)
+    normal = f("min", _without_low_bits(f, f("sub", f.bitcast(size, DType.u32), 112 << 23), 13), 0x7C00)
+    subnormal = f("and", f.bitcast(f("add", size, 0.5), DType.u32), 0x7FF)  # at 0.5, a float's last bit is f16's
+    bits = f("where", f("isnan", x), 0x7E00, f("where", f("lt", size, 2.0**-14), subnormal, normal))
+    sign = f("and", f("shr", f.bitcast(x, DType.u32), 16), 0x8000)
+    return f.bitcast(f.cast(f("or", bits, sign), DType.u16), DType.f16)
+
+
+def bf16_to_f32(f: Emitter, x: Value) -> Value:
+    return f.bitcast(f("shl", f.cast(f.bitcast(x, DType.u16), DType.u32), 16), DType.f32)
+
+
+def f32_to_bf16(f: Emitter, x: Value) -> Value:
+    bits = f("where", f("isnan", x), 0x7FC0, _without_low_bits(f, f.bitcast(x, DType.u32), 16))
+    return f.bitcast(f.cast(bits, DType.u16), DType.bf16)
+
+
+EXPANSIONS: dict[str, Callable[[Emitter, Value], Value]] = {
+    "erf": lambda f, x: _odd_ratio(f, x, _ERF, 4.5),
+    "tanh": lambda f, x: _odd_ratio(f, x, _TANH, 12.0),
+} | {function.__name__: function for function in (exp, log, f16_to_f32, f32_to_f16, bf16_to_f32, f32_to_bf16)}

@@ -1,0 +1,244 @@
+"""The spelling of LLVM IR, and arithmetic in it. A 16-bit float is held as its bits, in an i16."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import struct
+from typing import NamedTuple
+
+from anyshape.compiler.dtype import DType
+
+
+def element_type(dtype: DType) -> str:
+    return {DType.bool: "i1", DType.f32: "float", DType.f64: "double"}.get(dtype) or f"i{8 * dtype.size}"
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def mangled(element: str, lanes: int) -> str:
+    """A type as the name of an intrinsic spells it."""
+    return (f"v{lanes}" if lanes > 1 else "") + {"float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+
+
+def global_name(name: str) -> str:
+    """A function's name, which may hold any characters."""
+    escaped = re.sub(rb"[^\w.$-]", lambda match: b"\\%02X" % match[0][0], name.encode(errors="backslashreplace"))
+    return f'@"{escaped.decode()}"'
+
+
+class Operand(NamedTuple):
+    """A register or a constant. It prints with its type, as most instructions want it."""
+
+    name: str
+    element: str
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.lanes)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in ("float", "double")
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __format__(self, _: str) -> str:
+        return str(self)
+
+
+def constant(number: int | float, element: str = "i64") -> Operand:
+    if element in ("float", "double"):
+        return Operand(f"0x{struct.pack('>d', number).hex()}", element)
+    if element == "i1":
+        return Operand("true" if number else "false", element)
+    half = 1 << int(element[1:]) - 1
+    return Operand(str((int(number) + half) % (2 * half) - half), element)
+
+
+def sequence(start: int, count: int, element: str) -> Operand:
+    return Operand(f"<{', '.join(f'{element} {start + i}' for i in range(count))}>", element, count)
+
+
+class Writer:
+    """Appends instructions to a function's text. Uniform operands are spread over the lanes as needed."""
+
+    def __init__(self, globals_: dict[str, str]) -> None:
+        self.lines: list[str] = []
+        self.globals = globals_  # the declarations and definitions that the unit needs, by name
+        self.block = "entry"
+        self._numbers = itertools.count()
+
+    def fresh(self, hint: str) -> str:
+        return f"{re.sub(r'[^A-Za-z_]', '', hint)[:24] or 'v'}.{next(self._numbers)}"
+
+    def do(self, text: str) -> None:
+        self.lines.append(f"  {text}")
+
+    def make(self, text: str, element: str, lanes: int = 1) -> Operand:
+        self.lines.append(f"  {(name := f'%t{next(self._numbers)}')} = {text}")
+        return Operand(name, element, lanes)
+
+    def label(self, name: str) -> None:
+        self.lines.append(f"{name}:")
+        self.block = name
+
+    def splat(self, x: Operand, lanes: int) -> Operand:
+        if x.lanes == lanes:
+            return x
+        assert x.lanes == 1, f"{x} does not have {lanes} lanes"
+        if x.is_constant:
+            return Operand(f"splat ({x})", x.element, lanes)
+        kind = vector_type(x.element, lanes)
+        one = self.make(f"insertelement {kind} poison, {x}, i64 0", x.element, lanes)
+        return self.make(f"shufflevector {one}, {kind} poison, <{lanes} x i32> zeroinitializer", x.element, lanes)
+
+    def spread(self, *xs: Operand) -> list[Operand]:
+        lanes = max(x.lanes for x in xs)
+        return [self.splat(x, lanes) for x in xs]
+
+    def binary(self, opcode: str, a: Operand, b: Operand | int | float) -> Operand:
+        """An instruction of two operands, such as `add` or `icmp slt`."""
+        a, b = self.spread(a, b if isinstance(b, Operand) else constant(b, a.element))
+        return self.make(f"{opcode} {a}, {b.name}", "i1" if "cmp" in opcode else a.element, a.lanes)
+
+    def select(self, condition: Operand, a: Operand, b: Operand | int | float) -> Operand:
+        b = b if isinstance(b, Operand) else constant(b, a.element)
+        lanes = max(condition.lanes, a.lanes, b.lanes)
+        return self.make(f"select {condition}, {self.splat(a, lanes)}, {self.splat(b, lanes)}", a.element, lanes)
+
+    def convert(self, opcode: str, x: Operand, element: str) -> Operand:
+        if x.element == element:
+            return x
+        return self.make(f"{opcode} {x} to {vector_type(element, x.lanes)}", element, x.lanes)
+
+    def call(self, callee: str, element: str, lanes: int, *arguments: Operand) -> Operand:
+        """Call a function by name, declaring it if nothing defines it. `element` may be "void"."""
+        kind, name = vector_type(element, lanes), global_name(callee)
+        self.globals.setdefault(callee, f"declare {kind} {name}({', '.join(x.type for x in arguments)})")
+        return self.invoke(name, element, lanes, *arguments)
+
+    def invoke(self, target: str, element: str, lanes: int, *arguments: Operand) -> Operand:
+        text = f"call {vector_type(element, lanes)} {target}({', '.join(map(str, arguments))})"
+        if element != "void":
+            return self.make(text, element, lanes)
+        self.do(text)
+        return Operand("", element)
+
+    def intrinsic(self, name: str, *xs: Operand) -> Operand:
+        """An intrinsic whose operands and result have one type."""
+        first, *rest = self.spread(*xs)
+        return self.call(f"llvm.{name}.{mangled(first.element, first.lanes)}", first.element, first.lanes, first, *rest)
+
+    def any(self, mask: Operand) -> Operand:
+        return mask if mask.lanes == 1 else self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", "i1", 1, mask)
+
+    def halves(self, x: Operand) -> tuple[Operand, Operand]:
+        def part(start: int) -> Operand:
+            if x.lanes == 2:
+                return self.make(f"extractelement {x}, i64 {start}", x.element)
+            order = sequence(start, x.lanes // 2, "i32")
+            return self.make(f"shufflevector {x}, {x.type} poison, {order}", x.element, order.lanes)
+
+        assert x.lanes % 2 == 0
+        return part(0), part(x.lanes // 2)
+
+    # The scalar table
+
+    def arithmetic(self, name: str, dtype: DType, *xs: Operand) -> Operand:
+        """A row of the scalar table that is no call of the maths library. `dtype` is that of the last operand."""
+        x, sign = xs[0], "s" if dtype.is_signed else "u"
+        match name:
+            case "where":
+                return self.select(*xs)
+            case "add" | "sub" | "mul":
+                return self.binary(f"f{name}" if dtype.is_float else name, *xs)
+            case "div" | "rem":
+                return self.binary(f"f{name}" if dtype.is_float else sign + name, *xs)
+            case "fma" if dtype.is_float:
+                return self.intrinsic("fmuladd", *xs)
+            case "fma":
+                return self.binary("add", self.binary("mul", x, xs[1]), xs[2])
+            case "and" | "or" | "xor" | "shl":
+                return self.binary(name, *xs)
+            case "shr":
+                return self.binary("ashr" if dtype.is_signed else "lshr", *xs)
+            case "not":
+                return self.binary("xor", x, -1)
+            case "eq" | "lt" | "le":
+                return self.binary(f"fcmp o{name}" if dtype.is_float else f"icmp {sign * (name != 'eq')}{name}", *xs)
+            case "neg":
+                return self.make(f"fneg {x}", x.element, x.lanes) if dtype.is_float else self.binary("mul", x, -1)
+            case "abs" if dtype.is_float:
+                return self.intrinsic("fabs", x)
+            case "abs":
+                return self.intrinsic("smax", x, self.binary("mul", x, -1)) if dtype.is_signed else x
+            case "min" | "max":
+                return self._extreme(name, *xs) if dtype.is_float else self.intrinsic(sign + name, *xs)
+            case "floor" | "ceil" | "sqrt" | "round":
+                return self.intrinsic("rint" if name == "round" else name, x)
+        raise NotImplementedError(f"the scalar op '{name}' has no LLVM form")
+
+    def _extreme(self, name: str, a: Operand, b: Operand) -> Operand:
+        """NaN wins. LLVM's own intrinsic also orders signed zeros, which costs several instructions on x86."""
+        a, b = (b, a) if b.is_constant else (a, b)
+        chosen = self.select(self.binary("fcmp ogt" if name == "max" else "fcmp olt", a, b), a, b)
+        return self.select(self.binary("fcmp uno", a, a), a, chosen)
+
+    def cast(self, x: Operand, old: DType, new: DType) -> Operand:
+        """Convert between types other than the 16-bit floats."""
+        element = element_type(new)
+        if new == DType.bool:
+            return self.binary("fcmp une" if old.is_float else "icmp ne", x, 0)
+        if old.is_float and new.is_float:
+            return self.convert("fpext" if new.size > old.size else "fptrunc", x, element)
+        if new.is_float:
+            return self.convert("sitofp" if old.is_signed else "uitofp", x, element)
+        if not old.is_float:
+            return self.convert("trunc" if new.size < old.size else "sext" if old.is_signed else "zext", x, element)
+        if new.size >= 4:
+            name = f"llvm.fpto{'s' if new.is_signed else 'u'}i.sat.{mangled(element, x.lanes)}"
+            return self.call(f"{name}.{mangled(x.element, x.lanes)}", element, x.lanes, x)
+        # The saturating intrinsic goes a lane at a time on x86, and narrow results are those of quantisation.
+        x = self.select(self.binary("fcmp ord", x, x), x, 0)
+        x = self._extreme(
+            "min", self._extreme("max", x, constant(new.lowest, x.element)), constant(new.highest, x.element)
+        )
+        return self.convert("trunc", self.convert("fptosi", x, "i32"), element)
+
+    # Indices
+
+    def index_function(self, name: str, xs: list[Operand], *, unsigned: bool) -> Operand:
+        """A function of the symbolic integers. `unsigned` says that no argument is negative."""
+        result, *rest = xs
+        if name in ("floordiv", "mod"):
+            return self._divide(name == "mod", result, rest[0], unsigned)
+        for x in rest:
+            if name == "broadcast":
+                result = self.select(self.binary("icmp eq", result, 1), x, result)
+            else:
+                result = self.intrinsic(f"s{name}", result, x)
+        return result
+
+    def _divide(self, remainder: bool, a: Operand, b: Operand, unsigned: bool) -> Operand:
+        """Flooring division that never traps."""
+        if unsigned:
+            return self.binary("urem" if remainder else "udiv", a, self.intrinsic("umax", b, constant(1)))
+        if b.is_constant and (divisor := int(b.name)) > 0 and divisor.bit_count() == 1:
+            return self.binary("and", a, divisor - 1) if remainder else self.binary("ashr", a, divisor.bit_length() - 1)
+        traps = self.binary("icmp ule", self.binary("add", b, 1), 1)  # 0 always does, and -1 may
+        a, b = self.select(traps, self.binary("mul", a, -1), a), self.select(traps, constant(1), b)
+        rest = self.binary("srem", a, b)
+        opposed = self.binary("icmp slt", self.binary("xor", rest, b), 0)
+        rounded = self.binary("and", self.binary("icmp ne", rest, 0), opposed)
+        if remainder:
+            return self.binary("add", rest, self.select(rounded, b, 0))
+        return self.binary("add", self.binary("sdiv", a, b), self.convert("sext", rounded, "i64"))

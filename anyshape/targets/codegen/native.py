@@ -1,0 +1,133 @@
+"""Compiling kernel IR to machine code with LLVM, and loading that code into this process."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from anyshape.errors import TargetError
+from anyshape.targets.cache import cached
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.llvm import unit_text
+
+_lock = threading.RLock()  # LLVM's objects are not thread-safe, and a fork must not find one half changed
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+# The extensions that kernels gain from. Code asks for no others, so it runs on every machine that has these.
+_X86_FEATURES = "sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 avxvnni"
+_X86_FEATURES += " avx512f avx512vl avx512bw avx512dq avx512vnni"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """An instruction set: an LLVM triple and the extensions that code may use."""
+
+    triple: str
+    features: frozenset[str] = frozenset()
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    def __str__(self) -> str:
+        return "+".join([self.triple, *sorted(self.features)])
+
+
+@cache
+def host() -> Machine:
+    machine = Machine(llvm.get_process_triple())
+    if not machine.is_x86:
+        return machine
+    present = llvm.get_host_cpu_features()
+    return Machine(machine.triple, frozenset(name for name in _X86_FEATURES.split() if present.get(name)))
+
+
+@dataclass(frozen=True)
+class Unit:
+    source: str
+    binary: bytes  # an object file
+
+
+def compile_unit(
+    functions: Sequence[ir.Function], *, optimize: bool = True, prelude: str = "", machine: Machine | None = None
+) -> Unit:
+    """Compile functions, and the LLVM text in `prelude` that they may call, for `machine` or else the host.
+
+    Without `optimize` the code is slower but comes much sooner, which suits long straight-line host code.
+    """
+    chosen = machine or host()
+    source = unit_text(functions, prelude, converts_half="f16c" in chosen.features or chosen.is_arm)
+    key = ("llvm", llvmlite.__version__, str(llvm.llvm_version_info), str(chosen), f"O{2 * optimize}", source)
+    return Unit(source, cached(key, lambda: _object_file(source, chosen, optimize)))
+
+
+def _code_generator(machine: Machine, optimize: bool) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        cpu="x86-64" if machine.is_x86 else "generic",
+        features=",".join(f"+{name}" for name in sorted(machine.features)),
+        opt=2 * optimize,
+        reloc="pic",
+        codemodel="small",
+        jit=True,
+    )
+
+
+def _object_file(source: str, machine: Machine, optimize: bool) -> bytes:
+    with _lock, llvm.create_context() as context, _code_generator(machine, optimize) as generator:
+        try:
+            with llvm.parse_assembly(source, context) as module:
+                module.triple, module.data_layout = machine.triple, str(generator.target_data)
+                module.verify()
+                if optimize:
+                    options = llvm.create_pipeline_tuning_options(speed_level=2)
+                    # Schedules have chosen the vectors and the unrolling already.
+                    options.loop_vectorization = options.slp_vectorization = False
+                    options.loop_unrolling = options.loop_interleaving = False
+                    with (
+                        llvm.create_pass_builder(generator, options) as builder,
+                        builder.getModulePassManager() as passes,
+                    ):
+                        passes.run(module, builder)
+                return bytes(generator.emit_object(module))
+        except RuntimeError as error:
+            raise TargetError(f"LLVM refused the generated code: {error}") from None
+
+
+class Library:
+    """An object file loaded into this process. Its code lasts as long as this object does."""
+
+    def __init__(self, binary: bytes) -> None:
+        with _lock, _code_generator(host(), False) as generator:
+            # JITLink keeps code and constants together, as the small code model requires.
+            self._jit = llvm.create_lljit_compiler(generator, use_jit_link=True, suppress_errors=True)
+            try:
+                tracker = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process().link(self._jit, "unit")
+            except RuntimeError as error:
+                raise TargetError(f"cannot load the compiled code: {error}") from None
+            tracker.detach()  # the code goes with the JIT, which a tracker must not outlive
+
+    def address(self, name: str) -> int:
+        with _lock:
+            try:
+                tracker = self._jit.lookup("unit", name)
+            except RuntimeError as error:
+                raise TargetError(f"the compiled code has no function '{name}' that links: {error}") from None
+            tracker.detach()
+            return int(tracker[name])
+
+    def pin(self) -> None:
+        """Keep the code until the process ends, for threads that may be in it while the interpreter shuts down."""
+        self._jit.detach()
