@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import onnx
 
+from anyshape.compiler.ir import Port
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import InputError, ModelError
@@ -46,6 +47,19 @@ def input_shapes(graph: onnx.GraphProto, dims: DimBounds, input_dims: InputDims)
             raise ModelError(f"input '{name}': {error}") from None
         shapes[name] = Shape.dense(dtype, [d if isinstance(d, int) else _bounded(d, dims) for d in stated[name]])
     return shapes
+
+
+def declared_outputs(graph: onnx.GraphProto) -> tuple[Port, ...]:
+    """What the file says of the outputs, for when nothing better can be derived."""
+    ports = []
+    for y in graph.output:
+        stated = y.type.tensor_type
+        dims = [
+            d.dim_value if d.HasField("dim_value") else Symbol(d.dim_param or f"{y.name}_{axis}")
+            for axis, d in enumerate(stated.shape.dim)
+        ]
+        ports.append(Port(y.name, dtype_of(stated.elem_type or onnx.TensorProto.FLOAT).numpy, tuple(dims)))
+    return tuple(ports)
 
 
 def _is_name(dim: int | str) -> bool:

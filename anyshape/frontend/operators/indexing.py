@@ -5,6 +5,7 @@ from __future__ import annotations
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
+from anyshape.frontend.operators.arithmetic import floored_mod
 from anyshape.frontend.registry import operator
 from anyshape.ops.folding import symbolic_value
 from anyshape.ops.sequential import Scatter
@@ -35,12 +36,19 @@ def gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     return x.gather(axis, indices)
 
 
+def _along(axis: int, indices: Tensor) -> list[Tensor]:
+    """An index for every axis: the given one along `axis`, and the element's own along the others."""
+    own = [indices.tracer.iota(dim, other, indices.rank) for other, dim in enumerate(indices.dims)]
+    return [*own[:axis], indices, *own[axis + 1 :]]
+
+
+def gather_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    return x.gather(0, *_along(axis, indices))
+
+
 def _element_indices(node: Node, x: Tensor, indices: Tensor) -> list[Tensor]:
-    """An index for every axis of `x`: the given one along `axis`, and the element's own along the others."""
-    axis = x.axis(node.integer("axis", 0))
     node.check(indices.rank == x.rank, f"the indices {indices} must have the rank of the data {x}")
-    own = [node.tracer.iota(dim, other, x.rank) for other, dim in enumerate(indices.dims)]
-    return [index.broadcast(indices.dims) for index in (*own[:axis], _indices(node, indices), *own[axis + 1 :])]
+    return _along(x.axis(node.integer("axis", 0)), _indices(node, indices))
 
 
 def _tuple_indices(node: Node, x: Tensor, indices: Tensor, batch: int = 0) -> list[Tensor]:
@@ -71,7 +79,13 @@ def scatter(x: Tensor, updates: Tensor, *indices: Tensor, axis: int = 0, combine
 
 
 def _reducing_scatter(node: Node, x: Tensor, updates: Tensor, indices: list[Tensor]) -> Tensor:
-    reduction = node.choice("reduction", "none", "add", "mul", "max", "min")
+    reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    if reduction == "mean":
+        own, added = (node.tracer.full(t.dims, 1, DType.i64) for t in (x, updates))
+        counts, wide = scatter(own, added, *indices, combiner="add"), DType.f64 if x.dtype.is_float else DType.i64
+        sums = scatter(x.cast(wide), updates.cast(wide), *indices, combiner="add")
+        sums = sums if wide.is_float else sums - floored_mod(sums, counts)
+        return (sums / counts.cast(wide)).cast(x.dtype)
     if x.dtype == DType.bool:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     return scatter(x, updates, *indices, combiner=None if reduction == "none" else reduction)
@@ -84,4 +98,41 @@ def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) ->
 
 @operator("ScatterND")
 def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    if indices.dims[-1:] == (0,):  # an empty tuple addresses the whole tensor
+        whole = node.tracer.full(indices.dims[:-1], 0, DType.i64)
+        return _reducing_scatter(node, x.unsqueeze(0), updates, [whole]).squeeze(0)
     return _reducing_scatter(node, x, updates, _tuple_indices(node, x, indices))
+
+
+@operator("TensorScatter")
+def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
+    axis = cache.axis(node.integer("axis", -2))
+    node.check(axis > 0 and update.rank == cache.rank, f"cannot write {update} into {cache} along axis {axis}")
+    *leading, places = (node.tracer.iota(dim, k, axis + 1) for k, dim in enumerate(update.dims[: axis + 1]))
+    if starts is not None:
+        places = places + _indices(node, starts).reshape([update.dims[0], *[1] * axis])
+    if node.choice("mode", "linear", "circular") == "circular":
+        places = floored_mod(places, node.tracer.tensor(sym.maximum(cache.dims[axis], 1), DType.i64))
+    return scatter(cache, update, *leading, places)
+
+
+@operator("OneHot")
+def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    count = node.size(node.read_one(depth.cast(DType.i64), "depth"), "the depth")
+    axis = indices.unsqueeze(0).axis(node.integer("axis", -1))
+    indices, values = indices.cast(DType.i64).unsqueeze(axis), values.reshape([2])
+    hot = (indices < 0).where(indices + count, indices).apply("eq", node.tracer.iota(count, axis, indices.rank))
+    return hot.where(take(values, 0, 1), take(values, 0, 0))
+
+
+@operator("ReverseSequence")
+def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
+    batch, time = node.integer("batch_axis", 1), node.integer("time_axis", 0)
+    node.check({batch, time} == {0, 1} and x.rank >= 2, f"the batch and time axes must be the first two of {x}")
+    lengths = _indices(node, lengths).assume([x.dims[batch]], "the number of lengths").unsqueeze(time)
+    steps = node.tracer.iota(x.dims[time], time, 2)
+    indices = {
+        batch: node.tracer.iota(x.dims[batch], batch, 2),
+        time: (steps < lengths).where(lengths - 1 - steps, steps),
+    }
+    return x.gather(0, indices[0], indices[1])

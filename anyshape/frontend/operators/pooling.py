@@ -9,6 +9,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.shape import Dims
 from anyshape.frontend.node import Node
+from anyshape.frontend.operators.indexing import scatter
 from anyshape.frontend.registry import operator
 from anyshape.frontend.windows import Sliding, auto_pad, sliding
 from anyshape.ops.tracing import Operand, Tensor
@@ -115,3 +116,12 @@ def global_max_pool(node: Node, x: Tensor) -> Tensor:
 def global_lp_pool(node: Node, x: Tensor) -> Tensor:
     p = node.positive("p", 2)
     return _power(_power(x.widen().apply("abs"), p).reduce("add", range(2, x.rank)), 1 / p).cast(x.dtype)
+
+
+@operator("MaxUnpool")
+def max_unpool(node: Node, x: Tensor, places: Tensor, shape: Tensor | None = None) -> Tensor:
+    axes = sliding(node, x.dims[2:], node.integers("kernel_shape"))
+    spatial = [(size - 1) * axis.stride + axis.span - axis.before - axis.after for axis, size in zip(axes, x.dims[2:])]
+    stated = (*x.dims[:2], *spatial) if shape is None else node.read(shape.assume([x.rank]), "shape")
+    dims = [node.size(dim, "the size of the result") for dim in stated]
+    return scatter(node.tracer.full([sym.product(dims)], 0, x.dtype), x, places.cast(DType.i64)).reshape(dims)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
+from anyshape.frontend.operators.activation import softmax_axes
+from anyshape.frontend.operators.layout import merge_axes
 from anyshape.frontend.registry import operator
 from anyshape.ops.reduction import identity
 from anyshape.ops.sequential import Cumulative
@@ -85,3 +87,11 @@ def cumulative(node: Node, x: Tensor, axis: Tensor) -> Tensor:
         y = y.pad((*others, 1), (*others, 0), identity(combiner, x.dtype)).slice(-1, 0, x.dims[along])
     y = node.tracer(Cumulative(combiner), y)
     return (reverse(y, -1) if node.flag("reverse") else y).moveaxis(-1, along)
+
+
+@operator("Hardmax")
+def hardmax(node: Node, x: Tensor) -> Tensor:
+    axes = softmax_axes(node, x)
+    rows = merge_axes(x, axes.start, axes.stop)
+    positions = node.tracer.iota(rows.dims[axes.start], axes.start, rows.rank)
+    return positions.apply("eq", arg_extreme(rows, axes.start, "max")).cast(x.dtype).reshape(x.dims)
