@@ -1,0 +1,120 @@
+"""Find attention by its meaning: a product, pointwise ops on the scores, a softmax, and a product with the values."""
+
+from __future__ import annotations
+
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.rewrite import Rewriter, rewrite, rule
+from anyshape.compiler.shape import Dims, Shape
+from anyshape.ops import Attention, Broadcast, Cast, Dot, Elementwise, Pointwise, Reduce, Reshape, Transpose
+from anyshape.ops.folding import uniform_value
+from anyshape.ops.views import view_chain
+from anyshape.passes import simplify
+from anyshape.passes.outline import with_views
+
+_WIDEST_HEAD = 256  # a row of the output stays in registers
+_LONGEST_SCORE = 24  # instructions between the product and the softmax
+
+
+def _keeps_matrices(x: Instruction) -> bool:
+    return isinstance(x.op, Reshape) and x.inputs[0].dims[-2:] == x.dims[-2:]
+
+
+def _beneath_casts(x: Instruction, build: Rewriter) -> Instruction:
+    while (_keeps_matrices(x) or (isinstance(x.op, Cast) and x.inputs[0].dtype.is_float)) and build.uses(x) == 1:
+        x = x.inputs[0]
+    return x
+
+
+def _is_row_reduction(x: Instruction, combiner: str, of: Instruction) -> bool:
+    match x:
+        case Instruction(Broadcast(), [Instruction(op, [source])]):
+            return source is of and op == Reduce(combiner, (of.shape.rank - 1,))
+    return False
+
+
+def _softmax_input(p: Instruction, build: Rewriter) -> tuple[Instruction, bool] | None:
+    """The scores of which `p` is the softmax, and whether NaNs in it are replaced by zeros."""
+    p, guarded = _beneath_casts(p, build), False
+    match p:
+        case Instruction(Pointwise("where"), [Instruction(Pointwise("isnan"), [x]), zero, y]):
+            if x is not y or uniform_value(zero) != 0 or build.uses(p) > 1 or build.uses(x) > 2:
+                return None
+            p, guarded = _beneath_casts(x.inputs[0], build) if isinstance(x.op, Cast) else x, True
+    match p:
+        case Instruction(Pointwise("div"), [Instruction(Pointwise("exp"), [shifted]) as weights, total]):
+            match shifted:
+                case Instruction(Pointwise("sub"), [scores, peak]) if build.uses(p) <= 1 + guarded:
+                    if _is_row_reduction(total, "add", weights) and _is_row_reduction(peak, "max", scores):
+                        return scores, guarded
+    return None
+
+
+def _path_from_product(scores: Instruction) -> list[Instruction] | None:
+    """The product beneath the scores, then the instructions between, in an order in which they can run."""
+    found: dict[Instruction, bool] = {}
+    product: list[Instruction] = []
+
+    def reaches(x: Instruction, depth: int) -> bool:
+        if x not in found:
+            if isinstance(x.op, Dot) and not product:
+                product.append(x)
+            between = depth < _LONGEST_SCORE and (isinstance(x.op, Elementwise) or _keeps_matrices(x))
+            found[x] = x in product or (between and sum(reaches(y, depth + 1) for y in x.inputs) > 0)
+        return found[x]
+
+    return [x for x, on_path in found.items() if on_path] if reaches(scores, 0) else None
+
+
+def _unscaled(x: Instruction, build: Rewriter) -> tuple[Instruction, float]:
+    """A matrix without the constant factor that exporters put on it, and that factor."""
+    base, views = view_chain(x)
+    if base.op in (Pointwise("mul"), Pointwise("div")) and build.uses(base) == 1:
+        divides = base.op == Pointwise("div")
+        for value, factor in [base.inputs] if divides else [base.inputs, base.inputs[::-1]]:
+            if 1e-6 < abs(number := uniform_value(factor) or 0) < 1e6:
+                inner, scale = _unscaled(with_views(build, value, views), build)
+                return inner, scale / number if divides else scale * number
+    return x, 1.0
+
+
+def _score_function(path: list[Instruction], scale: float) -> tuple[Module, list[Instruction]]:
+    """The path as a function of one product, and the tensors that are its other arguments."""
+    build, extras, dtype = Builder(), [], path[0].dtype
+    value = build.parameter("score", Shape.dense(dtype, ()))
+    new = {path[0]: value if scale == 1 else build(Pointwise("mul"), value, build.constant(scale, dtype))}
+    for ins in path[1:]:
+        for x in ins.inputs:
+            if x not in new and (number := uniform_value(x)) is not None:
+                new[x] = build.constant(number, x.dtype)
+            elif x not in new:
+                new[x] = build.parameter(f"extra{len(extras)}", Shape.dense(x.dtype, ()))
+                extras.append(x)
+        operands = [new[x] for x in ins.inputs]
+        new[ins] = operands[0] if isinstance(ins.op, Reshape) else build(ins.op, *operands)
+    result = new[path[-1]]
+    return build.finish([result if result.dtype == dtype else build(Cast(dtype), result)]), extras
+
+
+@rule(Dot)
+def attention(ins: Instruction, build: Rewriter) -> Instruction | None:
+    p, v = ins.inputs
+    if ins.dtype != DType.f32 or not (found := _softmax_input(p, build)) or not (path := _path_from_product(found[0])):
+        return None
+    inside = {x: sum(x in user.inputs for user in path) for x in path[:-1]}
+    if any(build.uses(x) > count for x, count in inside.items()) or build.uses(path[-1]) > 2:
+        return None  # the scores are wanted elsewhere, so they must be stored anyway
+    (q, q_scale), (k, k_scale) = (_unscaled(x, build) for x in path[0].inputs)
+    if q.dtype != v.dtype or not all(isinstance(x.dims[-1], int) and 0 < x.dims[-1] <= _WIDEST_HEAD for x in (q, v)):
+        return None
+    score, extras = _score_function(path, q_scale * k_scale)
+    rank = k.shape.rank
+    k = build(Transpose((*range(rank - 2), rank - 1, rank - 2)), k)
+    batch: Dims = max((x.dims[:-2] for x in (q, v, *extras)), key=len)
+    operands = [build(Reshape(batch + x.dims[-2:]), x) for x in (q, k, v, *extras)]
+    return build(Reshape(ins.dims), build(Attention(score, found[1]), *operands))
+
+
+def fuse_attention(module: Module) -> Module:
+    return rewrite(module, [*simplify.RULES, attention])

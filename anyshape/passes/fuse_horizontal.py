@@ -1,0 +1,87 @@
+"""Products of one tensor with several weights, such as Q, K and V, become one product and slices of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.dtype import Array
+from anyshape.compiler.ir import Constant, Instruction, Module, merged_nodes
+from anyshape.compiler.rewrite import transform
+from anyshape.ops import Broadcast, Cast, Dot, Pointwise, Slice
+
+
+@dataclass(frozen=True)
+class _Projection:
+    """`cast(x @ weights) + bias`, where the cast and the bias are optional. `chain` holds its instructions."""
+
+    chain: list[Instruction]
+    weights: Array
+    bias: Array | None
+
+
+def _repeated_constant(x: Instruction, rank: int) -> Array | None:
+    """The constant that gives `x` its last `rank` dims and is repeated along the others."""
+    source = x.inputs[0] if isinstance(x.op, Broadcast) else x
+    if isinstance(source.op, Constant) and source.dims == (1,) * (x.shape.rank - rank) + x.dims[-rank:]:
+        return source.op.value
+    return None
+
+
+def _projection(module: Module, dot: Instruction) -> _Projection | None:
+    if not isinstance(dot.op, Dot) or (weights := _repeated_constant(dot.inputs[1], 2)) is None:
+        return None
+    chain = [dot]
+    if (user := module.sole_user(dot)) and isinstance(user.op, Cast):
+        chain.append(user)
+    if (user := module.sole_user(chain[-1])) and user.op == Pointwise("add"):
+        for x in user.inputs:
+            if (bias := _repeated_constant(x, 1)) is not None:
+                return _Projection([*chain, user], weights, bias)
+    return _Projection(chain, weights, None)
+
+
+def _merged(build: Builder, x: Instruction, parts: list[_Projection]) -> Instruction:
+    def joined(arrays: list[Array], dims: tuple[object, ...]) -> Instruction:
+        constant = build.constant(np.concatenate(arrays, -1))
+        wanted = (*x.dims[: len(dims)], *constant.dims[len(dims) :])
+        return constant if wanted == constant.dims else build(Broadcast(wanted), constant)
+
+    build.nodes = merged_nodes(ins for part in parts for ins in part.chain)
+    y, dtype = build(Dot(), x, joined([part.weights for part in parts], x.dims[:-2])), parts[0].chain[-1].dtype
+    y = y if y.dtype == dtype else build(Cast(dtype), y)
+    if all(part.bias is None for part in parts):
+        return y
+    nothing = [np.full_like(part.weights[..., :1, :], -0.0, dtype.numpy) for part in parts]
+    biases = [zeros if part.bias is None else part.bias for part, zeros in zip(parts, nothing)]
+    return build(Pointwise("add"), y, joined(biases, x.dims[:-1]))
+
+
+def fuse_horizontal(module: Module) -> Module:
+    siblings: dict[object, list[_Projection]] = defaultdict(list)
+    for ins in module.instructions:
+        if (part := _projection(module, ins)) and part.weights.size:
+            siblings[ins.inputs[0], part.weights.dtype, part.chain[-1].dtype].append(part)
+    places = {
+        part.chain[0]: (parts, number)
+        for parts in siblings.values()
+        if len(parts) > 1
+        for number, part in enumerate(parts)
+    }
+    products: dict[Instruction, Instruction] = {}
+    slices: dict[Instruction, Instruction] = {}
+
+    def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
+        if ins in places:
+            parts, number = places[ins]
+            if number == 0:
+                products[ins] = _merged(build, inputs[0], parts)
+            whole, start = products[parts[0].chain[0]], sum(part.weights.shape[-1] for part in parts[:number])
+            cut = Slice.along(whole.dims, whole.shape.rank - 1, start, ins.dims[-1])
+            slices[parts[number].chain[-1]] = build(cut, whole)
+        return slices.get(ins)
+
+    return transform(module, replace) if places else module

@@ -1,0 +1,187 @@
+"""Pointwise ops, gathers, concats and reductions gather into loop kernels.
+
+One backward sweep places each instruction: it joins the kernel of its earliest reader, or else starts a kernel. A
+kernel runs where its last member stood, so no cycle can arise. fuse_reduce keeps the kernels that have a reduction,
+and fuse_pointwise then makes the rest.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.shape import Dims
+from anyshape.ops import (
+    Attention,
+    Broadcast,
+    Concat,
+    Elementwise,
+    Fused,
+    Gather,
+    Pad,
+    Pointwise,
+    Reduce,
+    Reshape,
+    View,
+    Window,
+)
+from anyshape.passes.outline import Cluster, outline
+
+_MAX_OPERANDS = 160  # of all members together; this bounds a kernel's code and its arguments
+_MAX_DEPTH = 60  # lowering recurses along a chain
+_MAX_COPIES = 4  # how many different elements of one value a kernel may compute for each of its own
+
+Rows: TypeAlias = tuple[Dims, tuple[int, ...]]  # dims, and the axes among them that are reduced
+
+
+@dataclass(frozen=True)
+class _Role:
+    """Which element of a value a kernel wants, in row-major order.
+
+    "root" is the one at the same place as the last member's, "element" the one at its place in `rows`, and "row"
+    the one for its row of them. "other" is any other, and "repeated" any other that is wanted many times over.
+    """
+
+    name: str
+    rows: Rows | None = None
+
+
+_ROOT, _OTHER, _REPEATED = _Role("root"), _Role("other"), _Role("repeated")
+
+
+@dataclass(eq=False)
+class _Kernel:
+    position: int
+    members: list[Instruction] = field(default_factory=list)
+    operands: int = 0
+    root: _Role = _ROOT  # what "root" has turned out to mean, once a reduction has joined
+    first_read: float = float("inf")  # the position of the earliest kernel that reads one of its results
+
+    def meaning(self, role: _Role) -> _Role:
+        return self.root if role == _ROOT else role
+
+
+@dataclass(frozen=True)
+class _Read:
+    """A read of a value by a kernel, or by something else (None) that needs it stored."""
+
+    position: int
+    kernel: _Kernel | None = None
+    role: _Role = _OTHER
+    depth: int = 0
+    copies: int = 1
+
+    def through(self, ins: Instruction, operand: int) -> _Read:
+        """The read of an operand that reading `ins` comes to."""
+        role = self.role
+        match ins.op:
+            case Elementwise() | Reshape():
+                pass
+            case Broadcast(dims) if role.name in ("root", "element"):
+                pairs = list(zip(ins.inputs[0].dims, dims))
+                axes = tuple(axis for axis, (old, new) in enumerate(pairs) if old != new)
+                role = _Role("row", (dims, axes)) if all(pairs[axis][0] == 1 for axis in axes) else _REPEATED
+            case Broadcast() | Window():
+                role = _REPEATED
+            case Gather() if operand == 0:
+                role = _REPEATED
+            case _:
+                role = _REPEATED if role == _REPEATED else _OTHER
+        return replace(self, role=role, depth=self.depth + 1)
+
+
+def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:
+    """How the earliest reader's kernel would read the operands of `ins`, if `ins` may join it."""
+    first = min(reads, key=lambda read: read.position)
+    if (kernel := first.kernel) is None:
+        return None
+    inside = [read for read in reads if read.kernel is kernel]
+    roles = {kernel.meaning(read.role) for read in inside}
+    role = next(iter(roles)) if len(roles) == 1 else _REPEATED if _REPEATED in roles else _OTHER
+    copies = sum(read.copies for read in inside) if role in (_OTHER, _REPEATED) else 1
+    depth = max(read.depth for read in inside)
+    if copies > _MAX_COPIES or depth > _MAX_DEPTH or kernel.operands + len(ins.inputs) > _MAX_OPERANDS:
+        return None
+    in_step = role == _ROOT or (role.rows is not None and role.rows == kernel.root.rows)
+    if len(inside) < len(reads) and not in_step:
+        return None  # the others need it stored, and this kernel does not visit each element once
+    if isinstance(ins.op, Reduce):
+        rows = (ins.inputs[0].dims, ins.op.axes)
+        if role not in (_ROOT, _Role("row", rows)) or kernel.root.rows not in (None, rows):
+            return None
+        if kernel.root == _ROOT:
+            kernel.root = _Role("row" if role == _ROOT else "element", rows)
+        return _Read(kernel.position, kernel, _Role("element", rows), depth)
+    if role == _REPEATED and isinstance(ins.op, Pointwise) and ins.op.scalar.is_costly and ins.shape.elements != 1:
+        return None
+    return _Read(kernel.position, kernel, role, depth, copies)
+
+
+def _queries(ins: Instruction) -> Instruction | None:
+    """The operand that is attention's queries. They are read once, so the ops that make them cost nothing inside."""
+    if isinstance(ins.op, Fused) and ins.op.kind == "attention" and len(ins.shapes) == 1:
+        body = ins.op.body
+        q = next(x for x in body.instructions if isinstance(x.op, Attention)).inputs[0]
+        if q in body.parameters and sum(x.inputs.count(q) for x in body.users[q]) == 1:
+            return ins.inputs[body.parameters.index(q)]
+    return None
+
+
+def _partition(module: Module) -> list[_Kernel]:
+    reads: dict[Instruction, list[_Read]] = defaultdict(list)
+    for x in module.outputs:
+        reads[x].append(_Read(len(module.instructions)))
+    kernels = []
+    for position, ins in reversed(list(enumerate(module.instructions))):
+        if isinstance(ins.op, View):
+            reads[ins.inputs[0]] += [read.through(ins, 0) for read in reads.pop(ins, [])]
+        elif isinstance(ins.op, Elementwise | Reduce | Concat | Pad | Gather):
+            if not (read := _admit(ins, reads[ins])):
+                kernels.append(kernel := _Kernel(position))
+                read = _admit(ins, [_Read(position, kernel, _ROOT)]) or _Read(position, kernel)
+            assert read.kernel
+            read.kernel.members.append(ins)
+            read.kernel.operands += len(ins.inputs)
+            outside = [other.position for other in reads.pop(ins) if other.kernel is not read.kernel]
+            read.kernel.first_read = min([read.kernel.first_read, *outside])
+            for operand, x in enumerate(ins.inputs):
+                reads[x].append(read if isinstance(ins.op, Reduce) else read.through(ins, operand))
+        else:
+            if q := _queries(ins):
+                kernels.append(_Kernel(position, [ins]))
+            for x in ins.inputs:
+                reads[x].append(_Read(position, kernels[-1]) if x is q else _Read(position))
+    return kernels[::-1]
+
+
+def _merge_siblings(kernels: list[_Kernel]) -> None:
+    """Let a pointwise kernel wait for a later one of the same dims, where nothing needs it sooner."""
+    latest: dict[Dims, _Kernel] = {}
+    for kernel in kernels:
+        if kernel.root == _ROOT and not isinstance(kernel.members[0].op, Fused):
+            earlier = latest.get(dims := kernel.members[0].dims)
+            if earlier and earlier.first_read > kernel.position and earlier.operands + kernel.operands <= _MAX_OPERANDS:
+                kernel.members += earlier.members
+                kernel.operands += earlier.operands
+                kernel.first_read = min(kernel.first_read, earlier.first_read)
+                earlier.members = []
+            latest[dims] = kernel
+
+
+def fuse_reduce(module: Module) -> Module:
+    """A softmax, a norm or a pooling, with its neighbours, is one kernel."""
+    return outline(module, [Cluster(k.members, "reduce" if k.root.rows else None) for k in _partition(module)])
+
+
+def fuse_pointwise(module: Module) -> Module:
+    kernels = _partition(module)
+    _merge_siblings(kernels)
+    clusters = []
+    for kernel in kernels:
+        if kernel.members:
+            op = kernel.members[0].op
+            kind = op.kind if isinstance(op, Fused) else "reduce" if kernel.root.rows else "pointwise"
+            clusters.append(Cluster(kernel.members, kind))
+    return outline(module, clusters)

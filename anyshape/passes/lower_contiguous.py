@@ -1,0 +1,132 @@
+"""Fold views into loads and stores, and copy only where a matrix unit or an output needs a layout.
+
+Afterwards every computation is a fused group, every view outside a group is described by strides, and a group's
+parameters have the strides of its operands.
+"""
+
+from __future__ import annotations
+
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.ir import Instruction, Module, Result
+from anyshape.compiler.rewrite import transform
+from anyshape.ops import (
+    Concat,
+    Conv,
+    Cumulative,
+    Elementwise,
+    Fused,
+    Gather,
+    Pad,
+    Reduce,
+    Reshape,
+    Scatter,
+    TopK,
+    Transpose,
+    View,
+)
+from anyshape.ops.views import is_alias, view_chain
+from anyshape.passes.outline import CONTRACTIONS, Body, Cluster, is_free, matrix_operands, outline, with_views
+
+_STORES_THROUGH_VIEWS = ("pointwise", "reduce", "dot", "conv", "attention")
+
+
+def _kind_alone(ins: Instruction) -> str | None:
+    if isinstance(ins.op, Elementwise | Concat | Pad | Gather):
+        return "pointwise"
+    return ins.op.mnemonic if isinstance(ins.op, (*CONTRACTIONS, Reduce, Cumulative, Scatter, TopK)) else None
+
+
+def _producer(x: Instruction) -> tuple[Instruction, int]:
+    return (x.inputs[0], x.op.position) if isinstance(x.op, Result) else (x, 0)
+
+
+def _is_stored(x: Instruction) -> bool:
+    base, views = view_chain(x)
+    return x.shape.is_dense and all(map(is_alias, views)) and not is_free(base)
+
+
+def _needed_dense(module: Module) -> set[Instruction]:
+    """The views and free values that must lie densely in memory."""
+    needed = {x for x in module.outputs if not _is_stored(x)}
+    for ins in module.instructions:
+        if isinstance(ins.op, Fused):
+            outer = dict(zip(ins.op.body.parameters, ins.inputs))
+            for inner in ins.op.body.instructions:
+                for x in (outer[x] for x in matrix_operands(inner) if x in outer):
+                    mixes = [v for v in view_chain(x)[1] if not is_alias(v) and v.dims[-2:] != v.inputs[0].dims[-2:]]
+                    scattered = isinstance(inner.op, Conv) and x.dims[-1] != 1 and x.shape.strides[-1] != 1
+                    needed.update([x] if scattered else mixes[-1:])
+        elif not isinstance(ins.op, View | Result):
+            needed.update(x for x in ins.inputs if not _is_stored(x))
+    return needed
+
+
+def _store_views(module: Module, x: Instruction) -> list[Instruction] | None:
+    """The views between `x` and the kernel that makes it, if that kernel can store through them."""
+    base, views = view_chain(x)
+    kernel = _producer(base)[0].op
+    if not (isinstance(kernel, Fused) and kernel.kind in _STORES_THROUGH_VIEWS):
+        return None
+    readers = sum(not isinstance(user.op, Result) for user in module.users[base]) + (base in module.returned)
+    private = readers == 1 and all(module.uses(view) == 1 for view in views[:-1])
+    return views if private and all(isinstance(view.op, Reshape | Transpose) for view in views) else None
+
+
+def _loaded(body: Body, x: Instruction) -> Instruction:
+    """`x` inside a body, which takes in the views that strides cannot describe."""
+    base, views = view_chain(x)
+    if is_free(base):
+        return with_views(body, body.copy(base, []), views)
+    cut = next((at for at, view in enumerate(views) if not is_alias(view)), len(views))
+    return with_views(body, body.operand([base, *views][cut]), views[cut:])
+
+
+def dense_copy(build: Builder, x: Instruction) -> Instruction:
+    body = Body()
+    return body.close(build, "pointwise", [_loaded(body, x)])[0]
+
+
+def lower_contiguous(module: Module) -> Module:
+    module = outline(module, [Cluster([ins], kind) for ins in module.instructions if (kind := _kind_alone(ins))])
+    needed = _needed_dense(module)
+    folded = {x: views for x in needed if (views := _store_views(module, x))}
+    stores = {_producer(views[0].inputs[0]): views for views in folded.values()}
+    skipped = {view for views in folded.values() for view in views}
+    lazy = {x for x in needed if is_free(view_chain(x)[0])}  # kernels keep making these for themselves
+
+    def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | list[Instruction] | None:
+        if ins in skipped:
+            return inputs[0]
+        if isinstance(ins.op, Fused):
+            body = Body()
+            outputs = body.inline(ins.op.body, [_loaded(body, x) for x in inputs])
+            outputs = [with_views(body, x, stores.get((ins, at), ())) for at, x in enumerate(outputs)]
+            return body.close(build, ins.op.kind, outputs)
+        if not isinstance(ins.op, View):
+            inputs = [dense_copy(build, x) if old in lazy else x for old, x in zip(ins.inputs, inputs)]
+        new = build.copy(ins, inputs)
+        return dense_copy(build, new) if ins in needed and ins not in lazy and not _is_stored(new) else new
+
+    return _with_own_outputs(transform(module, replace))
+
+
+def _with_own_outputs(module: Module) -> Module:
+    """Give each output a buffer that a kernel writes whole, and that no other output, input or constant shares."""
+    build = Builder(module.guards)
+    build.parameters = list(module.parameters)
+    for ins in module.instructions:
+        build.add(ins)
+    taken: set[Instruction] = set()
+    outputs = []
+    for x in module.outputs:
+        base = view_chain(x)[0]
+        whole = _is_stored(x) and x.shape.elements == base.shape.elements
+        if base in taken or not whole or not isinstance(_producer(base)[0].op, Fused):
+            build.nodes = x.nodes
+            x = dense_copy(build, x)
+            while x in taken:  # equal copies are one instruction, so copy the copy
+                x = dense_copy(build, x)
+            base = x
+        taken.add(base)
+        outputs.append(x)
+    return build.finish(outputs)

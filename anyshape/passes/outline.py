@@ -1,0 +1,121 @@
+"""Moving instructions into the bodies of fused groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.ir import Constant, Instruction, Module, Op, Parameter, merged_nodes
+from anyshape.ops import Attention, Conv, Dot, Fused, Iota, Sizes, View
+from anyshape.ops.views import view_chain
+
+CONTRACTIONS = (Dot, Conv, Attention)
+
+
+def is_free(ins: Instruction) -> bool:
+    """Whether a kernel can make this value out of nothing, so that each has its own copy."""
+    return isinstance(ins.op, Iota | Sizes) or (isinstance(ins.op, Constant) and ins.shape.elements == 1)
+
+
+def matrix_operands(ins: Instruction) -> tuple[Instruction, ...]:
+    """The operands that go to the matrix units."""
+    return ins.inputs[: 3 if isinstance(ins.op, Attention) else 2] if isinstance(ins.op, CONTRACTIONS) else ()
+
+
+def with_views(build: Builder, x: Instruction, views: Iterable[Instruction]) -> Instruction:
+    for view in views:
+        x = build.copy(view, [x])
+    return x
+
+
+class Body(Builder):
+    """Builds the body of a fused group, making a parameter of each outer value that it reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._operands: dict[Instruction, Instruction] = {}
+
+    def operand(self, outer: Instruction) -> Instruction:
+        if outer not in self._operands:
+            self._operands[outer] = self.parameter("", outer.shape)
+        return self._operands[outer]
+
+    def close(self, build: Builder, kind: str, outputs: Sequence[Instruction]) -> list[Instruction]:
+        """Add the group to the outer module, without the operands that turned out unused, and return its results."""
+        draft = self.finish(outputs)
+        used = {outer: x for outer, x in self._operands.items() if draft.uses(x)}
+        final = Builder()
+        named = {x: final.parameter(f"x{number}", x.shape) for number, x in enumerate(used.values())}
+        body = final.finish(final.inline(replace(draft, parameters=tuple(named)), list(named.values())))
+        return build.results(build(Fused(kind, body), *used))
+
+
+@dataclass(eq=False)
+class Cluster:
+    """Instructions that run together, where the last of them stood. With no `kind` they only move there.
+
+    Views and free values are never members: a body takes in those that its members need.
+    """
+
+    members: list[Instruction]
+    kind: str | None = None
+
+
+def outline(module: Module, clusters: Iterable[Cluster]) -> Module:
+    """Replace each cluster by a fused group. No instruction outside a cluster may need it before its last member."""
+    position = {ins: number for number, ins in enumerate(module.instructions)}
+    home = {ins: cluster for cluster in clusters for ins in cluster.members}
+    for cluster in set(home.values()):
+        cluster.members.sort(key=position.__getitem__)
+    build = Builder(module.guards)
+    build.parameters = list(module.parameters)
+    new = {x: x for x in module.parameters}
+
+    def outer(x: Instruction) -> Instruction:
+        base, views = view_chain(x)
+        if base not in new:  # a constant, a free value or a later result
+            new[base] = build.copy(base, [new[y] for y in base.inputs])
+        return with_views(build, new[base], views)
+
+    for ins in module.instructions:
+        cluster = home.get(ins) or Cluster([ins])
+        if isinstance(ins.op, View) or not (ins.inputs or ins in home) or ins is not cluster.members[-1]:
+            continue
+        if cluster.kind is None:
+            for member in cluster.members:
+                new[member] = build.copy(member, [outer(x) for x in member.inputs])
+            continue
+        body, inner, members = Body(), dict[Instruction, Instruction](), set(cluster.members)
+        for member in cluster.members:
+            operands = []
+            for x in member.inputs:
+                base, views = view_chain(x)
+                source = body.copy(base, []) if is_free(base) else inner.get(base)
+                operands.append(body.operand(outer(x)) if source is None else with_views(body, source, views))
+            inner[member] = _absorb(body, member.op, operands)
+        escaping = [x for x in reversed(cluster.members) if _escapes(module, x, members)] or cluster.members[-1:]
+        build.nodes = merged_nodes(cluster.members)
+        new.update(zip(escaping, body.close(build, cluster.kind, [inner[x] for x in escaping])))
+    return build.finish(map(outer, module.outputs))
+
+
+def _absorb(body: Body, op: Op, operands: list[Instruction]) -> Instruction:
+    assert not isinstance(op, Parameter)
+    if isinstance(op, Fused):
+        (result,) = body.inline(op.body, operands)
+        return result
+    return body(op, *operands)
+
+
+def _escapes(module: Module, x: Instruction, members: set[Instruction]) -> bool:
+    pending = [x]
+    while pending:
+        if (x := pending.pop()) in module.returned:
+            return True
+        for user in module.users[x]:
+            if isinstance(user.op, View):
+                pending.append(user)
+            elif user not in members:
+                return True
+    return False

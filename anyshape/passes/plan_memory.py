@@ -1,0 +1,77 @@
+"""Give each kernel result a slot of the arena. Results that are never alive together share one.
+
+A slot is as large as its largest tenant, which only the run's sizes decide. A read-back brings new sizes, so it
+starts a new stage, with slots of its own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import TypeAlias
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.ir import Instruction, Module, Result
+from anyshape.compiler.rewrite import transform
+from anyshape.compiler.shape import Shape
+from anyshape.ops import Bind, Fused, View
+
+Buffer: TypeAlias = tuple[Instruction, int]  # an instruction, and which of its results
+
+_TYPICAL_SIZE = 96  # of every symbol, when comparing sizes; a wrong guess wastes memory, and nothing worse
+
+
+def buffers(module: Module) -> dict[Instruction, Buffer]:
+    """The buffer in which each value lies."""
+    found: dict[Instruction, Buffer] = {}
+    for ins in module:
+        if isinstance(ins.op, View | Bind):
+            found[ins] = found[ins.inputs[0]]
+        else:
+            found[ins] = (ins.inputs[0], ins.op.position) if isinstance(ins.op, Result) else (ins, 0)
+    return found
+
+
+def _typical_bytes(shape: Shape) -> int:
+    sizes = {s: int(min(max(_TYPICAL_SIZE, s.lo), s.hi)) for s in sym.symbols(shape.bytes)}
+    return sym.evaluate(shape.bytes, sizes)
+
+
+def plan_memory(module: Module) -> Module:
+    home = buffers(module)
+    last_reader = {home[x]: ins for ins in module.instructions if not isinstance(ins.op, Result) for x in ins.inputs}
+    late = {symbol for ins in module.instructions for symbol in ins.op.binds}
+    returned = {home[x] for x in module.outputs}
+    callers = {home[x] for x in module.outputs if not late & (x.shape.symbols | home[x][0].shapes[home[x][1]].symbols)}
+    sizes: list[int] = []
+    free: list[int] = []
+    stage_start = 0
+    releases: dict[Instruction, list[int]] = defaultdict(list)
+
+    def take(buffer: Buffer) -> int:
+        """The smallest free slot that is large enough, or else the largest, or else a new one."""
+        size = _typical_bytes(buffer[0].shapes[buffer[1]])
+        if free:
+            free.remove(slot := min(free, key=lambda s: (sizes[s] < size, abs(sizes[s] - size))))
+        else:
+            slot = len(sizes)
+            sizes.append(0)
+        sizes[slot] = max(sizes[slot], size)
+        if buffer not in returned:
+            releases[last_reader.get(buffer, buffer[0])].append(slot)
+        return slot
+
+    def place(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
+        nonlocal stage_start
+        placed = None
+        if isinstance(ins.op, Fused):
+            slots = tuple(None if (ins, at) in callers else take((ins, at)) for at in range(len(ins.shapes)))
+            placed = build.copy(ins, inputs, replace(ins.op, slots=slots))
+        if ins.op.binds:
+            stage_start = len(sizes)
+            free.clear()
+        free.extend(slot for slot in releases.pop(ins, ()) if slot >= stage_start)
+        return placed
+
+    return transform(module, place)

@@ -1,0 +1,158 @@
+"""Convert an fp32 graph to 16 bits.
+
+This runs after fusion, so it decides only how tensors are stored between kernels and what the matrix units are fed.
+Arithmetic within a kernel stays fp32, which keeps every norm and softmax safe. A stored tensor stays fp32 unless it
+descends from a matrix product or a large weight, and also if it is a sum or may hold a huge mask constant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Flag, auto
+
+import ml_dtypes
+import numpy as np
+
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Constant, Instruction, Module, Parameter, Result, parameter_name
+from anyshape.compiler.shape import Shape
+from anyshape.ops import Cast, Fused, Pointwise, Reduce, View
+from anyshape.ops.views import view_chain
+from anyshape.passes.outline import CONTRACTIONS, Body, matrix_operands, with_views
+
+_SMALLEST_WEIGHT = 4096  # elements; biases and scales are smaller, and stay exact
+_BOUNDED = tuple(map(Pointwise, ("exp", "sigmoid", "tanh", "erf", "sin", "cos")))
+
+
+class _Nature(Flag):
+    ACTIVATION = auto()
+    HUGE = auto()  # may hold a finite constant that the narrow type would turn into an infinity
+    SUM = auto()  # a reduction's result, not yet put back beside the elements
+
+
+def _natures(module: Module, given: Sequence[_Nature], half: DType) -> dict[Instruction, list[_Nature]]:
+    found = {x: [nature] for x, nature in zip(module.parameters, given)}
+    for ins in module.instructions:
+        inputs, nature = [found[x][0] for x in ins.inputs], _Nature(0)
+        for each in inputs:
+            nature |= each
+        match ins.op:
+            case Fused(_, body):
+                inner = _natures(body, inputs, half)
+                found[ins] = [inner[x][0] for x in body.outputs]
+                continue
+            case Result(position):
+                nature = found[ins.inputs[0]][position]
+            case Constant(value) if ins.dtype == DType.f32 and value.size:
+                limit = float(ml_dtypes.finfo(half.numpy).max)
+                if not -limit <= value.min() <= value.max() <= limit and (abs(value[np.isfinite(value)]) > limit).any():
+                    nature = _Nature.HUGE
+                elif value.size > _SMALLEST_WEIGHT and sum(dim > 1 for dim in value.shape) > 1:
+                    nature = _Nature.ACTIVATION
+            case op if isinstance(op, CONTRACTIONS):
+                nature = _Nature.ACTIVATION
+            case Reduce("add" | "mul"):
+                nature |= _Nature.SUM
+            case op if op in _BOUNDED:
+                nature &= _Nature.ACTIVATION
+            case Pointwise() if _Nature.ACTIVATION in inputs:
+                nature &= ~_Nature.SUM
+        found[ins] = [nature if ins.dtype.is_float else _Nature(0)] * len(ins.shapes)
+    return found
+
+
+class _Narrowing:
+    """Keeps up to two versions of each fp32 tensor, and gives each reader the one that it should have."""
+
+    def __init__(self, module: Module, half: DType, keep_io_types: bool) -> None:
+        self.module, self.half, self.keep_io_types = module, half, keep_io_types
+        self.build = Builder()
+        given = [_Nature(0) if keep_io_types else _Nature.ACTIVATION] * len(module.parameters)
+        self.natures = _natures(module, given, half)
+        self.versions: dict[tuple[Instruction, bool], Instruction] = {}
+        self.wanted: set[tuple[Instruction, bool]] = set()
+
+    def stored_narrow(self, base: Instruction) -> bool:
+        return base.dtype == DType.f32 and self.natures[base][0] == _Nature.ACTIVATION
+
+    def narrows_product(self, ins: Instruction, inner: Instruction) -> bool:
+        """Whether an instruction in the body of `ins` is an fp32 product whose operands fit the narrow type."""
+        assert isinstance(ins.op, Fused)
+        outer = dict(zip(ins.op.body.parameters, ins.inputs))
+        sources = [outer.get(view_chain(x)[0]) for x in matrix_operands(inner)]
+        fits = not any(x and _Nature.HUGE in self.natures[x][0] for x in sources)
+        return bool(sources) and inner.inputs[0].dtype == DType.f32 and fits
+
+    def get(self, x: Instruction, narrow: bool | None = None) -> Instruction:
+        """The narrow or the wide version of a value, or by default the one that it is meant to be stored as."""
+        base, views = view_chain(x)
+        key = (base, self.stored_narrow(base) if narrow is None else narrow and base.dtype == DType.f32)
+        self.wanted.add(key)
+        if key not in self.versions:
+            dtype = self.half if key[1] else base.dtype
+            if isinstance(base.op, Constant):
+                self.versions[key] = self.build.constant(base.op.value.astype(dtype.numpy, copy=False))
+            else:
+                body = Body()
+                converted = body(Cast(dtype), body.operand(self.versions[base, not key[1]]))
+                (self.versions[key],) = body.close(self.build, "pointwise", [converted])
+        return with_views(self.build, self.versions[key], views)
+
+    def group(self, ins: Instruction, results: list[Instruction | None], wanted: set[tuple[Instruction, bool]]) -> None:
+        assert isinstance(ins.op, Fused)
+        old, body = ins.op.body, Body()
+        outer = dict(zip(old.parameters, ins.inputs))
+        new: dict[Instruction, Instruction] = {}
+
+        def cast(x: Instruction, dtype: DType) -> Instruction:
+            return x if x.dtype == dtype else body(Cast(dtype), x)
+
+        def value(x: Instruction, narrow: bool = False) -> Instruction:
+            base, views = view_chain(x)
+            if isinstance(base.op, Parameter):
+                source = with_views(body, body.operand(self.get(outer[base], narrow or None)), views)
+            else:
+                source = with_views(body, new[base], views)
+            return cast(source, self.half if narrow else x.dtype)
+
+        for inner in old.instructions:
+            if not isinstance(inner.op, View):
+                count = len(matrix_operands(inner)) if self.narrows_product(ins, inner) else 0
+                new[inner] = body.copy(inner, [value(x, at < count) for at, x in enumerate(inner.inputs)])
+        outputs = {
+            (result, narrow): cast(value(x), self.half) if narrow else value(x)
+            for result, x in zip(results, old.outputs)
+            for narrow in (False, True)
+            if result and ((result, narrow) in wanted if wanted else not narrow)
+        }
+        self.build.nodes = ins.nodes
+        if outputs:
+            self.versions.update(zip(outputs, body.close(self.build, ins.op.kind, list(outputs.values()))))
+
+    def run(self, wanted: set[tuple[Instruction, bool]]) -> Module:
+        module, build = self.module, Builder(self.module.guards)
+        self.build = build
+        self.versions = {key: build.add(x) for key, x in self.versions.items() if isinstance(x.op, Constant)}
+        for x in module.parameters:
+            narrow = x.dtype == DType.f32 and not self.keep_io_types
+            shape = Shape.dense(self.half, x.dims) if narrow else x.shape
+            self.versions[x, narrow] = build.parameter(parameter_name(x), shape)
+        for ins in module.instructions:
+            if isinstance(ins.op, View | Constant | Result):
+                continue
+            later = {user.op.position: user for user in module.users[ins] if isinstance(user.op, Result)}
+            results = [ins, *(later.get(position) for position in range(1, len(ins.shapes)))]
+            if isinstance(ins.op, Fused):
+                self.group(ins, results, wanted)
+            else:
+                made = build.results(build.copy(ins, [self.get(x, False) for x in ins.inputs]))
+                self.versions.update({(old, False): x for old, x in zip(results, made) if old})
+        return build.finish([self.get(x, not self.keep_io_types) for x in module.outputs])
+
+
+def narrow(module: Module, half: DType, keep_io_types: bool = True) -> Module:
+    """A first run learns which versions are read, and a second has each kernel write just those."""
+    narrowing = _Narrowing(module, half, keep_io_types)
+    narrowing.run(set())
+    return narrowing.run(set(narrowing.wanted))

@@ -1,0 +1,14 @@
+"""Constants, common subexpressions, algebra and chains of views."""
+
+from __future__ import annotations
+
+from anyshape.compiler.ir import Module, Op
+from anyshape.compiler.rewrite import Rule, rewrite
+from anyshape.ops.folding import fold
+from anyshape.passes.rules import algebra, contractions, views
+
+RULES = [*views.RULES, *algebra.RULES, Rule((Op,), fold), *contractions.RULES]
+
+
+def simplify(module: Module) -> Module:
+    return rewrite(module, RULES)
