@@ -10,7 +10,7 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Dims, Index, reindex
-from anyshape.compiler.symbolic import Dim
+from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen.emitter import Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
@@ -67,8 +67,12 @@ class Frame:
         """Whether vectors should run along a row, because that is how the reduced operand lies, or across rows."""
         if not self.axes or sym.product(self.row_dims) == 1:
             return bool(self.axes)
-        strides = [x.shape.strides for x in self.group.body.parameters if x.dims == self.dims]
-        along, across = (sum(s[axis] == 1 for s in strides) for axis in (self.axes[-1], self.kept[-1]))
+        index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(self.dims))
+        offsets = _offsets(self.stages[0][0].inputs[0], index)
+        along, across = (
+            sum((sym.linear_in(offset, index[axis]) or (0, 0))[0] == 1 for offset in offsets)
+            for axis in (self.axes[-1], self.kept[-1])
+        )
         return along > across if along != across else self.axes[-1] > self.kept[-1]
 
     def index(self, row: Index, column: Index) -> Index:
@@ -97,6 +101,10 @@ class Frame:
     def has_element_outputs(self) -> bool:
         return any(self._selected(per_element=True))
 
+    @property
+    def has_row_outputs(self) -> bool:
+        return any(self._selected(per_element=False))
+
     def operand(self, lower: Lowering, reduction: Instruction, row: Index, column: Index, mask: Mask) -> Value:
         x = reduction.inputs[0]
         value = lower.value(x, reindex(self.index(row, column), self.dims, x.dims), mask)
@@ -117,3 +125,21 @@ class Frame:
                 assert isinstance(view.op, ops.Reshape | ops.Transpose)
                 place = view.op.result_index(place, view.inputs[0].dims)
             lower.store(position, place, value, mask)
+
+
+def _offsets(value: Instruction, index: Index) -> set[Dim]:
+    """The offsets at which the inputs are read for one element, as far as views and padding decide them."""
+    pending, seen, found = [(value, index)], set(), set()
+    while pending:
+        if (item := pending.pop()) in seen:
+            continue
+        seen.add(item)
+        ins, index = item
+        match ins.op:
+            case ops.Parameter():
+                found.add(ins.shape.address(index))
+            case ops.View() as view:
+                pending.append((ins.inputs[0], view.source_index(index, ins.inputs[0].dims)))
+            case ops.Elementwise() | ops.Pad() | ops.Concat():
+                pending += [(x, index) for x in ins.inputs if x.shape.rank == len(index)]
+    return found

@@ -13,10 +13,12 @@ The host supplies these C functions, which take the frame's CONTEXT word first a
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anyshape.compiler.ir import Guard
+from anyshape.compiler.ir import Constant, Guard, Instruction, Module
 from anyshape.compiler.symbolic import Symbol
+from anyshape.ops import Fused
 
 # The words at the start of every frame.
 CONTEXT, LAUNCH, READ, COPY, GROW = range(5)
@@ -72,3 +74,16 @@ class Plan:
     @property
     def words(self) -> int:
         return self.symbols_at + len(self.symbols)
+
+
+def host_instructions(module: Module) -> Iterator[Instruction]:
+    """The instructions that the plan itself carries out: all but those in the kernels' bodies."""
+    for ins in module.instructions:
+        yield ins
+        for inner in () if isinstance(ins.op, Fused) else ins.op.modules:
+            yield from host_instructions(inner)
+
+
+def stored_constants(module: Module) -> list[Constant]:
+    """The constants that need a buffer, in the order of the CONSTANTS table."""
+    return list(dict.fromkeys(ins.op for ins in host_instructions(module) if isinstance(ins.op, Constant)))

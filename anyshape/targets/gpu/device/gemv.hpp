@@ -1,0 +1,34 @@
+// GEMM for a few rows, as in decoding. The weights stream through once, and a team of threads shares each column.
+//
+// P gives the type B; ROWS, the rows that a block takes; K, which is static; LANES_K, the lanes of load_a and load_b;
+// TEAM and THREADS; B_IS_WEIGHT; the sizes m() and n(); and finish, with one lane.
+#ifndef ANYSHAPE_GEMV
+#define ANYSHAPE_GEMV
+
+template <class P>
+DEVICE void gemv(const P p) {
+  constexpr int V = P::LANES_K, STEPS = (P::K + V * P::TEAM - 1) / (V * P::TEAM), COLUMNS = P::THREADS / P::TEAM;
+  const int groups = (p.n() + COLUMNS - 1) / COLUMNS, member = thread_id() % P::TEAM;
+  const int batch = block_x() / groups, n = block_x() % groups * COLUMNS + thread_id() / P::TEAM;
+  const int m0 = block_y() * P::ROWS;
+
+  let_next_kernel_start();
+  if (!P::B_IS_WEIGHT) wait_for_inputs();
+  Vec<typename P::B, V> weights[STEPS];
+  UNROLL for (int s = 0; s < STEPS; ++s) weights[s] = p.load_b(batch, n, s * P::TEAM + member);
+  if (P::B_IS_WEIGHT) wait_for_inputs();
+
+  float mine = 0;  // member i of the team finishes row i
+  UNROLL for (int i = 0; i < P::ROWS; ++i) {
+    float sum = 0;
+    UNROLL for (int s = 0; s < STEPS; ++s) {
+      const auto x = p.load_a(batch, m0 + i, s * P::TEAM + member);
+      LANES(V) sum += to_f32(x[lane]) * to_f32(weights[s][lane]);
+    }
+    sum = team_reduce<Add, P::TEAM, 1, P::THREADS>(sum);
+    if (member == i) mine = sum;
+  }
+  if (member < P::ROWS) p.finish(batch, m0 + member, n, mine);
+}
+
+#endif

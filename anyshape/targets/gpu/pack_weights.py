@@ -1,0 +1,31 @@
+"""Store each weight matrix with its K axis innermost, which is how the GEMM and GEMV kernels read it."""
+
+from __future__ import annotations
+
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.ir import Constant, Instruction, Module
+from anyshape.compiler.rewrite import transform
+from anyshape.ops import Broadcast, Dot, Fused, Transpose
+from anyshape.passes.outline import Body
+
+
+def _packed(build: Builder, x: Instruction) -> Instruction:
+    source = x.inputs[0] if isinstance(x.op, Broadcast) else x
+    if not isinstance(source.op, Constant):
+        return x
+    rank = x.shape.rank
+    swap = Transpose((*range(rank - 2), rank - 1, rank - 2))
+    packed = build(swap, build.constant(swap.evaluate(source.op.value)))
+    return packed if source is x else build(x.op, packed)
+
+
+def pack_weights(module: Module) -> Module:
+    def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
+        if not (isinstance(ins.op, Fused) and ins.op.kind == "dot"):
+            return None
+        old, body = ins.op.body, Body()
+        weights = next(inner for inner in old.instructions if isinstance(inner.op, Dot)).inputs[1]
+        operands = [_packed(build, x) if own is weights else x for own, x in zip(old.parameters, inputs)]
+        return body.close(build, "dot", body.inline(old, [body.operand(x) for x in operands]))
+
+    return transform(module, replace)

@@ -1,0 +1,76 @@
+"""The templates that need no matrix cores, and so run on every card."""
+
+from __future__ import annotations
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.targets.codegen.group import UNITS
+from anyshape.targets.codegen.problems import Attention, Matmul
+from anyshape.targets.gpu import hooks
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.source import Draft, Grid, Source
+
+_GEMV_STEPS = 6  # the most vectors of a weight's column that one thread holds
+
+
+def gemm(name: str, problem: Matmul, card: Card) -> list[Draft]:
+    batch, m, n, k = problem.sizes
+    total = problem.a.dtype.accumulator
+    large = total == DType.f32 and min(sym.upper(m), sym.upper(n)) > 64
+    drafts = []
+    for tile in (64, 128) if large else (64,):
+        source = Source(f"{name}_fma{tile}", problem.group, card, ["gemm_fma"])
+        turned = [hooks.lies_along_rows(x) for x in (problem.a, problem.b)]
+        source.define(
+            Sum=total, A=problem.a.dtype, B=problem.b.dtype, TILE=tile, A_TURNED=turned[0], B_TURNED=turned[1]
+        )
+        source.sizes(m=m, n=n, k=k)
+        source.hook(hooks.load("load_a", problem.a, 4, turned[0]))
+        source.hook(hooks.load("load_b", problem.b, 4, turned[1]))
+        source.hook(hooks.finish_matmul(problem, 4))
+        blocks = batch * sym.ceildiv(m, tile) * sym.ceildiv(n, tile)
+        cost = 3000 + sym.ceildiv(blocks, UNITS) * k * (30 if tile == 64 else 90)
+        drafts.append(source.draft("gemm_fma", Grid(blocks, 256), valid=hooks.fit(m, n, k), cost=cost))
+    return drafts
+
+
+def gemv(name: str, problem: Matmul, card: Card) -> list[Draft]:
+    """For a static K that is innermost in B, and an M that may be small."""
+    batch, m, n, k = problem.sizes
+    layout, dtype = problem.b.layout, problem.b.dtype
+    if not (dtype.accumulator == DType.f32 and isinstance(k, int) and layout and layout.column_stride == 1):
+        return []
+    lanes = 16 // dtype.size
+    team = max(1 << (-(-k // (lanes * _GEMV_STEPS)) - 1).bit_length(), 16)
+    if k < 32 or team > 256 or problem.a.padding:
+        return []
+    drafts = []
+    for rows in (1, 4):
+        if sym.lower(m) > 2 * rows or (rows > 1 and m == 1):
+            continue
+        source, threads = Source(f"{name}_gemv{rows}", problem.group, card, ["gemv"]), max(team, 128)
+        source.define(B=dtype, ROWS=rows, K=k, LANES_K=lanes, TEAM=team, THREADS=threads)
+        source.define(B_IS_WEIGHT=problem.group.constant[layout.input])
+        source.sizes(m=m, n=n)
+        source.hook(hooks.load("load_a", problem.a, lanes))
+        source.hook(hooks.load("load_b", problem.b, lanes))
+        source.hook(hooks.finish_matmul(problem, 1))
+        passes = sym.ceildiv(m, rows)
+        grid = Grid(batch * sym.ceildiv(n, threads // team), threads, blocks_y=passes)
+        cost = 1000 + 150 * rows + passes * batch * n * k * (dtype.size + rows // 2) // (24 * UNITS)
+        drafts.append(source.draft("gemv", grid, valid=hooks.fit(m, n), cost=cost))
+    return drafts
+
+
+def attention(name: str, problem: Attention, card: Card) -> list[Draft]:
+    batch, m, n, d, e = problem.sizes
+    source = Source(f"{name}_fma", problem.group, card, ["attention_fma"])
+    source.define(D=d, E=e)
+    source.sizes(m=m, n=n)
+    for hook, operand in (("load_q", problem.q), ("load_k", problem.k), ("load_v", problem.v)):
+        source.hook(hooks.load(hook, operand, 4))
+    source.hook(hooks.score(problem, 1))
+    source.hook(hooks.finish_attention(problem, 4))
+    blocks = batch * sym.ceildiv(m, 16)
+    cost = 3000 + sym.ceildiv(blocks, UNITS) * n * (d + e) // 4
+    return [source.draft("attention_fma", Grid(blocks, 256), valid=hooks.fit(m, n), cost=cost)]

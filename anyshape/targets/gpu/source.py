@@ -1,0 +1,139 @@
+"""Putting a kernel's source together: the headers that it needs, its hooks, and its entry point.
+
+A kernel's source is whole in itself. Headers have include guards and generated names are unique in a build, so the
+sources of one build can also be joined into one unit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.printer import Printer
+
+INT_MAX = (1 << 31) - 1
+_LARGEST_PREFETCH = 1 << 16  # bytes
+_DISCONTINUOUS = ("floor", "ceil", "round", "eq", "lt", "le", "rem")
+
+# A kernel's geometry is these words, and then `MAPS` descriptions of tensor maps, which come first among its arguments.
+GRID_X, GRID_Y, THREADS, SHARED, CLUSTER, MAPS = range(6)
+GEOMETRY_WORDS = 6
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How a kernel is launched. `shared` is its dynamic shared memory, and `cluster` a count of blocks along x."""
+
+    blocks: Dim
+    threads: int
+    blocks_y: Dim = 1
+    shared: int = 0
+    cluster: int = 1
+    resident: int = 1  # how many blocks should fit on a multiprocessor, which limits the registers of each
+    maps: Mapping[str, Dims] = field(default_factory=dict)  # the words that describe each tensor map, by name
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A variant that has its source, and is yet to be compiled. `Kernel` explains the fields."""
+
+    name: str
+    source: str
+    geometry: Dims
+    valid: Dim = 0
+    cost: Dim = 0
+    workspace: Dim = 0
+
+
+def all_nonnegative(*conditions: Dim) -> Dim:
+    return sym.minimum(0, *conditions)
+
+
+@cache
+def header(name: str) -> str:
+    return (resources.files(__package__) / "device" / f"{name}.hpp").read_text(encoding="utf-8")
+
+
+def _tolerates_approximation(group: Group) -> bool:
+    """Whether all results are rounded to 16 bits, with nothing on the way that could magnify a small error."""
+    for ins in group.body.instructions:
+        if ins.inputs and ins.inputs[-1].dtype.is_float and isinstance(ins.op, ops.Elementwise):
+            if not ins.dtype.is_float or (isinstance(ins.op, ops.Pointwise) and ins.op.name in _DISCONTINUOUS):
+                return False
+    return all(x.dtype.is_half for x in group.body.outputs)
+
+
+class Source:
+    """One variant's source, as it is written."""
+
+    def __init__(self, name: str, group: Group, card: Card, headers: Sequence[str] = ()) -> None:
+        self.name, self.group, self.card, self.headers = name, group, card, headers
+        self.printer = Printer(_tolerates_approximation(group))
+        self._members: list[str] = []
+        for parameter in group.parameters:
+            self.printer.name(parameter)
+
+    def define(self, **members: object) -> None:
+        """Add to the hooks' struct: a constant for a number, and a type for anything else."""
+        for name, value in members.items():
+            if isinstance(value, bool | int):
+                self._members.append(
+                    f"static constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {str(value).lower()};"
+                )
+            else:
+                self._members.append(f"typedef {value} {name};")
+
+    def sizes(self, **sizes: Dim) -> None:
+        """Add a method that returns each size as an int, which the variant's validity must allow."""
+        self._members += [f"DEVICE int {name}() const {{ return {self.printer.dim(x)}; }}" for name, x in sizes.items()]
+
+    def member(self, text: str) -> None:
+        self._members.append(text)
+
+    def hook(self, function: ir.Function) -> None:
+        self._members += ["", *self.printer.method(function)]
+
+    def draft(self, body: ir.Block | str, launch: Grid, *, valid: Dim = 0, cost: Dim = 0, workspace: Dim = 0) -> Draft:
+        """Finish with kernel IR as the body, or with the name of a template, which gets the hooks and tensor maps."""
+        printer, group = self.printer, self.group
+        weights = {pointer for pointer, constant in zip(group.inputs, group.constant) if constant}
+        parameters = [f"const __grid_constant__ TensorMap {name}" for name in launch.maps]
+        for x in group.parameters:  # other inputs are not restrict, or their loads could move above wait_for_inputs
+            declared = printer.declaration(x, restrict=x in weights or x in group.outputs)
+            parameters.append(f"i64 {printer.name(x)}" if isinstance(x, Symbol) else declared)
+        lines = []
+        if isinstance(body, str):
+            fields = [f"  {printer.declaration(x)};" for x in group.parameters]
+            lines += [f"struct {self.name}_hooks {{", *fields, *(f"  {x}".rstrip() for x in self._members), "};", ""]
+            values = [printer.name(x) for x in group.parameters]
+            values = [
+                f"int({v})" if printer.declaration(x)[:4] == "int " else v for x, v in zip(group.parameters, values)
+            ]
+            hooks = f"{self.name}_hooks{{{', '.join(values)}}}"
+            statements = [f"  {body}({', '.join([hooks, *launch.maps])});"]
+        else:
+            statements = printer.block(body)
+        lines += [f"KERNEL({launch.threads}, {launch.resident})", f"{self.name}({', '.join(parameters)}) {{"]
+        for pointer, x in zip(group.inputs, group.body.parameters):
+            size = (
+                x.shape.address([dim - 1 if stride != 0 else 0 for dim, stride in zip(x.dims, x.shape.strides)]) + 1
+            ) * x.dtype.size
+            if pointer in weights and isinstance(size, int) and 0 < size <= _LARGEST_PREFETCH:
+                lines.append(f"  prefetch<{launch.threads}>({printer.name(pointer)}, {size});")
+        lines += [*statements, "}", ""]
+        platform = "nvidia" if self.card.is_nvidia else "amd"
+        parts = [f"#define WAVE {self.card.wave}\n", *map(header, ["types", platform, "common", *self.headers])]
+        parts += [f"#ifndef HAS_{name}\n#define HAS_{name}\nDECLARE_LIBM({name})\n#endif\n" for name in printer.libm]
+        geometry = (launch.blocks, launch.blocks_y, launch.threads, launch.shared, launch.cluster, len(launch.maps))
+        geometry += tuple(word for words in launch.maps.values() for word in words)
+        valid = all_nonnegative(valid, INT_MAX - launch.blocks, 65535 - launch.blocks_y)
+        return Draft(self.name, "\n".join([*parts, "\n".join(lines)]), geometry, valid, cost, workspace)

@@ -1,0 +1,145 @@
+"""Driving a compiled plan: its frames, its arena, and the errors that its statuses stand for."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any, Protocol
+
+from anyshape.errors import Error, InputError, TargetError
+from anyshape.targets import signature
+from anyshape.targets.base import Build
+from anyshape.targets.codegen import native
+from anyshape.targets.codegen.group import FAULTS
+from anyshape.targets.plan import layout
+
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+_GROW = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_REMEMBERED_SHAPES = 64
+
+
+class Allocation(Protocol):
+    """Memory, aligned to `layout.ALIGNMENT`, that is freed with this object."""
+
+    @property
+    def address(self) -> int: ...
+
+
+class Frame:
+    """A frame on which `measure` has run. Once it has the buffers' addresses, it serves any call of those shapes."""
+
+    __slots__ = ("address", "attached", "bytes", "words")
+
+    def __init__(self, blank: bytes) -> None:
+        self.words = (ctypes.c_int64 * (len(blank) // 8)).from_buffer_copy(blank)
+        self.address = ctypes.addressof(self.words)
+        self.bytes = memoryview(self.words).cast("B")
+        self.attached: Any = None  # whatever else the target keeps for these shapes
+
+
+def split_dims(flat: Sequence[int], ranks: Sequence[int]) -> list[tuple[int, ...]]:
+    return [tuple(flat[start:end]) for start, end in pairwise(accumulate(ranks, initial=0))]
+
+
+class Runner:
+    """Serves one call at a time: the target holds a lock.
+
+    `header` gives the target's words of the frame: CONTEXT, LAUNCH, READ, COPY, UNITS and FAULT. `constants` are
+    the addresses of `layout.stored_constants`. `explain` puts a host function's error code into words.
+    """
+
+    def __init__(
+        self,
+        build: Build,
+        header: dict[int, int],
+        constants: Sequence[int],
+        allocate: Callable[[int], Allocation],
+        explain: Callable[[int], str] = str,
+    ) -> None:
+        assert build.plan
+        self.build, self.plan = build, build.plan
+        self.inputs, self.outputs = build.program.inputs, build.program.outputs
+        self.library = native.Library(self.plan.binary)
+        self.run_plan = _ENTRY(self.library.address("run"))  # takes a frame's address, and returns a status
+        self._measure = _ENTRY(self.library.address("measure"))
+        self._explain = explain
+        self.arena = _Arena(self.plan.blocks, allocate)
+        self._grow = _GROW(self.arena.grow)
+        self._constants = (ctypes.c_int64 * len(constants))(*constants)
+        self._blank = (ctypes.c_int64 * self.plan.words)()
+        for at, word in header.items():
+            self._blank[at] = word
+        self._blank[layout.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value
+        self._blank[layout.CONSTANTS] = ctypes.addressof(self._constants)
+        self._blank[layout.BLOCKS] = ctypes.addressof(self.arena.table)
+        self._dims = struct.Struct(f"{sum(self.plan.input_ranks)}q")
+        self.frames: dict[bytes, Frame] = {}
+
+    def pack(self, shapes: Sequence[Sequence[int]]) -> bytes:
+        """The inputs' dims, as the words of a frame."""
+        if tuple(map(len, shapes)) != self.plan.input_ranks:
+            signature.bind(self.inputs, shapes)
+        return self._dims.pack(*chain.from_iterable(shapes))
+
+    def frame(self, dims: bytes) -> Frame:
+        """The frame for packed input dims. The most recently used ones are kept."""
+        if (frame := self.frames.pop(dims, None)) is None:
+            frame = Frame(bytes(self._blank))
+            frame.bytes[8 * self.plan.input_dims_at : 8 * self.plan.output_dims_at] = dims
+            if status := self._measure(frame.address):
+                raise self.error(status, frame)
+            if len(self.frames) >= _REMEMBERED_SHAPES:
+                del self.frames[next(iter(self.frames))]
+        self.frames[dims] = frame
+        return frame
+
+    def output_shapes(self, frame: Frame) -> list[tuple[int, ...]]:
+        """Those of late outputs are there only after a run."""
+        return split_dims(frame.words[self.plan.output_dims_at : self.plan.symbols_at], self.plan.output_ranks)
+
+    def error(self, status: int, frame: Frame) -> BaseException:
+        """What to raise for a status other than 0."""
+        plan = self.plan
+        shapes = split_dims(frame.words[plan.input_dims_at : plan.output_dims_at], plan.input_ranks)
+        signature.bind(self.inputs, shapes)  # this raises for BAD_SHAPES
+        given = ", ".join(f"'{port.name}' {list(shape)}" for port, shape in zip(self.inputs[:4], shapes))
+        if status >= layout.FIRST_GUARD:
+            sizes = dict(zip(plan.symbols, frame.words[plan.symbols_at :]))
+            return InputError(f"{plan.guards[status - layout.FIRST_GUARD].complaint(sizes)}; the inputs are {given}")
+        if status != layout.HOST_FAILED:
+            return InputError(f"a tensor would be too large, or of a negative size, for the inputs {given}")
+        failure, self.arena.failure = self.arena.failure, None
+        return failure or TargetError(f"a launch or a copy failed: {self._explain(frame.words[layout.DETAIL])}")
+
+    def fault(self, word: int) -> Error:
+        """The error for a nonzero fault word."""
+        launch = self.build.launches[word // 4]
+        nodes = ", ".join(f"'{node}'" for node in launch.nodes[:8]) + (", ..." if len(launch.nodes) > 8 else "")
+        return InputError(f"{FAULTS[word % 4]} in kernel {launch.name}" + (f", of nodes {nodes}" if nodes else ""))
+
+
+class _Arena:
+    """The blocks that hold intermediate tensors. They only grow, and keep nothing from one run to the next."""
+
+    def __init__(self, count: int, allocate: Callable[[int], Allocation]) -> None:
+        self.table = (ctypes.c_int64 * (2 * count))()
+        self.blocks: dict[int, Allocation] = {}
+        self.failure: BaseException | None = None
+        self._allocate = allocate
+
+    def grow(self, context: int, block: int, size: int) -> int:
+        """Called from the plan, which an exception cannot cross. Growing by an eighth keeps a decoder's calls few."""
+        try:
+            size = max(size, self.table[2 * block + 1] * 9 // 8, 1 << 16)
+            self.table[2 * block + 1] = 0
+            self.blocks.pop(block, None)
+            self.blocks[block] = self._allocate(size)
+            self.table[2 * block : 2 * block + 2] = self.blocks[block].address, size
+            return 0
+        except MemoryError:
+            self.failure = InputError(f"out of memory: these sizes need {size:,} bytes for intermediate tensors")
+        except BaseException as error:
+            self.failure = error
+        return 1

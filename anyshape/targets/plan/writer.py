@@ -1,0 +1,280 @@
+"""Writing a program's host plan in kernel IR. layout.py describes how it is called."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Constant, Guard, Instruction, Module, Program
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.errors import ModelError
+from anyshape.ops import Bind, Fused, Result, View
+from anyshape.passes.plan_memory import Buffer, buffers
+from anyshape.targets.base import Kernel
+from anyshape.targets.codegen import ir, native
+from anyshape.targets.codegen.emitter import Emitter, Operand
+from anyshape.targets.codegen.group import SITE, UNITS, Group
+from anyshape.targets.codegen.ir import Pointer, Value
+from anyshape.targets.plan import layout
+from anyshape.targets.plan.layout import Plan, stored_constants
+
+_MOST_BYTES = 2.0**56  # of one tensor, so that no sum of sizes overflows
+_LARGEST_READ = 1 << 61  # a value that is read back is clamped, so that adding a size to it cannot overflow
+
+
+@dataclass(frozen=True)
+class Site:
+    """A launch site: its number, and its variants with the numbers by which the launcher knows them."""
+
+    number: int
+    group: Group
+    kernels: Mapping[Kernel, int]
+
+
+def compile_plan(program: Program, sites: Mapping[Instruction, Site]) -> Plan:
+    writer = _PlanWriter(program, sites)
+    unit = native.compile_unit([writer.measure(), writer.run(), *writer.launchers.values()], optimize=False)
+    return replace(
+        writer.plan, source=unit.source, binary=unit.binary, guards=tuple(writer.guards), blocks=writer.blocks
+    )
+
+
+class _Function(Emitter):
+    """An emitter for a function that takes the frame and returns a status."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan = plan
+        self.frame = Pointer(DType.i64, "frame", writable=True, alignment=8)
+
+    def word(self, at: int) -> Value:
+        return self.load(self.frame, at)
+
+    def bind(self, symbol: Symbol, value: Value) -> None:
+        self.store(self.frame, self.plan.symbols_at + self.plan.symbols.index(symbol), value)
+        self.emit(ir.Define(symbol, value))
+
+    def recall(self, symbols: Iterable[Symbol]) -> None:
+        for symbol in symbols:
+            self.emit(ir.Define(symbol, self.word(self.plan.symbols_at + self.plan.symbols.index(symbol))))
+
+    def fail_unless(self, condition: Value, status: Operand) -> None:
+        with self.when(self("not", condition)):
+            self.leave(status)
+
+    def host(self, function: int, *arguments: Operand | Pointer) -> None:
+        code = self.call(self.word(function), DType.i64, self.word(layout.CONTEXT), *arguments)
+        with self.when(self("not", self("eq", code, 0))):
+            self.store(self.frame, layout.DETAIL, code)
+            self.leave(layout.HOST_FAILED)
+
+    def reserve(self, block: int, size: Value) -> Value:
+        """The address of a block of the arena, grown to `size` if need be."""
+        table = self.locate(self.word(layout.BLOCKS), DType.i64)
+        with self.when(self("lt", self.load(table, 2 * block + 1), size)):
+            self.host(layout.GROW, block, size)
+        return self.load(table, 2 * block)
+
+    def check_sizes(self, tensors: Iterable[tuple[Dims, int]]) -> None:
+        """Refuse sizes whose products would overflow, by multiplying them as floats."""
+        for dims, element in dict.fromkeys(tensors):
+            if sym.upper(sym.product(dims)) * element > _MOST_BYTES or min(map(sym.lower, dims), default=0) < 0:
+                size = self.value(element, DType.f64)
+                for dim in dims:
+                    self.fail_unless(self("le", 0, dim), layout.TOO_LARGE)
+                    size = self("mul", size, self.value(dim, DType.f64))
+                self.fail_unless(self("le", size, _MOST_BYTES), layout.TOO_LARGE)
+
+
+class _PlanWriter:
+    def __init__(self, program: Program, sites: Mapping[Instruction, Site]) -> None:
+        self.program, self.sites, main = program, sites, program.main
+        self.declared = list(dict.fromkeys(d for dims in program.input_dims for d in dims if isinstance(d, Symbol)))
+        used = sym.symbols(*(dim for dims in program.input_dims for dim in dims))
+        if unbound := used - set(self.declared):
+            raise ModelError(f"no input has the symbol {min(map(str, unbound))} as a whole dim, so nothing sets it")
+        late = dict.fromkeys(symbol for ins in main.walk() for symbol in ins.op.binds)
+        home = buffers(main)
+        self.plan = Plan(
+            source="",
+            binary=b"",
+            input_ranks=tuple(map(len, program.input_dims)),
+            output_ranks=tuple(x.shape.rank for x in main.outputs),
+            late=tuple(_slot(home[x]) is not None for x in main.outputs),
+            symbols=(*self.declared, *late),
+            guards=(),
+            blocks=0,
+            reads_back=bool(late),
+        )
+        self.constants = {op: number for number, op in enumerate(stored_constants(main))}
+        self.guards: list[Guard] = []
+        self.blocks = layout.WORKSPACE_BLOCK + 1
+        self.launchers: dict[str, ir.Function] = {}
+
+    def measure(self) -> ir.Function:
+        emit, main = _Function(self.plan), self.program.main
+        dims = [dim for dims in self.program.input_dims for dim in dims]
+        given = [emit.word(self.plan.input_dims_at + at) for at in range(len(dims))]
+        for symbol in self.declared:
+            size = given[dims.index(symbol)]
+            for low, high in ((symbol.lo, size), (size, symbol.hi)):
+                if not isinstance(low, float) and not isinstance(high, float):
+                    emit.fail_unless(emit("le", low, high), layout.BAD_SHAPES)
+            emit.bind(symbol, size)
+        agree = emit.both(*(emit("eq", size, dim) for size, dim in zip(given, dims)))
+        if agree:
+            emit.fail_unless(agree, layout.BAD_SHAPES)
+        self._check(emit, main.guards, set(self.declared))
+        early = [x for x, late in zip(main.outputs, self.plan.late) if not late]
+        emit.check_sizes((x.dims, x.dtype.size) for x in early)
+        self._write_output_dims(emit, late=False)
+        emit.leave(0)
+        return emit.function("measure", [emit.frame], Value(DType.i64))
+
+    def run(self) -> ir.Function:
+        emit, main = _Function(self.plan), self.program.main
+        emit.recall(self.declared)
+        home = buffers(main)
+        addresses = {home[x]: emit.word(layout.HEADER + at) for at, x in enumerate(main.parameters)}
+        for at, (x, late) in enumerate(zip(main.outputs, self.plan.late)):
+            if not late:
+                addresses[home[x]] = emit.word(self.plan.outputs_at + at)
+        known = set(self.declared)
+        results = self.module(emit, main, addresses, known, [g for g in main.guards if not g.symbols <= known])
+        for at, address in enumerate(results):
+            if self.plan.late[at]:
+                emit.store(emit.frame, self.plan.outputs_at + at, address)
+        self._write_output_dims(emit, late=True)
+        emit.leave(0)
+        return emit.function("run", [emit.frame], Value(DType.i64))
+
+    def _write_output_dims(self, emit: _Function, *, late: bool) -> None:
+        at = self.plan.output_dims_at
+        for x, is_late in zip(self.program.main.outputs, self.plan.late):
+            for axis, dim in enumerate(x.dims if is_late == late else ()):
+                emit.store(emit.frame, at + axis, dim)
+            at += x.shape.rank
+
+    def _check(self, emit: _Function, guards: Sequence[Guard], known: set[Symbol]) -> list[Guard]:
+        """Check the guards whose symbols are known, and return the rest."""
+        for guard in guards:
+            if guard.symbols <= known:
+                emit.fail_unless(emit("le", 0, guard.slack), layout.FIRST_GUARD + len(self.guards))
+                self.guards.append(guard)
+        return [guard for guard in guards if not guard.symbols <= known]
+
+    def module(
+        self,
+        emit: _Function,
+        module: Module,
+        addresses: dict[Buffer, Value],
+        known: set[Symbol],
+        guards: Sequence[Guard],
+    ) -> list[Value]:
+        """Run a module, given the addresses of the buffers that are not its own, and return those of its outputs."""
+        home = buffers(module)
+        table = emit.locate(emit.word(layout.CONSTANTS), DType.i64, writable=False)
+        for stage in _stages(module):
+            guards = self._check(emit, guards, known)
+            addresses.update(self._place(emit, stage))
+            for ins in stage:
+                operands = [addresses[home[x]] for x in ins.inputs] if not isinstance(ins.op, View | Result) else []
+                match ins.op:
+                    case Constant():
+                        addresses[ins, 0] = emit.load(table, self.constants[ins.op])
+                    case Fused():
+                        self._launch(
+                            emit, self.sites[ins], operands + [addresses[ins, at] for at in range(len(ins.shapes))]
+                        )
+                    case Bind(symbols):
+                        self._read(emit, symbols, operands[0])
+                    case View() | Result():
+                        pass
+                    case _:
+                        raise ModelError(f"{ins} is in no kernel: lower_contiguous must run before a build")
+                known = known | set(ins.op.binds)
+        self._check(emit, guards, known)
+        return [addresses[home[x]] for x in module.outputs]
+
+    def _place(self, emit: _Function, stage: Sequence[Instruction]) -> dict[Buffer, Value]:
+        """Lay a stage's slots out in a block of their own."""
+        tenants: dict[int, list[Buffer]] = defaultdict(list)
+        for ins in stage:
+            for at in range(len(ins.shapes)):
+                if (slot := _slot((ins, at))) is not None:
+                    tenants[slot].append((ins, at))
+        if not tenants:
+            return {}
+        emit.check_sizes(
+            (ins.shapes[at].dims, ins.shapes[at].dtype.size) for own in tenants.values() for ins, at in own
+        )
+        offsets, end = {}, emit.value(0)
+        for slot, own in tenants.items():
+            offsets[slot], size = end, emit.value(0)
+            for needed in dict.fromkeys(ins.shapes[at].bytes for ins, at in own):
+                size = emit("max", size, needed)
+            end = emit("add", end, emit("and", emit("add", size, layout.ALIGNMENT - 1), -layout.ALIGNMENT))
+        start = emit.reserve(self.blocks, end)
+        self.blocks += 1
+        return {buffer: emit("add", start, offsets[slot]) for slot, own in tenants.items() for buffer in own}
+
+    def _read(self, emit: _Function, symbols: Sequence[Symbol], address: Value) -> None:
+        values = emit.allocate("values", DType.i64, max(len(symbols), 1))
+        emit.host(layout.READ, values, address, 8 * len(symbols))
+        for at, symbol in enumerate(symbols):
+            low, high = max(symbol.lo, -_LARGEST_READ), min(symbol.hi, _LARGEST_READ)
+            emit.bind(symbol, emit("min", emit("max", emit.load(values, at), low), high))
+
+    def _launch(self, emit: _Function, site: Site, addresses: Sequence[Value]) -> None:
+        if site.group.key not in self.launchers:
+            self.launchers[site.group.key] = self._launcher(site, f"launch_{len(self.launchers)}")
+        status = emit.call(self.launchers[site.group.key].name, DType.i64, emit.frame, site.number, *addresses)
+        emit.fail_unless(emit("eq", status, 0), status)
+
+    def _launcher(self, site: Site, name: str) -> ir.Function:
+        """A function that picks the cheapest valid variant of a group's kernel and launches it."""
+        emit, group = _Function(self.plan), site.group
+        addresses = [Value(DType.i64, hint=pointer.hint) for pointer in (*group.inputs, *group.outputs)]
+        emit.recall(symbol for symbol in group.sizes if symbol not in (UNITS, SITE))
+        emit.emit(ir.Define(UNITS, emit.word(layout.UNITS)))
+        with emit.when(emit("eq", sym.total(x.shape.elements for x in group.body.outputs), 0)):
+            emit.leave(0)
+        choice, lowest = emit.value(-1), emit.value((1 << 63) - 1)
+        for kernel, number in site.kernels.items():
+            better = emit("and", emit("le", 0, kernel.valid), emit("lt", kernel.cost, lowest))
+            choice, lowest = emit("where", better, number, choice), emit("where", better, kernel.cost, lowest)
+        most = max(len(kernel.geometry) for kernel in site.kernels) + len(group.parameters)
+        words = emit.allocate("words", DType.i64, most)
+        for kernel, number in site.kernels.items():
+            with emit.when(emit("eq", choice, number)):
+                workspace: Dim | Value = 0
+                if kernel.workspace != 0:
+                    workspace = emit.reserve(layout.WORKSPACE_BLOCK, emit.value(kernel.workspace))
+                arguments = [*kernel.geometry, *addresses, emit.word(layout.FAULT), workspace, *group.sizes]
+                for at, word in enumerate(arguments):
+                    emit.store(words, at, word)
+                emit.host(layout.LAUNCH, number, words, len(arguments))
+                emit.leave(0)
+        emit.leave(layout.TOO_LARGE)
+        return emit.function(name, [emit.frame, SITE, *addresses], Value(DType.i64))
+
+
+def _slot(buffer: Buffer) -> int | None:
+    op = buffer[0].op
+    if isinstance(op, Fused) and not op.slots:
+        raise ModelError("a kernel's results have no place in memory: plan_memory must run before a build")
+    return op.slots[buffer[1]] if isinstance(op, Fused) else None
+
+
+def _stages(module: Module) -> list[list[Instruction]]:
+    """The instructions, cut after each one that binds symbols."""
+    stages: list[list[Instruction]] = [[]]
+    for ins in module.instructions:
+        stages[-1].append(ins)
+        if ins.op.binds:
+            stages.append([])
+    return stages
