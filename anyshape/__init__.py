@@ -1,9 +1,10 @@
 """Compile an ONNX model once, and run it at any shape."""
 
 from anyshape.api.compilation import compile, parse_onnx
-from anyshape.api.model import Model
+from anyshape.api.model import Model, load
+from anyshape.api.session import InferenceSession
 from anyshape.compiler.ir import Program
 from anyshape.errors import Error
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Model", "Program", "compile", "parse_onnx"]
+__all__ = ["Error", "InferenceSession", "Model", "Program", "compile", "load", "parse_onnx"]

@@ -6,12 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from anyshape import ops, targets  # noqa: F401 - importing the ops registers them, which reading IR text relies on
 from anyshape.api.model import Model
+from anyshape.api.recipe import Recipe
 from anyshape.compiler.ir import Program
-from anyshape.compiler.pipeline import run_passes
 from anyshape.errors import InputError
-from anyshape.targets.base import PRECISIONS, Options
 
 if TYPE_CHECKING:
     import onnx
@@ -51,14 +49,9 @@ def compile(
     threads: how many threads the CPU target uses; by default, as many as the process may.
     device: which GPU to use.
     """
-    if precision is not None and precision not in PRECISIONS:
-        raise InputError(f"unknown precision '{precision}': use {', '.join(PRECISIONS)} or None")
-    if not keep_io_types and precision not in ("fp16", "bf16"):
-        raise InputError("keep_io_types=False needs precision='fp16' or 'bf16'")
+    recipe = Recipe.of(target, precision, keep_io_types, threads, device)
     if not isinstance(source, Program):
         source = parse_onnx(source, dims=dims, input_dims=input_dims)
     elif dims or input_dims:
         raise InputError("a Program has its dims already: give dims and input_dims to parse_onnx")
-    chosen, options = targets.resolve(target, device), Options(precision, keep_io_types)
-    program = run_passes(source, chosen.passes(options))
-    return Model(chosen, chosen.build(program, options), threads=threads, device=device)
+    return recipe.compile(source)

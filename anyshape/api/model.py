@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from anyshape.api import container, saving
 from anyshape.compiler.ir import Port
 from anyshape.errors import InputError
-from anyshape.targets.base import Build, Launch, Target
+from anyshape.targets.base import Build, Executable, Launch, Target
 
 
 class Model:
@@ -16,7 +19,7 @@ class Model:
     def __init__(self, target: Target, build: Build, *, threads: int | None = None, device: int = 0) -> None:
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise InputError(f"threads must be a positive integer or None, not {threads!r}")
-        self._build = build
+        self._build, self._threads, self._device = build, threads, device
         self._executable = target.load(build, threads=threads, device=device)
         self.target: str = build.target
         self.inputs: tuple[Port, ...] = build.program.inputs
@@ -45,9 +48,40 @@ class Model:
         """Wait for the runs that were given a stream, and raise any fault that a kernel found in them."""
         self._executable.synchronize()
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, with its weights and kernels, to one file that `anyshape.load` reads."""
+        with container.replacing(path) as file:
+            saving.write(self._build, file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model travels to another process as the contents of its saved file."""
+        saving.write(self._build, file := io.BytesIO())
+        return _unpickled, (file.getvalue(), self._threads, self._device)
+
     def __repr__(self) -> str:
         ports = [", ".join(map(str, side)) for side in (self.inputs, self.outputs)]
         return f"<anyshape.Model ({ports[0]}) -> ({ports[1]}) on {self.target}, {len(self.launches)} launches>"
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None, device: int = 0) -> Model:
+    """Open a file that `Model.save` wrote. It holds native code, so load only files that you trust.
+
+    A file from another release, CPU or card is compiled again, with a warning. Otherwise no compiler runs.
+    """
+    return Model(*saving.read(container.mapped(path), device), threads=threads, device=device)
+
+
+def _unpickled(content: bytes, threads: int | None, device: int) -> Model:
+    return Model(*saving.read(container.copied(content, "a pickled model"), device), threads=threads, device=device)
+
+
+def build_of(model: Model) -> Build:
+    """For the project's own tools: what is behind a model is no part of its public face."""
+    return model._build
+
+
+def executable_of(model: Model) -> Executable:
+    return model._executable
 
 
 def ordered(role: str, names: Sequence[str], given: Mapping[str, Any] | Sequence[Any]) -> Sequence[Any]:

@@ -22,9 +22,11 @@ from anyshape.compiler.symbolic import Dim, Expr, Symbol
 from anyshape.errors import ModelError
 
 
-@cache
-def attribute_names(kind: type) -> tuple[str, ...]:
+def _field_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind))
+
+
+attribute_names: Callable[[type], tuple[str, ...]] = cache(_field_names)
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Instruction:
         self.op, self.inputs, self.nodes = op, inputs, nodes
         shapes = inputs[0].shapes[op.position] if isinstance(op, Result) else op.shape(*(x.shape for x in inputs))
         self.shapes: tuple[Shape, ...] = shapes if isinstance(shapes, tuple) else (shapes,)
-        self.shape = self.shapes[0]
+        self.shape: Shape = self.shapes[0]
 
     @property
     def dims(self) -> Dims:

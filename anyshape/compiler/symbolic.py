@@ -289,7 +289,7 @@ def _reduced(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 def _common_factor(a: Dim, b: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
     """`(g, b / g, high, low)` with `a == g * high + low` and `0 <= low < g`: `low` cannot affect `a // b`."""
     content = math.gcd(*terms(b).values())
-    candidates: list[Dim] = [g for c in terms(a).values() if (g := math.gcd(c, content)) > 1]
+    candidates: list[Dim] = [n for c in terms(a).values() if (n := math.gcd(c, content)) > 1]
     candidates.sort(key=lower, reverse=True)
     candidates += [atom for atom in atoms(b) if atom.lo >= 0]
     if len(terms(b)) > 1 and content > 1:
@@ -516,7 +516,7 @@ def _sufficient(atom: Atom, slope: Dim, rest: Dim) -> Iterator[list[Dim]]:
 
 def substitute(x: Dim, values: Mapping[Atom, Dim] | Mapping[Symbol, Dim]) -> Dim:
     """Replace atoms, and simplify what results."""
-    done: dict[Dim, Dim] = dict(values.items())  # type: ignore[arg-type]
+    done: dict[Dim, Dim] = dict(values.items())
 
     def visit(y: Dim) -> Dim:
         if y in done or isinstance(y, int | Symbol):

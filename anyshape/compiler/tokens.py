@@ -17,7 +17,7 @@ from anyshape.errors import ModelError
 
 T = TypeVar("T")
 
-MAX_NESTING = 64  # of brackets and modules, so that no text overflows the stack
+MAX_NESTING = 128  # of brackets and modules, so that no text overflows the stack
 MAX_TERMS = 4096  # in one expression, since a short product of sums can have very many
 MAX_DIGITS = 100
 

@@ -20,12 +20,12 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
             yield attribute.g
 
 
-def _reads(node: NodeProto) -> list[str]:
+def reads(node: NodeProto) -> list[str]:
     """The names that a node reads, in its subgraphs too."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {x.name for x in (*graph.input, *graph.initializer)} | {y for inner in graph.node for y in inner.output}
-        read = [*(name for inner in graph.node for name in _reads(inner)), *(y.name for y in graph.output)]
+        read = [*(name for inner in graph.node for name in reads(inner)), *(y.name for y in graph.output)]
         names += [name for name in read if name not in own]
     return names
 
@@ -43,7 +43,7 @@ def needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str], given: Cont
     pending = [maker[name] for name in outputs if name in maker]
     while pending:
         if (position := pending.pop()) not in sources:
-            sources[position] = [maker[name] for name in _reads(nodes[position]) if name in maker]
+            sources[position] = [maker[name] for name in reads(nodes[position]) if name in maker]
             pending += sources[position]
     if all(source < position for position in sources for source in sources[position]):
         return [nodes[position] for position in sorted(sources)]
@@ -53,7 +53,9 @@ def needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str], given: Cont
 def _sorted(nodes: list[NodeProto], sources: dict[int, list[int]]) -> list[NodeProto]:
     import networkx as nx  # slow to import, and most files are sorted already
 
-    graph = nx.DiGraph(sources).reverse()
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_nodes_from(sources)
+    graph.add_edges_from((source, position) for position in sources for source in sources[position])
     try:
         return [nodes[position] for position in nx.lexicographical_topological_sort(graph)]
     except nx.NetworkXUnfeasible:

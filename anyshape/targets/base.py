@@ -69,12 +69,17 @@ class Build:
 class Executable(ABC):
     """A build that is loaded and ready. Several threads may call it at once."""
 
+    units: int = 1  # the threads or multiprocessors that the choice of variants counts on
+
     @abstractmethod
     def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
         """Run on inputs in the program's order, checking their types and sizes."""
 
     def synchronize(self) -> None:  # noqa: B027 - only a target with streams has anything to wait for
         """Wait for the runs that were enqueued on a stream, and raise any fault that they found."""
+
+    def poison(self) -> None:  # noqa: B027 - only a target with an arena has anything to fill
+        """Set every bit of the memory that runs reuse, so that reading what no kernel wrote gives NaN."""
 
 
 class Target(ABC):

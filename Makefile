@@ -1,0 +1,41 @@
+# Needs Python 3.11 or later, make and g++. Everything else is installed into .venv, as uv.lock pins it.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
+
+.PHONY: demo test lint format clean
+
+demo: .venv/ready  # compile the bundled model once, check it at many shapes, and time it
+	$(BIN)/anyshape compile demo
+	$(BIN)/anyshape verify demo
+	$(BIN)/anyshape perf demo --dim batch=1 --sweep seq=1:512 -n 50
+
+test: lint
+	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/ready
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+clean:
+	rm -rf .venv .tools dist .hypothesis .*_cache
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "uv>=0.13"
+
+# --inexact keeps uv itself, and the system's certificates serve networks that have an authority of their own.
+.venv/ready: pyproject.toml uv.lock | $(BIN)/uv
+	VIRTUAL_ENV= UV_PROJECT_ENVIRONMENT=.venv $(BIN)/uv sync --quiet --frozen --inexact --system-certs \
+		--python $(BIN)/python --extra amd --extra nvidia
+	touch $@

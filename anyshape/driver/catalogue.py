@@ -1,0 +1,88 @@
+"""The commands that describe anyshape itself: op and info."""
+
+import difflib
+import platform
+from importlib import metadata
+from typing import Annotated
+
+from typer import Argument, Option
+
+import anyshape
+from anyshape.compiler.ir import Program
+from anyshape.driver.flags import Json
+from anyshape.driver.output import progress, say, say_json, table
+from anyshape.errors import Error, InputError
+from anyshape.targets import cache
+
+_PROBE = "main(x: f32[n]) { %0 = pointwise[neg](x); return %0 }"
+_PROBED = ("ref", "cpu", "gpu", "gpu:gfx942", "gpu:sm_90", "emu:gfx942")
+_PACKAGES = ("numpy", "onnx", "llvmlite", "hip-python", "cuda-bindings", "nvidia-cuda-nvrtc", "onnxruntime")
+
+
+def environment() -> dict[str, str]:
+    """What a bug report should say about the machine."""
+    from anyshape.api.saving import host_machine, source_digest
+
+    found = {"anyshape": f"{anyshape.__version__} ({source_digest()[:12]})", "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "not installed"
+    return found | {"system": platform.platform(), "cpu": " ".join(host_machine())}
+
+
+def info(json: Json = False) -> None:
+    """Say which targets work here, and what the others lack.
+
+    Example: anyshape info
+    """
+    with progress("trying each target"):
+        states = {name: _probed(name) for name in _PROBED}
+    facts = environment() | {"cache": str(cache.folder() or "off")}
+    if json:
+        targets = {name: {"works": works, "detail": detail} for name, (works, detail) in states.items()}
+        say_json({"environment": facts, "targets": targets})
+        return
+    rows = [(name, "yes" if works else "no", detail) for name, (works, detail) in states.items()]
+    say(table(["target", "works", ""], rows) + "\n\n" + "\n".join(f"{key:19}{value}" for key, value in facts.items()))
+
+
+def _probed(name: str) -> tuple[bool, str]:
+    """Whether a target compiles a tiny program, and runs it too unless it names a card."""
+    try:
+        model = anyshape.compile(Program.parse(_PROBE), name)
+        if name.startswith("gpu:"):
+            return True, "compiles"
+        right = model.run([[1.0, -2.0]])[0].tolist() == [-1, 2]
+    except Error as error:
+        return False, " ".join(str(error).split())
+    return right, f"runs{f' on {model.target}' * (model.target != name)}" if right else "gives a wrong result"
+
+
+def op(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="An ONNX op, such as Conv.")] = None,
+    everything: Annotated[bool, Option("--list", "-l", help="List every supported op, as with no NAME.")] = False,
+    json: Json = False,
+) -> None:
+    """List the ONNX ops that are supported, with their limits.
+
+    Example: anyshape op Resize
+    """
+    found = _supported_ops()
+    if name is not None and not everything:
+        if not (matching := [x for x in found if name.lower() in (x[0].lower(), f"{x[1]}.{x[0]}".lower())]):
+            close = difflib.get_close_matches(name, [x[0] for x in found])
+            hint = f"; did you mean {' or '.join(close)}?" * bool(close)
+            raise InputError(f"the op '{name}' is not supported{hint}")
+        found = matching
+    if json:
+        say_json([dict(zip(("name", "domain", "limits"), x)) for x in found])
+    else:
+        say(table(["op", "domain", "limits"], found))
+
+
+def _supported_ops() -> list[tuple[str, str, str]]:
+    from anyshape.frontend.registry import OPERATORS
+
+    return sorted((x.name, x.domain or "ai.onnx", x.limits) for x in OPERATORS.values())

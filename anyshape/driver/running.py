@@ -1,0 +1,130 @@
+"""The commands compile and run."""
+
+import re
+import time
+import zipfile
+from collections.abc import Mapping
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from anyshape.api.container import replacing
+from anyshape.api.model import Model, build_of
+from anyshape.compiler.dtype import Array, DType
+from anyshape.driver import formats
+from anyshape.driver.flags import InputFlags, Json, ModelFlags, OutputPath, TargetFlags
+from anyshape.driver.inspecting import DrawingFlags
+from anyshape.driver.output import counted, say, say_json
+from anyshape.driver.sources import open_model, write_file
+from anyshape.errors import InputError
+from anyshape.verify.sizes import Sizes, sizes_text
+
+
+class Emitted(StrEnum):
+    hip = "hip"
+    llvm = "llvm"
+    asm = "asm"
+
+
+def compile_model(
+    model: ModelFlags,
+    target: TargetFlags,
+    drawings: DrawingFlags,
+    output: OutputPath = None,
+    emit: Annotated[Emitted | None, Option(help="Print the kernels' code; with -o, write it to that folder.")] = None,
+    json: Json = False,
+) -> None:
+    """Compile a model once for every shape, and save it with -o.
+
+    Example: anyshape compile model.onnx --target gpu:gfx942 --fp16 -o model.anyshape
+    """
+    start = time.perf_counter()
+    source = open_model(model, fix=True)
+    if (
+        output
+        and model.model
+        and source.saved is None
+        and output.exists()
+        and output.resolve() == Path(model.model).resolve()
+    ):
+        raise InputError(f"-o would overwrite the model '{output}' itself")
+    compiled = source.compile(target)
+    seconds, build = time.perf_counter() - start, build_of(compiled)
+    drawings.write(build.program)
+    if emit:
+        files = _emitted(compiled, emit)
+        if output:
+            output.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            write_file(output / name, text) if output else None if json else say(text)
+    elif output:
+        compiled.save(output)
+    if json:
+        sites = [{"name": x.name, "nodes": x.nodes, "kernels": [k.name for k in x.kernels]} for x in compiled.launches]
+        summary = {"target": compiled.target, "seconds": seconds, "launches": sites, "host_ops": compiled.host_ops}
+        say_json(summary | formats.program_json(build.program))
+    elif output or not emit:
+        made = f"{counted(len(compiled.launches), 'launch')} of {counted(len(build.kernels), 'kernel')}"
+        say(
+            f"compiled {source.name} for {compiled.target} in {seconds:.2f} s: {made}"
+            + f"\nwrote {output}" * bool(output)
+        )
+
+
+def _emitted(model: Model, kind: Emitted) -> dict[str, str]:
+    """The text of each translation unit, by a file name made of its first kernel's."""
+    from anyshape.driver.assembly import assembly
+
+    language = {"cpu": Emitted.llvm, "ref": None}.get(model.target, Emitted.hip)
+    if language is None or kind not in (language, Emitted.asm):
+        raise InputError(f"{model.target} has no {kind} code" + f": try --emit {language}" * bool(language))
+    suffix, files = {Emitted.hip: "hip", Emitted.llvm: "ll", Emitted.asm: "s"}[kind], {}
+    for kernel in {kernel.source: kernel for kernel in reversed(build_of(model).kernels)}.values():
+        name = re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+        files[f"{name}.{suffix}"] = assembly(model.target, kernel) if kind == Emitted.asm else kernel.source
+    return dict(reversed(files.items()))
+
+
+def run(
+    model: ModelFlags, target: TargetFlags, inputs: InputFlags, output: OutputPath = None, json: Json = False
+) -> None:
+    """Run a model once, and describe its outputs, or write them to an .npz file with -o.
+
+    Example: anyshape run model.onnx --dim seq=128 -i input_ids=ids.npy -o outputs.npz
+    """
+    source = open_model(model, fix=False)
+    feeds, space = inputs.feeds(source.program, model.sizes)
+    sizes = space.small
+    compiled = source.compile(target)
+    results = dict(zip((port.name for port in compiled.outputs), compiled.run(feeds.at(sizes))))
+    if output:
+        _write_arrays(output, results)
+    described = [_described(name, x) for name, x in results.items()]
+    if json:
+        say_json({"target": compiled.target, "sizes": sizes_json(sizes), "outputs": described})
+        return
+    say(f"ran {source.name} on {compiled.target} at {sizes_text(sizes)}")
+    for x in described:
+        values = ", ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in x["first"])
+        more = ", ..." * (results[x["name"]].size > len(x["first"]))
+        say(f"{x['name']}: {x['type']}{x['shape']} = [{values}{more}]")
+
+
+def sizes_json(sizes: Sizes) -> dict[str, int]:
+    return {symbol.name: size for symbol, size in sizes.items()}
+
+
+def _described(name: str, x: Array) -> dict[str, Any]:
+    first = x.reshape(-1)[:8].astype(DType.of(x.dtype).arithmetic.numpy).tolist()
+    return {"name": name, "type": x.dtype.name, "shape": list(x.shape), "first": first}
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """As `np.savez` would, but that takes names as keywords, and an output may be called 'file'."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

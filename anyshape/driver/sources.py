@@ -1,0 +1,116 @@
+"""What the MODEL argument may be, and how it becomes a compiled model."""
+
+from __future__ import annotations
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from anyshape.api import container, saving
+from anyshape.api.compilation import OnnxSource, parse_onnx
+from anyshape.api.model import Model
+from anyshape.api.recipe import Recipe
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Program
+from anyshape.compiler.printer import Printer
+from anyshape.driver.flags import ModelFlags, TargetFlags
+from anyshape.driver.output import progress
+from anyshape.errors import InputError, ModelError
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model before compiling. For a saved model, `program` is the final IR that the file holds."""
+
+    name: str
+    program: Program
+    onnx: OnnxSource | None = None
+    saved: container.Reader | None = None
+
+    @property
+    def graph(self) -> Program:
+        """The program in a form that a pipeline takes."""
+        from anyshape.passes.unfuse import unfuse
+
+        return self.program if self.onnx is not None else self.program.with_main(unfuse(self.program.main))
+
+    def recipe(self, flags: TargetFlags) -> Recipe:
+        if self.saved is None:
+            return flags.recipe()
+        with self.saved.decoding():
+            target, precision = self.saved.manifest["target"], self.saved.manifest["precision"]
+        return flags.recipe(target, saving.arithmetic_of(precision))
+
+    def compile(self, flags: TargetFlags, recipe: Recipe | None = None) -> Model:
+        """A saved model is only loaded, unless the flags ask for another target, precision or pipeline."""
+        if self.saved is not None and not flags.ask_for_a_compile:
+            return Model(*saving.read(self.saved, flags.device), threads=flags.threads, device=flags.device)
+        recipe, program = recipe or self.recipe(flags), self.graph
+        with progress("compiling") as doing:
+            for step in recipe.passes:
+                doing(f"running {step.name}")
+                program = step(program)
+            doing(f"generating code for {recipe.target.name}")
+            return recipe.build(program)
+
+
+def open_model(flags: ModelFlags, *, fix: bool) -> Source:
+    """With `fix`, `--dim seq=128` fixes the symbol. Without, the caller takes it as the size to run."""
+    if flags.model is None:
+        raise InputError("say which model: an ONNX file, a saved model, IR text, or 'demo' for the bundled one")
+    path = Path(flags.model)
+    dims: dict[str, int | tuple[int, int]] = {**flags.bounds, **(flags.sizes if fix else {})}
+    if path.suffix in (".ir", ".anyshape") or container.is_saved_model(path):
+        if dims or flags.input_dims:
+            raise InputError(f"the dims of '{path}' are settled already: give bounds and fixed dims to the ONNX file")
+        if path.suffix == ".ir":
+            return Source(path.name, read_ir(path))
+        return Source(path.name, saving.read_program(reader := container.mapped(path)), saved=reader)
+    with progress(f"reading {flags.model}"):
+        source = _onnx_source(flags.model)
+        return Source(path.name, parse_onnx(source, dims=dims, input_dims=flags.input_dims), source)
+
+
+def _onnx_source(name: str) -> OnnxSource:
+    if name == "demo" and not Path(name).is_file():
+        from anyshape.driver.demo import encoder
+
+        return encoder()
+    if name.startswith("hf://"):
+        from anyshape.driver.hub import download
+
+        return download(name)
+    return name
+
+
+def _constants_beside(path: Path) -> Path:
+    return path.with_name(path.name + ".npz")
+
+
+def read_ir(path: Path) -> Program:
+    constants = {}
+    try:
+        text = path.read_text("utf-8")
+        if (path := _constants_beside(path)).exists():
+            with np.load(path) as stored:
+                constants = {name: x.view(DType.bf16.numpy) if x.dtype == "V2" else x for name, x in stored.items()}
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise ModelError(f"cannot read '{path}': {getattr(error, 'strerror', error)}") from None
+    return Program.parse(text, constants)
+
+
+def write_ir(program: Program, path: Path) -> None:
+    """The text, and beside it the large constants that the text only names."""
+    printer = Printer()
+    text = printer.program(program)
+    if printer.constants:
+        with container.replacing(_constants_beside(path)) as file:
+            np.savez(file, allow_pickle=False, **printer.constants)
+    write_file(path, text)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with container.replacing(path) as file:
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)

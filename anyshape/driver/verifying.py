@@ -1,0 +1,124 @@
+"""The verify command."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from anyshape.api.recipe import Recipe
+from anyshape.driver.flags import InputFlags, Json, ModelFlags, TargetFlags
+from anyshape.driver.output import complain, counted, progress, say, say_json
+from anyshape.driver.running import sizes_json
+from anyshape.driver.sources import Source, open_model
+from anyshape.errors import InputError
+from anyshape.verify import diagnosis
+from anyshape.verify.comparison import Tolerance
+from anyshape.verify.diagnosis import Finding
+from anyshape.verify.harness import SHAPES, Harness, Report, Trial
+from anyshape.verify.references import Reference
+from anyshape.verify.sizes import sizes_text
+
+MISMATCH = 1
+
+
+class Against(StrEnum):
+    ref = "ref"
+    float64 = "float64"
+    onnxruntime = "onnxruntime"
+
+
+@dataclass(frozen=True)
+class JudgingFlags:
+    against: Annotated[Against, Option(help="What gives the expected results.")] = Against.ref
+    shapes: Annotated[int | None, Option(min=1, metavar="N", help=f"The most shapes to try ({SHAPES}).")] = None
+    atol: Annotated[float | None, Option(min=0, metavar="X", help="The absolute error allowed in an element.")] = None
+    rtol: Annotated[float | None, Option(min=0, metavar="X", help="The relative error allowed in an element.")] = None
+    rms_tol: Annotated[float | None, Option(min=0, metavar="X", help="The relative RMS error allowed.")] = None
+
+
+@dataclass(frozen=True)
+class DiagnosisFlags:
+    bisect: Annotated[bool, Option("--bisect", help="Name the first pass that changes the result.")] = False
+    per_instruction: Annotated[
+        bool, Option("--per-instruction", help="Name the first wrong kernel, and the first fp16 overflow.")
+    ] = False
+    reduce: Annotated[Path | None, Option(metavar="DIR", help="Shrink a failing model, and write it there.")] = None
+
+
+def verify(
+    model: ModelFlags,
+    target: TargetFlags,
+    inputs: InputFlags,
+    judging: JudgingFlags,
+    diagnose: DiagnosisFlags,
+    json: Json = False,
+) -> None:
+    """Compile a model once, and compare it with a reference at many shapes. The exit status is 1 if it differs.
+
+    Example: anyshape verify model.onnx --gpu --fp16 --dim batch=2 --bisect
+    """
+    source = open_model(model, fix=False)
+    if diagnose.reduce and source.onnx is None:
+        raise InputError("--reduce needs the model as an ONNX file")
+    program, recipe = source.graph, source.recipe(target)
+    tolerance = Tolerance(judging.atol, judging.rtol, judging.rms_tol).within(program, recipe.options.precision)
+    reference = Reference.named(judging.against, program, source.onnx)
+    harness = Harness(program, reference, tolerance, *inputs.feeds(program, model.sizes))
+    compiled = source.compile(target, recipe)
+    if compiled.target == judging.against and not recipe.passes:
+        complain("warning: ref is being compared with itself; choose another target, or --against")
+    if not json:
+        say(f"compiled {source.name} once for {compiled.target}: {counted(len(compiled.launches), 'launch')}")
+    report = harness.sweep(compiled, judging.shapes or SHAPES, None if json else lambda trial: say(str(trial)))
+    if not json:
+        say(report.summary)
+    findings = {}
+    for mode, finding in _findings(source, harness, recipe, report, diagnose):
+        findings[mode] = finding
+        if not json:
+            say(f"{mode}: {finding}")
+    if json:
+        say_json(report_json(report) | {"findings": {mode: asdict(finding) for mode, finding in findings.items()}})
+    if not report.passed or ("kernels" in findings and findings["kernels"].culprit):
+        raise Exit(MISMATCH)
+
+
+def _findings(
+    source: Source, harness: Harness, recipe: Recipe, report: Report, asked: DiagnosisFlags
+) -> Iterator[tuple[str, Finding]]:
+    """Look into the first failure. With none, the kernels can still be checked one by one."""
+    trial = next(iter(report.failures or [trial for trial in report.trials if not trial.refusal]))
+    inputs = trial.inputs or harness.feeds.at(trial.sizes, trial.attempt)
+    if asked.bisect and trial.faults:
+        yield "passes", diagnosis.bisect(harness, recipe, inputs)
+    if asked.per_instruction:
+        yield "kernels", diagnosis.first_wrong_kernel(harness, recipe, inputs)
+        if overflow := diagnosis.first_overflow(harness, recipe, inputs):
+            yield "fp16", overflow
+    if asked.reduce and trial.faults and source.onnx is not None:
+        from anyshape.verify.reduction import reduce
+
+        with progress("reducing the model"):
+            case = reduce(source.onnx, harness, recipe, report.model, trial)
+        case.write(asked.reduce)
+        nodes = case.proto.graph.node
+        text = f"wrote {asked.reduce / 'model.onnx'}, {counted(len(nodes), 'node')} at {sizes_text(case.trial.sizes)}"
+        yield "reduced", Finding("", f"{text}\n  {case.trial.faults[0]}", tuple(x.name or x.op_type for x in nodes))
+
+
+def report_json(report: Report) -> dict[str, Any]:
+    def described(trial: Trial) -> dict[str, Any]:
+        status = "skipped" if trial.refusal else "failed" if trial.faults else "passed"
+        reasons = trial.faults or [trial.refusal] * bool(trial.refusal)
+        return {"sizes": sizes_json(trial.sizes), "status": status, "rms_error": trial.rms, "reasons": reasons}
+
+    return {
+        "passed": report.passed,
+        "target": report.model.target,
+        "against": report.reference,
+        "shapes": list(map(described, report.trials)),
+        "variants": report.variants,
+    }

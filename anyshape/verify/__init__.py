@@ -1,0 +1,46 @@
+"""Checking a compiled model against a reference at many shapes, and finding what is at fault when it differs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from anyshape.api.compilation import DimBounds, InputDims, OnnxSource, parse_onnx
+from anyshape.api.recipe import Recipe
+from anyshape.compiler.dtype import Array
+from anyshape.compiler.ir import Program
+from anyshape.errors import InputError
+from anyshape.verify.comparison import Tolerance
+from anyshape.verify.harness import SHAPES, Harness, Report
+from anyshape.verify.inputs import Feeds
+from anyshape.verify.references import Reference
+from anyshape.verify.sizes import SizeSpace
+
+__all__ = ["verify"]
+
+
+def verify(
+    source: OnnxSource | Program,
+    target: str = "auto",
+    *,
+    dims: DimBounds = None,
+    input_dims: InputDims = None,
+    precision: str | None = None,
+    against: str = "ref",
+    inputs: Mapping[str, Array] | None = None,
+    shapes: int = SHAPES,
+    atol: float | None = None,
+    rtol: float | None = None,
+    rms_tol: float | None = None,
+) -> Report:
+    """Compile a model once, and compare it with a reference at up to `shapes` shapes.
+
+    The report has `passed`, and prints a line for each shape. `against` is "ref", "float64" or "onnxruntime".
+    `inputs` takes the place of generated ones, and fixes the sizes that it has. The rest is as for `compile`.
+    """
+    if isinstance(source, Program) and (dims or input_dims):
+        raise InputError("a Program has its dims already: give dims and input_dims to parse_onnx")
+    program = source if isinstance(source, Program) else parse_onnx(source, dims=dims, input_dims=input_dims)
+    reference = Reference.named(against, program, None if isinstance(source, Program) else source)
+    feeds, tolerance = Feeds(program, inputs or {}), Tolerance(atol, rtol, rms_tol).within(program, precision)
+    harness = Harness(program, reference, tolerance, feeds, SizeSpace(program, feeds.sizes))
+    return harness.sweep(Recipe.of(target, precision).compile(program), shapes)

@@ -1,0 +1,121 @@
+"""Finding the pass or the kernel that is at fault, given inputs on which a model differs from its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from anyshape import ops
+from anyshape.api.recipe import Recipe
+from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.ir import Instruction, Module, Program, Result
+from anyshape.compiler.pipeline import run_passes, validate
+from anyshape.errors import Error
+from anyshape.ops.interpreter import evaluate_module
+from anyshape.targets import signature
+from anyshape.targets.codegen.group import Group
+from anyshape.verify.comparison import compare
+from anyshape.verify.harness import Harness, poisoned_run, typed
+from anyshape.verify.references import interpreted
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`culprit` is the name of a pass or a kernel, or empty if none is at fault."""
+
+    culprit: str
+    text: str
+    nodes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        listed = ", ".join(f"'{node}'" for node in self.nodes[:12]) + ", ..." * (len(self.nodes) > 12)
+        return self.text + (f"\n  ONNX nodes: {listed}" if self.nodes else "")
+
+
+def bisect(harness: Harness, recipe: Recipe, inputs: Sequence[Array]) -> Finding:
+    """The first pass after which the IR, run by the ops' NumPy meanings, no longer matches the reference."""
+    program, expected = harness.program, harness.reference.run(inputs)
+    for step in (None, *recipe.passes):
+        try:
+            program = step(program) if step else program
+            validate(program.main)
+            differences = harness.differences(interpreted(program)(inputs), expected, program.outputs)
+            fault = next((str(x) for x in differences if x.fault), "")
+        except Error as error:
+            fault = str(error)
+        if fault and step:
+            return Finding(step.name, f"the first pass that changes the result is {step.name}\n  {fault}")
+        if fault:
+            return Finding("import", f"the graph differs from {harness.reference.name} before any pass\n  {fault}")
+    return Finding("", "no pass changes the result, so look at the generated code: try --per-instruction")
+
+
+def first_wrong_kernel(harness: Harness, recipe: Recipe, inputs: Sequence[Array]) -> Finding:
+    """The first launch whose results differ from its meaning, given the very operands that the target gave it.
+
+    It runs the same kernels with every result made an output, so no result shares its memory with another.
+    """
+    names = [step.name for step in recipe.passes]
+    cut = names.index("plan_memory") if "plan_memory" in names else len(names)
+    program, launched = _exposed(run_passes(harness.program, recipe.passes[:cut]))
+    model = recipe.build(run_passes(program, recipe.passes[cut:]))
+    given = typed(inputs, model.inputs)
+    outputs, overrun = poisoned_run(model, given, model.run(given))
+    actual, findings = dict(zip(launched, outputs)), list[Finding]()
+
+    def observe(ins: Instruction, operands: list[Array], results: list[Array]) -> None:
+        for position, expected in enumerate(results):
+            if (got := actual.get((ins, position))) is None:
+                continue
+            assert isinstance(ins.op, ops.Fused)
+            if not findings and (fault := compare("", got, expected, harness.tolerance).fault):
+                name, number = Group(ins.op.kind, ins.op.body, (), 1).name, numbers[ins]
+                text = f"the first wrong kernel is {name}, at launch {number}\n  result {position}: {fault}"
+                findings.append(Finding(name, text, ins.nodes))
+            if not findings:
+                results[position] = got
+
+    numbers = {ins: number for number, ins in enumerate(dict.fromkeys(ins for ins, _ in launched))}
+    evaluate_module(program.main, given, signature.bind(program.inputs, [x.shape for x in given]), observe)
+    if overrun:
+        findings.append(Finding("", f"every kernel's results are right, but {overrun}"))
+    return findings[0] if findings else Finding("", f"each of the {len(numbers)} launches is right on its own operands")
+
+
+def _exposed(program: Program) -> tuple[Program, list[tuple[Instruction, int]]]:
+    """The program with the results of all its launches for outputs, and which launch and result each output is."""
+    main = program.main
+    later = {(x.inputs[0], x.op.position): x for x in main.instructions if isinstance(x.op, Result)}
+    launches = [ins for ins in main.instructions if isinstance(ins.op, ops.Fused)]
+    results = [(ins, at) for ins in launches for at in range(len(ins.shapes)) if at == 0 or (ins, at) in later]
+    outputs = tuple(later[ins, at] if at else ins for ins, at in results)
+    names = tuple(f"{(ins.nodes or ('a copy',))[-1]}#{number}" for number, (ins, _) in enumerate(results))
+    return Program(Module(main.parameters, main.instructions, outputs, main.guards), program.input_dims, names), results
+
+
+def first_overflow(harness: Harness, recipe: Recipe, inputs: Sequence[Array]) -> Finding | None:
+    """The first place where a finite value becomes infinite by being stored as fp16."""
+    program, findings = run_passes(harness.program, recipe.passes), list[Finding]()
+    given = typed(inputs, program.inputs)
+    sizes = signature.bind(program.inputs, [x.shape for x in given])
+
+    def observe(
+        ins: Instruction, operands: list[Array], results: list[Array], launch: Instruction | None = None
+    ) -> None:
+        if findings:
+            return
+        if isinstance(ins.op, ops.Fused):
+            evaluate_module(ins.op.body, operands, dict(sizes), partial(observe, launch=ins))
+        elif ins.dtype == DType.f16 and isinstance(ins.op, ops.Cast | ops.Pointwise | ops.Reduce | ops.Cumulative):
+            wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in operands]
+            exact = wide[0] if isinstance(ins.op, ops.Cast) else np.asarray(ins.op.evaluate(*wide))
+            if (lost := np.abs(exact[np.isinf(results[0]) & np.isfinite(exact)])).size:
+                text = f"the first fp16 overflow: {lost.size} values of up to {lost.max():.3g}, where 65504 is the most"
+                findings.append(Finding(ins.op.mnemonic, text, ins.nodes or (launch or ins).nodes))
+
+    if any(ins.dtype == DType.f16 for ins in program.main.walk()):
+        evaluate_module(program.main, given, sizes, observe)
+    return findings[0] if findings else None
