@@ -1,0 +1,1 @@
+"""AMD cards, through hip-python."""

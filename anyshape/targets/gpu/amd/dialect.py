@@ -1,0 +1,52 @@
+"""HIP's C interface, as the native launcher calls it."""
+
+from __future__ import annotations
+
+from anyshape.compiler.dtype import DType
+from anyshape.targets.codegen.ir import Pointer, Value
+from anyshape.targets.gpu.launcher import MOST_ARGUMENTS, STREAM, Calls, Dialect, Launch
+from anyshape.targets.gpu.source import GEOMETRY_WORDS, GRID_X, GRID_Y, SHARED, THREADS
+
+OUT_OF_MEMORY = 2  # hipErrorOutOfMemory
+COPY_DEFAULT = 4  # hipMemcpyDefault: the addresses tell the direction
+
+
+def _arguments(emit: Calls, launch: Launch) -> Pointer:
+    pointers = emit.allocate("arguments", DType.i64, MOST_ARGUMENTS)
+    emit.point_at_arguments(launch, GEOMETRY_WORDS, pointers)
+    return pointers
+
+
+class _Hip(Dialect):
+    copy_kind = (COPY_DEFAULT,)
+
+    def __init__(self) -> None:
+        self.functions = {
+            "enter": "hipSetDevice",
+            "copy": "hipMemcpyAsync",
+            "synchronize": "hipStreamSynchronize",
+            "launch_graph": "hipGraphLaunch",
+            "launch": "hipModuleLaunchKernel",
+            "update": "hipGraphExecKernelNodeSetParams",
+        }
+
+    def start(self, emit: Calls, launch: Launch) -> None:
+        x, y, threads, shared = (
+            emit.cast(emit.load(launch.words, at), DType.i32) for at in (GRID_X, GRID_Y, THREADS, SHARED)
+        )
+        one = emit.value(1, DType.i32)
+        geometry = (x, y, one, threads, one, one, shared)
+        emit.runtime("launch", launch.function, *geometry, emit.word(STREAM), _arguments(emit, launch), 0)
+
+    def update(self, emit: Calls, launch: Launch, executable: Value, node: Value) -> None:
+        x, y, threads, shared = (emit.load(launch.words, at) for at in (GRID_X, GRID_Y, THREADS, SHARED))
+        # hipKernelNodeParams, word by word. A dim3 is three 32-bit numbers and, here, four bytes of padding.
+        block, grid = (emit("or", threads, 1 << 32), 1), (emit("or", x, emit("shl", y, 32)), 1)
+        words = (*block, 0, launch.function, *grid, emit.address(_arguments(emit, launch)), shared)
+        parameters = emit.allocate("parameters", DType.i64, len(words))
+        for at, word in enumerate(words):
+            emit.store(parameters, at, word)
+        emit.runtime("update", executable, node, parameters)
+
+
+HIP = _Hip()

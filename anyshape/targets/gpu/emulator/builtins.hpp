@@ -1,0 +1,54 @@
+// What AMD's compiler gives a kernel, for g++. It includes nothing, because every program's build parses it.
+
+Machine machine;
+
+#define __device__
+#define __global__ inline
+#define __shared__ static  // one block runs at a time
+#define __forceinline__ inline
+
+#define __builtin_amdgcn_workitem_id_x() machine.thread
+#define __builtin_amdgcn_workgroup_id_x() machine.block_x
+#define __builtin_amdgcn_workgroup_id_y() machine.block_y
+#define __builtin_amdgcn_workgroup_size_x() machine.threads
+#define __builtin_amdgcn_grid_size_x() (machine.blocks_x * machine.threads)
+#define __builtin_amdgcn_fence(order, scope)
+#define __builtin_amdgcn_s_barrier() machine.barrier()
+
+// The hardware's approximations take and give no subnormal numbers.
+inline float flushed(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? x * 0 : x; }
+#define __builtin_amdgcn_exp2f(x) flushed(__builtin_exp2f(x))
+#define __builtin_amdgcn_rcpf(x) flushed(1 / flushed(x))
+#define __builtin_amdgcn_sqrtf(x) __builtin_sqrtf(flushed(x))
+
+template <class A, class B, class Result>
+inline Result meet(WaveOp op, const A& a, const B& b, Result result) {
+  machine.meet(op, &a, &b, &result);
+  return result;
+}
+
+#define __builtin_amdgcn_ds_bpermute(address, x) meet<int, int>(WaveOp::bpermute, address, x, 0)
+#define __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_f16, a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_bf16, a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_f32, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) meet(WaveOp::wmma_f16, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) meet(WaveOp::wmma_bf16, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) meet(WaveOp::wmma12_f16, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c) meet(WaveOp::wmma12_bf16, a, b, c)
+
+// AMD's maths library becomes the host's.
+#define OCML(name, ...)                                                          \
+  extern "C" float __ocml_##name##_f32(float __VA_OPT__(, float)) asm(#name "f"); \
+  extern "C" double __ocml_##name##_f64(double __VA_OPT__(, double)) asm(#name);
+OCML(pow, binary)
+OCML(fmod, binary)
+
+// A kernel's argument.
+struct Argument {
+  unsigned long long word;
+  template <class T>
+  operator T() const { return __builtin_bit_cast(T, word); }
+};
+
+// The linker marks the ends of the zero-filled data, which is the __shared__ variables and `machine`.
+extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];

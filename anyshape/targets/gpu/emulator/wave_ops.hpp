@@ -1,0 +1,99 @@
+// The instructions in which a wave's lanes exchange data.
+//
+// The matrix instructions compute D = A B + C. Each layout below answers, as AMD's documents do, which lane holds a
+// given element, and in which item of its registers. The kernels work from the other direction and share none of it.
+#include <cmath>
+#include <cstring>
+
+// A lane's operands. The pointers are null for a lane that takes no part.
+struct Operands {
+  const void *a, *b;
+  void* result;
+};
+
+struct Place {
+  int lane, item;
+};
+
+// CDNA: V_MFMA_F32_16X16X16_F16 and _BF16, and V_MFMA_F32_16X16X4_F32.
+template <int DEPTH>
+struct Mfma {
+  static constexpr int WAVE = 64, K = DEPTH, COPIES = 1, PER_LANE = K / (64 / 16);
+  static Place a(int i, int k) { return {i + 16 * (k / PER_LANE), k % PER_LANE}; }
+  static Place b(int k, int j) { return {j + 16 * (k / PER_LANE), k % PER_LANE}; }
+  static Place d(int i, int j) { return {j + 16 * (i / 4), i % 4}; }
+};
+
+// RDNA 3: V_WMMA_F32_16X16X16_F16 and _BF16 in wave32. Lanes 16 to 31 must repeat the A and B of lanes 0 to 15.
+struct Wmma {
+  static constexpr int WAVE = 32, K = 16, COPIES = 2;
+  static Place a(int i, int k) { return {i, k}; }
+  static Place b(int k, int j) { return {j, k}; }
+  static Place d(int i, int j) { return {16 * i % 32 + j, i / 2}; }
+};
+
+// RDNA 4: the same instructions, with nothing repeated.
+struct Wmma12 {
+  static constexpr int WAVE = 32, K = 16, COPIES = 1;
+  static Place a(int i, int k) { return {16 * (k / 4 % 2) + i, 4 * (k / 8) + k % 4}; }
+  static Place b(int k, int j) { return {16 * (k / 4 % 2) + j, 4 * (k / 8) + k % 4}; }
+  static Place d(int i, int j) { return {16 * (i / 8) + j, i % 8}; }
+};
+
+struct Brain {
+  unsigned short bits;
+  operator float() const { return __builtin_bit_cast(float, unsigned(bits) << 16); }
+};
+
+template <class Layout, class T>
+const char* multiply(const Operands* lanes, int wave) {
+  if (wave != Layout::WAVE) return "a matrix instruction is for another wave width";
+  for (int lane = 0; lane < wave; ++lane)
+    if (!lanes[lane].result) return "a matrix instruction needs every lane of its wave";
+  bool repeated = true;
+  const auto read = [&](const void* Operands::*operand, Place at) {
+    const T* first = static_cast<const T*>(lanes[at.lane].*operand) + at.item;
+    if (Layout::COPIES == 2)
+      repeated &= !memcmp(first, static_cast<const T*>(lanes[at.lane + 16].*operand) + at.item, sizeof(T));
+    return float(*first);
+  };
+  float a[16][Layout::K], b[Layout::K][16];
+  for (int k = 0; k < Layout::K; ++k)
+    for (int x = 0; x < 16; ++x) {
+      a[x][k] = read(&Operands::a, Layout::a(x, k));
+      b[k][x] = read(&Operands::b, Layout::b(k, x));
+    }
+  if (!repeated) return "the halves of a wave disagree about an operand of WMMA";
+  for (int i = 0; i < 16; ++i) {
+    float row[16] = {};
+    for (int k = 0; k < Layout::K; ++k)
+      for (int j = 0; j < 16; ++j) row[j] += a[i][k] * b[k][j];
+    for (int j = 0; j < 16; ++j) static_cast<float*>(lanes[Layout::d(i, j).lane].result)[Layout::d(i, j).item] += row[j];
+  }
+  return nullptr;
+}
+
+// DS_BPERMUTE_B32: each lane names a lane by a byte address, and gets its value. An absent lane gives poison.
+inline const char* permute(const Operands* lanes, int wave) {
+  for (int lane = 0; lane < wave; ++lane) {
+    if (!lanes[lane].result) continue;
+    const Operands& source = lanes[*static_cast<const unsigned*>(lanes[lane].a) / 4 % wave];
+    *static_cast<int*>(lanes[lane].result) = source.result ? *static_cast<const int*>(source.b) : -1;
+  }
+  return nullptr;
+}
+
+// Carry out an instruction, and say what is wrong with it, if anything.
+inline const char* perform(WaveOp op, const Operands* lanes, int wave) {
+  switch (op) {
+    case WaveOp::bpermute: return permute(lanes, wave);
+    case WaveOp::mfma_f16: return multiply<Mfma<16>, _Float16>(lanes, wave);
+    case WaveOp::mfma_bf16: return multiply<Mfma<16>, Brain>(lanes, wave);
+    case WaveOp::mfma_f32: return multiply<Mfma<4>, float>(lanes, wave);
+    case WaveOp::wmma_f16: return multiply<Wmma, _Float16>(lanes, wave);
+    case WaveOp::wmma_bf16: return multiply<Wmma, Brain>(lanes, wave);
+    case WaveOp::wmma12_f16: return multiply<Wmma12, _Float16>(lanes, wave);
+    case WaveOp::wmma12_bf16: return multiply<Wmma12, Brain>(lanes, wave);
+  }
+  return "an unknown instruction";
+}
