@@ -31,7 +31,9 @@ def schema_of(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
 
 def has_standard_body(domain: str, op_type: str, opset: int) -> bool:
     schema = schema_of(domain, op_type, opset)
-    return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+    if schema is None or op_type == "SequenceMap":  # whose body needs sequences of any length
+        return False
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
 def standard_body(node: Node, domain: str) -> FunctionProto:
@@ -58,7 +60,7 @@ def standard_body(node: Node, domain: str) -> FunctionProto:
             text = schema.get_function_with_opset_version(min(schema.function_opset_versions))  # type: ignore[attr-defined]
     except (RuntimeError, ValueError, IndexError, defs.SchemaError, onnx.shape_inference.InferenceError) as error:
         raise ModelError(f"its attributes or inputs are not valid: {error}") from None
-    body = FunctionProto.FromString(text)
-    node.check(bool(body.node), "its attributes or inputs are not valid")
+    body: FunctionProto = FunctionProto.FromString(text)
+    node.check(bool(body.node), "its attributes are not valid, or it needs more of its inputs' dims to be fixed")
     body.attribute_proto.extend(x.default_value for x in schema.attributes.values() if x.default_value.name)
     return body

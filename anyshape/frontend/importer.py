@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 import onnx
@@ -13,12 +14,12 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Parameter, Program
 from anyshape.errors import InputError, ModelError
-from anyshape.frontend.functions import domain_of, has_standard_body, opset_versions, standard_body
+from anyshape.frontend.functions import domain_of, has_standard_body, opset_versions, schema_of, standard_body
 from anyshape.frontend.limits import MAX_NESTING, MAX_NODES, MAX_RANK
 from anyshape.frontend.loading import ModelFile, Source, load_model
 from anyshape.frontend.node import Node
 from anyshape.frontend.ordering import needed_nodes, node_name, subgraphs
-from anyshape.frontend.registry import OPERATORS
+from anyshape.frontend.registry import OPERATORS, TensorList
 from anyshape.frontend.signature import DimBounds, InputDims, input_shapes
 from anyshape.frontend.tensors import code_of, dtype_of, is_narrow, stored_tensor, typed
 from anyshape.ops import folding
@@ -39,7 +40,7 @@ def import_model(
     `dims` bounds or fixes symbols and `input_dims` restates inputs' dims. The inputs in `values` are taken to have
     those values, though they stay parameters; `NeedsValues` says when a model requires that.
     """
-    model, tracer = Model(load_model(source)), Tracer()
+    model, tracer = Model(load_model(source, weights_in_place=True)), Tracer()
     graph, values = model.file.proto.graph, values or {}
     scope = Scope(model, tracer, opset_versions(model.file.proto.opset_import))
     shapes = input_shapes(graph, dims or {}, input_dims or {})
@@ -63,6 +64,21 @@ def import_model(
     return tracer.program(zip((y.name for y in graph.output), outputs))
 
 
+@cache
+def _unsupported(domain: str, op_type: str, opset: int | None) -> str | None:
+    """How to name an op in the error, if it cannot be imported."""
+    op = f"{domain}.{op_type}" if domain else str(op_type)
+    if (domain, op_type) not in OPERATORS and not has_standard_body(domain, op_type, opset or 1):
+        return op
+    if not domain and opset is None:
+        return f"{op}, as the model imports no opset of the default domain"
+    if not domain and opset is not None and opset < OLDEST_OPSET:
+        schema = schema_of(domain, op_type, OLDEST_OPSET)
+        if schema is None or schema.since_version > opset:
+            return f"{op} as opset {opset} defines it (convert the model to opset {OLDEST_OPSET} or later)"
+    return None
+
+
 class Model:
     """What all the scopes of one import share."""
 
@@ -78,8 +94,8 @@ class Model:
     def check_support(self, nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> None:
         """Refuse, before any work is done, a model that is too large or has ops that we lack. It lists them all."""
         newest = onnx.defs.onnx_opset_version()
-        if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
-            raise ModelError(f"the model uses opset {opsets['']}, and opsets {OLDEST_OPSET} to {newest} are supported")
+        if not 1 <= opsets.get("", newest) <= newest:
+            raise ModelError(f"the model uses opset {opsets['']}, and the newest that is supported is {newest}")
         uses: Counter[str] = Counter()
         first: dict[str, str] = {}
         sizes: dict[int, int] = {}
@@ -96,10 +112,8 @@ class Model:
                         inner = {**opsets, **opset_versions(function.opset_import)}
                         sizes[id(function)] = count(function.node, inner, depth + 1)
                     total += sizes[id(function)]
-                elif (domain, node.op_type) not in OPERATORS and not has_standard_body(
-                    domain, node.op_type, opsets.get(domain, 1)
-                ):
-                    uses[op := f"{domain}.{node.op_type}" if domain else str(node.op_type)] += 1
+                elif op := _unsupported(domain, node.op_type, opsets.get(domain)):
+                    uses[op] += 1
                     first.setdefault(op, node_name(node))
             return total
 
@@ -142,12 +156,15 @@ class Scope:
     absent: frozenset[str] = frozenset()  # the function's inputs that its caller left out
     prefix: str = ""  # of the nodes' names
     credit: Node | None = None  # the node that stands for all of a standard op's body
+    sequences: dict[str, TensorList] = field(default_factory=dict)
     _stored: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = field(default_factory=dict)
 
     def lookup(self, name: str) -> Tensor:
         if name not in self.values:
             if name in self._stored:
                 self.values[name] = stored_tensor(self.tracer, self._stored[name], self.model.file)
+            elif name in self.sequences:
+                raise ModelError(f"'{name}' is a sequence, and only the sequence ops can read one")
             elif self.outer:
                 self.values[name] = self.outer(name)
             else:
@@ -192,11 +209,14 @@ class Scope:
         if self.credit is None:
             self.tracer.build.nodes, self.tracer.reason = (name,), label
         try:
-            inputs = [self.lookup(x) if x and x not in self.absent else None for x in proto.input]
-            node = Node(self, name, op_type, self.opsets.get(domain, 1), inputs, proto.output, self._attributes(proto))
+            operator, names = OPERATORS.get((domain, op_type)), list(proto.input)
+            items = self._sequence(names.pop(0) if names else "") if operator and operator.reads_sequence else ()
+            inputs = [self.lookup(x) if x and x not in self.absent else None for x in names]
+            opset = self.opsets.get(domain, 1)
+            node = Node(self, name, op_type, opset, inputs, list(proto.output), self._attributes(proto), items)
             if (function := self.model.function(proto)) is not None:
                 results = self._call(node, function, self.credit)
-            elif (operator := OPERATORS.get((domain, op_type))) is not None:
+            elif operator is not None:
                 results = operator(node)
             elif has_standard_body(domain, op_type, node.opset):
                 results = self._call(node, standard_body(node, domain), self.credit or node)
@@ -208,6 +228,11 @@ class Scope:
                 error.args = (f"{label}: {error}",)
             raise
 
+    def _sequence(self, name: str) -> TensorList:
+        if name not in self.sequences:
+            raise ModelError(f"'{name}' is not a sequence that is known at compile time")
+        return self.sequences[name]
+
     def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
         attributes = {}
         for attribute in proto.attribute:
@@ -218,6 +243,9 @@ class Scope:
         return attributes
 
     def _define(self, node: Node, results: Sequence[Tensor | None]) -> None:
+        if isinstance(results, TensorList):
+            self.sequences[node.outputs[0]] = results
+            return
         for position, name in enumerate(node.outputs):
             if name:
                 if position >= len(results) or (y := results[position]) is None:

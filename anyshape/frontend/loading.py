@@ -11,6 +11,7 @@ from typing import TypeAlias
 import onnx
 
 from anyshape.errors import InputError, ModelError
+from anyshape.frontend.wire import OWN_FILE, parse_model
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -44,18 +45,21 @@ class ModelFile:
         raise ModelError(f"the external data path {location!r} leaves the model's folder")
 
 
-def load_model(source: Source | ModelFile) -> ModelFile:
+def load_model(source: Source | ModelFile, *, weights_in_place: bool = False) -> ModelFile:
+    """With `weights_in_place` large initialisers stay where they are, and the proto is of no use without the file."""
     if isinstance(source, ModelFile):
         return source
     if isinstance(source, onnx.ModelProto):
         return ModelFile(_checked(source, "the model"))
     if isinstance(source, bytes | bytearray | memoryview):
-        return ModelFile(_parse(_usable(memoryview(source), "the model"), "protobuf", "the model"))
+        data = _usable(memoryview(source), "the model")
+        return ModelFile(_parse(data, "protobuf", "the model", weights_in_place), None, {OWN_FILE: data})
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"expected a path, bytes or an onnx.ModelProto, but got {type(source).__name__}")
     path = Path(source)
     form = onnx.serialization.registry.get_format_from_file_extension(path.suffix) or "protobuf"
-    return ModelFile(_parse(_map(path, "the model file"), form, f"'{path}'"), path.absolute())
+    data = _map(path, "the model file")
+    return ModelFile(_parse(data, form, f"'{path}'", weights_in_place), path.absolute(), {OWN_FILE: data})
 
 
 def _map(path: Path, role: str) -> memoryview:
@@ -78,15 +82,14 @@ def _usable(data: memoryview, what: str) -> memoryview:
     return data
 
 
-def _parse(data: memoryview, form: str, what: str) -> onnx.ModelProto:
-    proto = onnx.ModelProto()
+def _parse(data: memoryview, form: str, what: str, weights_in_place: bool) -> onnx.ModelProto:
     try:
         if form == "protobuf":
-            proto.ParseFromString(data)  # type: ignore[arg-type]
+            proto = parse_model(data) if weights_in_place else onnx.ModelProto.FromString(data)
         elif form == "onnxtxt":
             proto = onnx.parser.parse_model(str(data, "utf-8"))
         else:
-            proto = onnx.serialization.registry.get(form).deserialize_proto(bytes(data), proto)
+            proto = onnx.serialization.registry.get(form).deserialize_proto(bytes(data), onnx.ModelProto())
     except MemoryError:
         raise ModelError(f"there is not enough memory to read {what}") from None
     except Exception as error:  # each of the four parsers has error types of its own

@@ -40,6 +40,7 @@ class Node:
     inputs: list[Tensor | None]
     outputs: Sequence[str]
     attributes: Mapping[str, AttributeProto]
+    items: Sequence[Tensor] = ()  # of the sequence that a sequence op reads
 
     @property
     def tracer(self) -> Tracer:

@@ -19,6 +19,10 @@ Function = TypeVar("Function", bound="Callable[..., Results]")
 MICROSOFT = "com.microsoft"
 
 
+class TensorList(tuple[Tensor, ...]):
+    """As an op's result, one output that is an ONNX sequence."""
+
+
 @dataclass(frozen=True)
 class Operator:
     """An ONNX op, as a function of a `Node` and the node's inputs.
@@ -31,6 +35,7 @@ class Operator:
     function: Callable[..., Results]
     parameters: tuple[inspect.Parameter, ...]
     limits: str  # what it refuses or does in its own way, for the listing
+    reads_sequence: bool  # its first input comes as `node.items`, and not as a parameter
 
     def __call__(self, node: Node) -> Sequence[Tensor | None]:
         inputs, parameters = list(node.inputs), self.parameters
@@ -51,14 +56,16 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(*names: str, domain: str = "", limits: str = "") -> Callable[[Function], Function]:
+def operator(
+    *names: str, domain: str = "", limits: str = "", reads_sequence: bool = False
+) -> Callable[[Function], Function]:
     """Register a function as the meaning of the named ops, at every opset."""
 
     def register(function: Function) -> Function:
         parameters = tuple(inspect.signature(function).parameters.values())[1:]
         for name in names:
             assert (domain, name) not in OPERATORS, f"{name} is registered twice"
-            OPERATORS[domain, name] = Operator(domain, name, function, parameters, limits)
+            OPERATORS[domain, name] = Operator(domain, name, function, parameters, limits, reads_sequence)
         return function
 
     return register

@@ -12,9 +12,10 @@ from anyshape.compiler.dtype import Array, DType
 from anyshape.errors import ModelError
 from anyshape.frontend.limits import MAX_RANK, MAX_SPARSE_BYTES
 from anyshape.frontend.loading import ModelFile
+from anyshape.frontend.wire import OWN_FILE
 from anyshape.ops.tracing import Tensor, Tracer
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
 # The types that the IR lacks, each with one that holds all its values exactly.
 _CARRIERS = {
@@ -84,26 +85,25 @@ def _dense(proto: TensorProto, file: ModelFile) -> Array:
     if min(dims, default=0) < 0 or len(dims) > MAX_RANK:
         raise ModelError(f"its dims {list(dims)} must be at most {MAX_RANK} sizes that are not negative")
     data: bytes | memoryview | None = None
+    entries = {entry.key: entry.value for entry in proto.external_data}
     if proto.data_location == TensorProto.EXTERNAL:
-        data = _external(proto, file)
+        data = b"" if 0 in dims else _external(entries, file)
     elif proto.HasField("raw_data"):
         data = proto.raw_data
     if data is None or is_narrow(proto.data_type):
         packed = proto if data is None else TensorProto(dims=dims, data_type=proto.data_type, raw_data=bytes(data))
         return onnx.numpy_helper.to_array(packed).astype(dtype.numpy, copy=False)
     count = math.prod(dims)
-    if len(data) < count * dtype.size or (isinstance(data, bytes) and len(data) > count * dtype.size):
+    if len(data) < count * dtype.size or (len(data) > count * dtype.size and (not entries or "length" in entries)):
         raise ModelError(f"{dtype}{list(dims)} takes {count * dtype.size} bytes, but {len(data)} are stored")
     array = np.frombuffer(data, dtype.numpy, count).reshape(dims)
     if dtype == DType.bool:
         return np.asarray(array.view(np.uint8) != 0)  # kernels take a bool to be 0 or 1
-    return array if array.flags.aligned else array.copy()
+    # Only a data file stays mapped: a model file is often written anew while what was compiled from it still runs.
+    return array if array.flags.aligned and entries.get("location") != OWN_FILE else array.copy()
 
 
-def _external(proto: TensorProto, file: ModelFile) -> memoryview:
-    entries = {entry.key: entry.value for entry in proto.external_data}
-    if 0 in proto.dims:
-        return memoryview(b"")
+def _external(entries: dict[str, str], file: ModelFile) -> memoryview:
     data = file.external(entries.get("location", ""))
     start = int(entries.get("offset", 0))
     stop = start + int(entries["length"]) if "length" in entries else len(data)

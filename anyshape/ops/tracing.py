@@ -137,22 +137,35 @@ class Tracer:
         """The elements of a small integer tensor as symbolic integers. Unknown ones become new symbols."""
         if (known := folding.symbolic_value(x.ins)) is not None:
             return tuple(known.flat)
-        if x.ins not in self._read:
+        source = _numbers_of(x.ins)
+        if isinstance(source.op, Concat) and source.op.axis == 0 and not source.shape.symbols:
+            parts = [Tensor(self, part) for part in source.inputs]  # apart, so that those that are known stay so
+            return tuple(value for part in parts for value in self.read(part, hint))
+        if source not in self._read:
             count = self.equalities.resolve(x.elements)
             if not isinstance(count, int):
                 raise ModelError(f"the length of {hint}, {count}, decides a rank, so it must be fixed")
             symbols = tuple(self.fresh_symbol(hint, -np.inf) for _ in range(count))
             self(Bind(symbols), x.cast(DType.i64).reshape([count]))
-            self._read[x.ins] = symbols
-        return self._read[x.ins]
+            self._read[source] = symbols
+        return self._read[source]
 
     def read_size(self, x: Tensor, hint: str = "size") -> Dim:
         """`read` for a single number that cannot be negative, such as a count."""
         if (known := folding.symbolic_value(x.ins)) is not None:
             return tuple[Dim, ...](known.flat)[0]
-        symbol = self.fresh_symbol(hint)
-        self(Bind((symbol,)), x.cast(DType.i64).reshape([1]))
-        return symbol
+        if (source := _numbers_of(x.ins)) not in self._read:
+            symbol = self.fresh_symbol(hint)
+            self(Bind((symbol,)), x.cast(DType.i64).reshape([1]))
+            self._read[source] = (symbol,)
+        return sym.maximum(self._read[source][0], 0)
+
+
+def _numbers_of(ins: Instruction) -> Instruction:
+    """The earliest instruction that has the same integers in the same order."""
+    while isinstance(ins.op, Reshape) or (ins.op == Cast(DType.i64) and ins.inputs[0].dtype.is_signed):
+        ins = ins.inputs[0]
+    return ins
 
 
 class Tensor:

@@ -12,9 +12,9 @@ from anyshape.ops.tracing import Operand, Tensor
 Activation = Callable[[Node, Tensor], Tensor]
 
 
-def activation(*names: str, domain: str = "") -> Callable[[Activation], Activation]:
+def activation(*names: str) -> Callable[[Activation], Activation]:
     def register(function: Activation) -> Activation:
-        @operator(*names, domain=domain)
+        @operator(*names)
         def widened(node: Node, x: Tensor) -> Tensor:
             node.check(x.dtype.is_float, f"it takes floats, but got {x}")
             return function(node, x.widen()).cast(x.dtype)
@@ -116,4 +116,9 @@ def softmax(node: Node, x: Tensor) -> Tensor:
 def log_softmax(node: Node, x: Tensor) -> Tensor:
     axes = softmax_axes(node, x)
     shifted = x - x.reduce("max", axes)
-    return shifted - shifted.apply("exp").reduce("add", axes).apply("log")
+    # The largest term is 1. Summing the others apart from it keeps a log-probability near zero accurate.
+    is_peak = shifted.apply("eq", 0)
+    others = is_peak.where(0, shifted.apply("exp")).reduce("add", axes) + (
+        is_peak.cast(x.dtype).reduce("add", axes) - 1
+    )
+    return shifted - others.apply("log1p")

@@ -16,7 +16,7 @@ from anyshape.ops.tracing import Tensor
 
 
 def integer_range(code: int) -> tuple[int, int]:
-    limits = ml_dtypes.iinfo(onnx.helper.tensor_dtype_to_np_dtype(code))
+    limits = ml_dtypes.iinfo(onnx.helper.tensor_dtype_to_np_dtype(code))  # type: ignore[no-untyped-call]
     return int(limits.min), int(limits.max)
 
 
@@ -33,7 +33,7 @@ def convert(node: Node, x: Tensor, code: int) -> Tensor:
 
 def _rounded(node: Node, x: Tensor, code: int) -> Tensor:
     node.check(code != onnx.TensorProto.FLOAT8E8M0, f"converting to {type_name(code)} is not supported")
-    limits = ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(code))
+    limits = ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(code))  # type: ignore[no-untyped-call]
     largest, saturates = float(limits.max), node.flag("saturate", True) or limits.bits < 8
     reach = largest if saturates else 2 * largest
     x = x.apply("max", -reach).apply("min", reach)

@@ -21,9 +21,10 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 @operator("Gemm")
 def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    node.check(a.rank == b.rank == 2, f"it multiplies matrices, but got {a} and {b}")
+    node.check(b.rank == 2 and (a.rank == 2 or node.opset >= 29), f"it multiplies matrices, but got {a} and {b}")
     alpha, beta = node.number("alpha", 1.0), node.number("beta", 1.0)
-    y = (a.transpose([1, 0]) if node.flag("transA") else a).dot(b.transpose([1, 0]) if node.flag("transB") else b)
+    y = a.moveaxis(-1, -2) if node.flag("transA") and a.rank > 1 else a
+    y = y.dot(b.transpose([1, 0]) if node.flag("transB") else b)
     if not (y.dtype.is_float or (alpha.is_integer() and beta.is_integer())):
         y = y.cast(DType.f64)
     y = _scaled(y, alpha)

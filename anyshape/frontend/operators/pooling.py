@@ -50,7 +50,7 @@ class Pool:
 
     def divisor(self, x: Tensor, count_padding: bool) -> Operand:
         """How many of each window's taps count towards its average."""
-        total: Operand = 1
+        total: Tensor | sym.Dim = 1
         for position, (axis, reach, count) in enumerate(zip(self.stated, self.axes, self.counts), 2):
             lo, hi = (-axis.before, axis.after) if count_padding else (0, 0)
             if (lo, hi) == (-reach.before, reach.after):

@@ -155,7 +155,7 @@ def _interpolated(node: Node, x: Tensor, axis: int, stretch: Stretch, whole: Ten
 
     if isinstance(reach, int) and reach <= 2:  # few enough to be pointwise
         taps = [tap(node.tracer.sizes(offset)) for offset in range(1 - reach, 1 + reach)]
-        y, total = (reduce(Tensor.__add__, parts) for parts in zip(*taps))
+        y, total = (reduce(Tensor.__add__, (pair[side] for pair in taps)) for side in (0, 1))
     else:
         terms, weights = tap(node.tracer.iota(2 * reach) + (1 - reach))
         y, total = terms.reduce("add", [axis + 1]), weights.reduce("add", [1])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
@@ -86,12 +89,11 @@ def split(node: Node, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
             sizes[-1] = node.size(extent - chunk * (count - 1), "the last part")
     node.check(len(sizes) == count, f"it has {len(sizes)} lengths for {count} outputs")
     node.tracer.require(sym.total(sizes), "==", extent, "the sum of the parts")
-    parts: list[Tensor] = []
-    start: Dim = 0
-    for size in sizes:
-        parts.append(x.slice(axis, start, size))
-        start += size
-    return parts
+    return consecutive_slices(x, axis, sizes)
+
+
+def consecutive_slices(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
+    return [x.slice(axis, end - size, size) for size, end in zip(sizes, accumulate(sizes))]
 
 
 @operator("Pad")

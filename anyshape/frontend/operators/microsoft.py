@@ -1,0 +1,68 @@
+"""The fused ops that onnxruntime's optimiser puts in transformer files, other than attention."""
+
+from __future__ import annotations
+
+from anyshape.compiler.dtype import DType
+from anyshape.frontend.node import Node
+from anyshape.frontend.operators.activation import gelu
+from anyshape.frontend.operators.normalization import affine, inverse_rms, standardize
+from anyshape.frontend.registry import MICROSOFT, operator
+from anyshape.ops.tracing import Tensor
+
+
+@operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def bias_gelu(node: Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return gelu(affine(x.widen(), None, bias), approximate=node.op_type == "FastGelu").cast(x.dtype)
+
+
+@operator("QuickGelu", domain=MICROSOFT)
+def quick_gelu(node: Node, x: Tensor) -> Tensor:
+    return (x.widen() * (x.widen() * node.number("alpha", 1.702)).apply("sigmoid")).cast(x.dtype)
+
+
+@operator("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_norm(
+    node: Node, x: Tensor, skip: Tensor, scale: Tensor, shift: Tensor | None = None, bias: Tensor | None = None
+) -> list[Tensor]:
+    total = affine(affine(x.widen(), None, bias), None, skip)
+    y, mean, inverse = standardize(total, [-1], node.number("epsilon", 1e-12))
+    return [affine(y, scale, shift).cast(x.dtype), mean, inverse, total.cast(x.dtype)]
+
+
+@operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_rms_norm(node: Node, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    total = affine(affine(x.widen(), None, bias), None, skip)
+    inverse = inverse_rms(total, [-1], node.number("epsilon", 1e-12))
+    mean = node.tracer.full(inverse.dims, 0, inverse.dtype)
+    return [affine(total * inverse, scale, None).cast(x.dtype), mean, inverse, total.cast(x.dtype)]
+
+
+@operator("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_norm(
+    node: Node,
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    scale: Tensor,
+    shift: Tensor,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+) -> list[Tensor]:
+    batch, length = node.of_rank(ids, "the ids", 2).dims
+    total = affine(words.gather(0, ids).widen(), None, positions.gather(0, position_ids or node.tracer.iota(length)))
+    if segments is not None and segment_ids is not None:
+        total = affine(total, None, segments.gather(0, segment_ids))
+    y = affine(standardize(total, [-1], node.number("epsilon", 1e-12))[0], scale, shift)
+    seen = node.tracer.full([batch, 1], 0, DType.i32) if mask is None else mask.apply("eq", 1).cast(DType.i32)
+    return [y.cast(words.dtype), seen.reduce("add", [1]).squeeze(1), total.cast(words.dtype)]
+
+
+@operator("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    def arranged(x: Tensor, side: str) -> Tensor:
+        x = x.moveaxis(0, -2) if node.flag(f"transBatch{side}") else x
+        return x.moveaxis(-1, -2) if node.flag(f"trans{side}") and x.rank > 1 else x
+
+    return (arranged(a, "A").dot(arranged(b, "B")) * node.number("alpha", 1.0)).cast(a.dtype)

@@ -1,0 +1,184 @@
+"""The attention ops of onnxruntime's own domain."""
+
+from __future__ import annotations
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.frontend.node import Node
+from anyshape.frontend.operators.activation import clamp
+from anyshape.frontend.operators.attention import attend, key_distances, merge_heads, rotate, split_heads
+from anyshape.frontend.operators.convolution import add_bias
+from anyshape.frontend.operators.indexing import take
+from anyshape.frontend.operators.layout import quotient
+from anyshape.frontend.registry import MICROSOFT, operator
+from anyshape.ops.tracing import Tensor
+
+
+def _scale(node: Node) -> float | None:
+    return node.number("scale", 0.0) or None
+
+
+def _refuse(node: Node, *flags: str) -> None:
+    for name in flags:
+        node.check(not node.flag(name), f"the attribute '{name}' is not supported")
+
+
+def _padding_mask(node: Node, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Any form of key padding mask, as the amounts to add to the scores."""
+    batch, keys = q.dims[0], node.tracer.iota(k.dims[2], 3, 4)
+    if node.of_rank(mask, "the mask", 1, 2, 3).rank > 1:
+        seen = (mask.unsqueeze(1) if mask.rank == 2 else mask).unsqueeze(1) > 0
+    elif mask.dims[0] == 2 * batch:  # where each sequence ends, and then where each starts
+        ends = mask.cast(DType.i64).reshape([2, batch, 1, 1, 1])
+        seen = (keys < take(ends, 0, 0)) & (keys >= take(ends, 0, 1))
+    else:
+        seen = keys < mask.cast(DType.i64).reshape([batch, 1, 1, 1])
+    return seen.where(0, node.tracer.constant(node.number("mask_filter_value", -10000.0), DType.f32))
+
+
+def _attend_with_past(
+    node: Node, q: Tensor, k: Tensor, v: Tensor, past: list[Tensor], mask: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and the keys and values so far."""
+    if past:
+        k, v = node.tracer.concat([past[0], k], 2), node.tracer.concat([past[1], v], 2)
+    masks = [] if bias is None else [bias]
+    if mask is not None:
+        masks.append(_padding_mask(node, mask, q, k))
+    if node.flag("unidirectional"):
+        masks.append(key_distances(q, k, past[0].dims[2] if past else 0) >= 0)
+    return merge_heads(attend(q, k, v, masks, _scale(node)).output), k, v
+
+
+@operator("Attention", domain=MICROSOFT, limits="no rotary embedding, shared cache buffer or 4-D mask")
+def projected_attention(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    score_bias: Tensor | None = None,
+) -> list[Tensor]:
+    _refuse(node, "do_rotary", "past_present_share_buffer")
+    projected = add_bias(node.of_rank(x, "the input", 3).dot(node.of_rank(weights, "the weights", 2)), bias)
+    widths = [node.size(size, "a hidden size") for size in node.integers("qkv_hidden_sizes", ())]
+    widths = widths or [quotient(weights.dims[1], 3)] * 3
+    node.check(len(widths) == 3, "qkv_hidden_sizes must have three elements")
+    node.tracer.require(sym.total(widths), "==", weights.dims[1], "the hidden sizes of Q, K and V together")
+    q, k, v = (
+        split_heads(
+            projected.cast(x.dtype).slice(2, sym.total(widths[:part]), widths[part]), node.positive("num_heads")
+        )
+        for part in range(3)
+    )
+    cache = [] if past is None else [take(past.assume((2, *past.dims[1:])), 0, part) for part in range(2)]
+    y, k, v = _attend_with_past(node, q, k, v, cache, mask, score_bias)
+    return [y, node.tracer.concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if node.wants(1) else [y]
+
+
+@operator("MultiHeadAttention", domain=MICROSOFT, limits="no shared cache buffer or beam indirection")
+def multi_head_attention(
+    node: Node,
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    heads: list[Tensor] = []
+    start: sym.Dim = 0
+    for x in filter(None, (query, key, value)):
+        if node.of_rank(x, "an input", 3, 4, 5).rank == 5:  # packed as [batch, seq, heads, parts, width]
+            heads += [take(x, 3, part).moveaxis(2, 1) for part in range(node.static(x.dims[3], "the packing"))]
+        else:
+            heads.append(x if x.rank == 4 else split_heads(x, node.positive("num_heads")))
+    node.check(len(heads) == 3, "it needs a query, a key and a value, packed or not")
+    for part, x in enumerate(heads[:1] if key is not None and key.rank == 4 else heads):  # a cache has its bias already
+        if bias is not None:
+            width = x.dims[1] * x.dims[3]
+            node.tracer.require(start + width, "<=", node.of_rank(bias, "the bias", 1).dims[0], "the bias's length")
+            heads[part] = x + bias.slice(0, start, width).reshape([x.dims[1], 1, x.dims[3]])
+            start += width
+    past = [] if past_key is None or past_value is None else [past_key, past_value]
+    return _attend_with_past(node, heads[0], heads[1], heads[2], past, mask, score_bias)
+
+
+def _rotated(node: Node, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """Heads `[batch, heads, seq, width]` turned by the caches' rows at `positions[batch, seq]`."""
+    cos, sin = (node.of_rank(t, "a rotary cache", 2).gather(0, positions).unsqueeze(1) for t in (cos, sin))
+    return rotate(x, cos, sin, interleaved)
+
+
+@operator("RotaryEmbedding", domain=MICROSOFT)
+def rotary_embedding(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    heads = node.of_rank(x, "the input", 3, 4)
+    if x.rank == 3:
+        width = 2 * node.of_rank(cos, "a rotary cache", 2).dims[1]
+        heads = split_heads(x, node.positive("num_heads") if node.flag("num_heads") else quotient(x.dims[2], width))
+    if node.of_rank(positions, "the positions", 0, 1, 2).rank < 2:  # the first position alone
+        positions = positions.reshape([]).cast(DType.i64) + node.tracer.iota(heads.dims[2], 1, 2)
+    y = _rotated(node, heads, cos, sin, positions, node.flag("interleaved"))
+    return y if x.rank == 4 else merge_heads(y)
+
+
+def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: sym.Dim) -> Tensor:
+    """A cache of `length` rows: each sequence's past up to its start, then its new rows, then zeros."""
+    tracer, (batch, heads, count, _) = new.tracer, new.dims
+    rows = tracer.iota(length, 2, 3) - starts.reshape([batch, 1, 1])
+    fresh = new.gather(0, tracer.iota(batch, 0, 3), tracer.iota(heads, 1, 3), clamp(rows, 0, count - 1))
+    cache = (rows < count).unsqueeze(3).where(fresh, 0)
+    if past is None:
+        return cache
+    kept = past.pad([0] * 4, [0, 0, length - past.dims[2], 0]).assume(cache.dims, "the dims of the cache")
+    return (rows < 0).unsqueeze(3).where(kept, cache)
+
+
+@operator(
+    "GroupQueryAttention", domain=MICROSOFT, limits="no head sink, smooth softmax, Q and K norms or quantised cache"
+)
+def group_query_attention(
+    node: Node,
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last: Tensor,
+    total: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    positions: Tensor | None = None,
+    score_bias: Tensor | None = None,
+) -> list[Tensor]:
+    """`last` is where each sequence's last token stands. The cache may be longer than what it holds."""
+    _refuse(node, "sliding_window_cache", "qk_output", "kv_cache_bit_width")
+    node.check(node.integer("smooth_softmax", 0) != 1, "the attribute 'smooth_softmax' is not supported")
+    heads, shared = node.positive("num_heads"), node.positive("kv_num_heads")
+    batch, count, _ = node.of_rank(query, "the query", 3).dims
+    if key is None or value is None:
+        packed = split_heads(query, heads + 2 * shared)
+        q, k, v = packed.slice(1, 0, heads), packed.slice(1, heads, shared), packed.slice(1, heads + shared, shared)
+    else:
+        q, k, v = split_heads(query, heads), split_heads(key, shared), split_heads(value, shared)
+    ends = last.cast(DType.i64).reshape([batch, 1]) + 1
+    starts = (ends - count).apply("max", 0)  # a prompt that is padded on the right is shorter than the input
+    length = node.size(node.read_one(total, "total"), "the total length")
+    if node.flag("do_rotary"):
+        node.check(cos is not None and sin is not None, "do_rotary needs both rotary caches")
+        assert cos is not None and sin is not None
+        positions = positions or starts + node.tracer.iota(count, 1, 2)
+        q, k = (_rotated(node, x, cos, sin, positions, node.flag("rotary_interleaved")) for x in (q, k))
+    room = length if past_key is None else sym.maximum(length, node.of_rank(past_key, "the cache", 4).dims[2])
+    present = [_updated_cache(past, new, starts, room) for past, new in ((past_key, k), (past_value, v))]
+    k, v = (x if room == length else x.slice(2, 0, length) for x in present)
+    distances = key_distances(q, k, starts.reshape([batch, 1, 1, 1]))
+    masks = [*filter(None, [score_bias]), node.tracer.iota(length, 3, 4) < ends.reshape([batch, 1, 1, 1])]
+    if node.flag("causal", True):
+        masks.append(distances >= 0)
+    if (window := node.integer("local_window_size", -1)) >= 0:
+        masks.append(distances < window)
+    return [merge_heads(attend(q, k, v, masks, _scale(node), node.number("softcap", 0.0)).output), *present]

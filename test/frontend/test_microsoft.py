@@ -1,0 +1,90 @@
+"""The com.microsoft ops, against onnxruntime, which defines them."""
+
+import pytest
+from frontend.onnx_cases import Case, parse, sizes
+
+import anyshape
+
+TOKENS = sizes("b s", (2, 5), (1, 1))
+GQA = """(float[b,s,64] q, float[b,s,32] k, float[b,s,32] v, float[b,2,p,16] pk, float[b,2,p,16] pv, int32[b] last,
+          int32 total, float[32,8] wcos, float[32,8] wsin) => (y, nk, nv)
+         {y, nk, nv = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2 %s>
+                      (q, k, v, pk, pv, last, total %s)}"""
+DECODING = sizes(
+    "b s p last total", (2, 5, 0, [4, 4], 5), (2, 1, 7, [7, 7], 8), (1, 3, 4, [6], 7), (2, 1, 9, [5, 3], 6)
+)
+
+CASES = {
+    "gelus": Case(
+        """(float[b,s,8] x, float[8] w) => (y, z, f, q) {y = com.microsoft.BiasGelu(x, w) z = com.microsoft.Gelu(x)
+           f = com.microsoft.FastGelu(x, w) q = com.microsoft.QuickGelu(x)}""",
+        TOKENS,
+    ),
+    "norms": Case(
+        """(float[b,s,8] x, float[b,s,8] r, float[8] w, float[8] wb, float[8] wc) => (y, t, z, u, n)
+           {y, "", "", t = com.microsoft.SkipLayerNormalization<epsilon = 1e-5>(x, r, w, wb, wc)
+            z, "", "", u = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 1e-5>(x, r, w)
+            n = SimplifiedLayerNormalization<epsilon = 1e-5>(x, w)}""",
+        TOKENS,
+    ),
+    "embeddings": Case(
+        """(int32[b,s] i, int32[b,s] g, float[3,8] w, float[9,8] wp, float[3,8] wg, float[8] ws, float[8] wb, int32[b,s] m)
+           => (y, n) {y, n = com.microsoft.EmbedLayerNormalization(i, g, w, wp, wg, ws, wb, m)}""",
+        sizes("b s m", (2, 3, [[1, 1, 1], [1, 0, 0]])),
+    ),
+    "fused matmul": Case(
+        "(float[b,4,s] x, float[b,3,4] k) => (y) {y = com.microsoft.FusedMatMul<transA = 1, transB = 1, alpha = 0.5>(x, k)}",
+        TOKENS,
+    ),
+    "projected attention": Case(
+        """(float[b,s,4] x, float[4,24] w, float[24] wb, int32[b] m) => (y)
+           {y = com.microsoft.Attention<num_heads = 2>(x, w, wb, m)}""",
+        sizes("b s m", (2, 5, [5, 2]), (1, 1, [1])),
+    ),
+    "projected attention with a past": Case(
+        """(float[b,s,4] x, float[4,24] w, float[24] wb, float[2,b,2,3,4] p) => (y, n)
+           {y, n = com.microsoft.Attention<num_heads = 2, unidirectional = 1>(x, w, wb, "", p)}""",
+        TOKENS,
+    ),
+    "multi-head attention": Case(
+        """(float[b,s,8] q, float[b,3,8] k, float[b,3,6] v, float[22] w, int32[b,3] m, float[1,2,s,3] a) => (y)
+           {y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, v, w, m, a)}""",
+        sizes("b s m", (2, 5, [[1, 1, 0], [1, 0, 1]])),
+    ),
+    "multi-head attention with a past": Case(
+        """(float[b,s,8] q, float[b,s,8] k, float[b,s,8] v, float[b,2,3,4] pk, float[b,2,3,4] pv) => (y, nk, nv)
+           {y, nk, nv = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, v, "", "", "", pk, pv)}""",
+        TOKENS,
+    ),
+    "grouped-query attention": Case(GQA % ("", ""), DECODING),
+    "grouped-query attention with rotation and a window": Case(
+        GQA % (", do_rotary = 1, local_window_size = 3, softcap = 4.0", ", wcos, wsin"), DECODING
+    ),
+    "rotary embedding": Case(
+        """(float[b,s,16] x, int64[b,s] p, int64[1] o, float[9,4] wc, float[9,4] ws, float[9,2] wd) => (y, z)
+           {y = com.microsoft.RotaryEmbedding(x, p, wc, ws)
+            z = com.microsoft.RotaryEmbedding<interleaved = 1, num_heads = 2, rotary_embedding_dim = 4>(x, o, wd, wd)}""",
+        TOKENS,
+    ),
+    "n-bit weights": Case(
+        """(float[b,s,40] x, uint8[6,3,8] w, float[6,3] ws, uint8[6,2] wz, float[6] wb) => (y, z)
+           {y = com.microsoft.MatMulNBits<K = 40, N = 6, bits = 4, block_size = 16>(x, w, ws)
+            z = com.microsoft.MatMulNBits<K = 40, N = 6, bits = 4, block_size = 16>(x, w, ws, wz, "", wb)}""",
+        TOKENS,
+    ),
+    "dynamically quantised product": Case(
+        """(float[b,s,8] x, uint8[8,3] w, uint8 wz, float[3] wb) => (y) <float k = {0.01}>
+           {y = com.microsoft.DynamicQuantizeMatMul(x, w, k, wz, wb)}""",
+        TOKENS,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_onnxruntime(name, target):
+    CASES[name].check(target)
+
+
+def test_an_option_that_is_not_supported_is_refused():
+    with pytest.raises(anyshape.Error, match=r"GroupQueryAttention.*'smooth_softmax' is not supported"):
+        anyshape.parse_onnx(parse(GQA % (", smooth_softmax = 1", "")))

@@ -1,0 +1,50 @@
+"""onnx's node tests, held to known_failures.txt."""
+
+import copy
+import dataclasses
+
+import pytest
+from frontend import node_suite
+
+PARTS = 8
+
+
+def plain_cases():
+    return [case for case in node_suite.cases().values() if node_suite.is_plain(case)]
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_plain_cases_fail_just_as_listed(target, part):
+    cases = plain_cases()[:: 1 if target in ("ref", "cpu") else 41][part::PARTS]
+    assert not node_suite.surprises({case.name: node_suite.outcome(case, target) for case in cases})
+
+
+def test_every_listed_case_exists():
+    assert node_suite.known_failures().keys() <= {case.name for case in plain_cases()}
+
+
+def test_the_other_cases_pass_or_are_refused():
+    """Random ops aside, whose expected values are those of one generator."""
+    others = [case for case in node_suite.cases().values() if not node_suite.is_plain(case)]
+    others = [case for case in others if "bernoulli" not in case.name and "training_dropout" not in case.name]
+    outcomes = {case.name: node_suite.outcome(case, "ref") for case in others}
+    assert not {name: result for name, result in outcomes.items() if result[0] not in ("passed", "refused")}
+
+
+def with_symbolic_dims(case):
+    """The case with a symbol for every dim of its inputs, except those of integer vectors such as shapes."""
+    model = copy.deepcopy(case.model)
+    for x, value in zip(model.graph.input, case.data_sets[0][0]):
+        if node_suite.as_array(value).ndim > 1 or node_suite.as_array(value).dtype.kind not in "iu":
+            for dim in x.type.tensor_type.shape.dim:
+                dim.Clear()
+    return dataclasses.replace(case, model=model)
+
+
+def test_the_cases_pass_with_symbolic_dims_or_ask_for_fixed_ones():
+    known = node_suite.known_failures()
+    cases = [with_symbolic_dims(case) for case in plain_cases() if case.name not in known]
+    outcomes = {case.name: node_suite.outcome(case, "ref") for case in cases}
+    failures = {name: detail for name, (result, detail) in outcomes.items() if result != "passed"}
+    assert not {name: detail for name, detail in failures.items() if "be fixed" not in detail}
+    assert len(failures) < 100
