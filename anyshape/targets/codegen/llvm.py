@@ -290,7 +290,8 @@ class _Printer(Writer):
         if not varying:
             return 1, 1, offset
         line = sym.linear_in(offset, varying[0]) if len(varying) == 1 and ir.is_lane(varying[0]) else None
-        return self._dim(varying[0]).lanes, *(line or (None, offset))
+        step, start = line or (None, offset)
+        return self._dim(varying[0]).lanes, step, start
 
     def _load(self, pointer: ir.Pointer, offset: Dim, mask: Operand | None) -> Operand:
         element, (lanes, step, start) = _stored_type(pointer.dtype), self._walk(offset)
@@ -308,7 +309,8 @@ class _Printer(Writer):
             if mask:  # reading zeros from elsewhere needs no branch
                 self.globals["anyshape.zeros"] = _ZEROS
                 address = self.select(self.any(mask), address, Operand("@anyshape.zeros", "ptr"))
-            x = self.make(f"load {zero.type}, {address}, align {pointer.dtype.size}", element, lanes)
+            steady = "" if pointer.writable else ", !invariant.load !{}"
+            x = self.make(f"load {zero.type}, {address}, align {pointer.dtype.size}{steady}", element, lanes)
             return self.select(mask, x, 0) if mask and mask.lanes > 1 else x
 
         def gathered() -> Operand:

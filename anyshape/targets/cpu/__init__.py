@@ -1,1 +1,47 @@
-"""The CPU target."""
+"""The CPU target: kernels with explicit vectors for the host's instruction set, compiled by LLVM."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from anyshape.compiler.ir import Program
+from anyshape.compiler.pipeline import Pass
+from anyshape.errors import TargetError
+from anyshape.targets.base import Build, Executable, Options, Target
+from anyshape.targets.codegen.native import Machine, host
+
+
+class CpuTarget(Target):
+    """What only compiling needs is imported late, so that loading a saved model is quick."""
+
+    name = "cpu"
+
+    def __init__(self, machine: Machine | None = None) -> None:
+        self.machine = machine or host()
+
+    def passes(self, options: Options) -> list[Pass]:
+        from anyshape.passes import everywhere, fusion_pipeline, lowering_pipeline
+        from anyshape.targets.cpu.packing import pack_weights
+
+        *lowering, plan_memory = lowering_pipeline()
+        packing = everywhere(partial(pack_weights, machine=self.machine), "pack_weights")
+        return [*fusion_pipeline(options.precision, options.keep_io_types), *lowering, packing, plan_memory]
+
+    def build(self, program: Program, options: Options) -> Build:
+        from anyshape.targets.building import build_program
+        from anyshape.targets.cpu.variants import variants
+
+        return build_program(
+            self.name,
+            program,
+            options,
+            alignment=1,
+            generate=lambda groups: {name: variants(name, group, self.machine) for name, group in groups.items()},
+        )
+
+    def load(self, build: Build, *, threads: int | None, device: int) -> Executable:
+        from anyshape.targets.cpu.executable import CpuExecutable
+
+        if self.machine.triple != host().triple or not self.machine.features <= host().features:
+            raise TargetError(f"code for {self.machine} cannot run on {host()}")
+        return CpuExecutable(build, threads)

@@ -1,0 +1,93 @@
+"""Copying operands, through their load hooks, into the forms that the micro-kernel reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen.emitter import Mask
+from anyshape.targets.codegen.ir import Pointer, lane
+from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.codegen.problems import Operand
+from anyshape.targets.cpu import intrinsics
+from anyshape.targets.cpu.tiles import Panel
+from anyshape.targets.cpu.vectors import Sweep, first_lanes, provided
+
+
+def copy_row(
+    lower: Lowering, x: Operand, batch: Dim, row: Dim, first: Dim, count: Dim, to: Pointer, at: Dim, lanes: int
+) -> None:
+    """Copy `count` columns from `first` on. Zeros may be written up to a vector beyond them."""
+
+    def visit(column: Dim, mask: Mask) -> None:
+        lower.emit.store(to, at + column, x.load(lower, batch, row, first + column, mask))
+
+    Sweep(count, lanes, 2 if sym.divides(2 * lanes, count) else 1).each(lower.emit, visit)
+
+
+@dataclass(frozen=True)
+class PanelCopier:
+    """Makes panels of an operand whose rows are the panels' columns, with zeros past its last row."""
+
+    operand: Operand
+    panel: Panel
+
+    @staticmethod
+    def of_transposed(x: Operand, panel: Panel) -> PanelCopier:
+        return PanelCopier(replace(x, rows=x.columns, columns=x.rows, place=lambda b, i, j: x.place(b, j, i)), panel)
+
+    @cached_property
+    def transposes(self) -> bool:
+        """Whether to read along K and turn square blocks in registers, because that is how the operand lies."""
+        x = self.operand
+        batch, n, k = Symbol("batch'", extent=x.batch), Symbol("n'", extent=x.rows), Symbol("k'", extent=x.columns)
+        line = sym.linear_in(found[1], k) if (found := x.offset(batch, n, k)) else None
+        return self.panel.cell == self.panel.total and line is not None and line[0] == 1
+
+    @property
+    def prelude(self) -> str:
+        return intrinsics.transpose(self.panel.lanes, self.panel.total) if self.transposes else ""
+
+    def copy(self, lower: Lowering, batch: Dim, number: Dim, first: Dim, depth: Dim, to: Pointer, at: Dim = 0) -> None:
+        """Make `depth` rows of a panel, from `first` on. Rows may be written up to a multiple of the lanes."""
+        (self._turned if self.transposes else self._straight)(lower, batch, number, first, depth, to, at)
+
+    def _turned(self, lower: Lowering, batch: Dim, number: Dim, first: Dim, depth: Dim, to: Pointer, at: Dim) -> None:
+        emit, x, width, lanes = lower.emit, self.operand, self.panel.width, self.panel.lanes
+        block = emit.allocate("block", self.panel.total, lanes * lanes)
+        with emit.loop(self.panel.vectors) as v:
+
+            def turn(k: Dim, mask: Mask) -> None:
+                for i in range(lanes):
+                    n = number * width + v * lanes + i
+                    inside = None if sym.divides(width, x.rows) else emit.below(n, x.rows)
+                    emit.store(
+                        block, i * lanes + lane(lanes), x.load(lower, batch, n, first + k, emit.both(mask, inside))
+                    )
+                emit.do("transpose", block, emit.address(to, at + (k - lane(lanes)) * width + v * lanes), width)
+
+            Sweep(depth, lanes).each(emit, turn)
+
+    def _straight(self, lower: Lowering, batch: Dim, number: Dim, first: Dim, depth: Dim, to: Pointer, at: Dim) -> None:
+        emit, x, panel, lanes = lower.emit, self.operand, self.panel, self.panel.lanes
+        starts = [number * panel.width + v * lanes for v in range(panel.vectors)]
+
+        def rows(masks: list[Mask]) -> None:
+            with emit.loop(sym.ceildiv(depth, panel.pairing), hint="k") as k:
+                for start, mask in zip(starts, masks):
+                    value = x.load(lower, batch, start + lane(lanes), first + k * panel.pairing, mask)
+                    if panel.pairing > 1:
+                        mask = emit.both(mask, emit.below(2 * k + 1, depth))
+                        odd = x.load(lower, batch, start + lane(lanes), first + 2 * k + 1, mask)
+                        low, high = (emit.cast(emit.bitcast(y, DType.u8), DType.u16) for y in (value, odd))
+                        value = emit("or", low, emit("shl", high, 8))
+                    emit.store(to, at + k * panel.width + start - starts[0] + lane(lanes), value)
+
+        whole = number + 1 if sym.divides(panel.width, x.rows) else x.rows // panel.width
+        for _ in provided(emit, number, whole):
+            rows([None] * panel.vectors)
+        for _ in provided(emit, whole, number + 1):
+            rows([first_lanes(emit, lanes, x.rows - start) for start in starts])

@@ -1,0 +1,149 @@
+"""Storing weights in the order in which kernels read them.
+
+A constant operand gives way to a packed constant, and the group's body gets the views that make the old operand of
+it. So the IR keeps its meaning, and a kernel can tell from the addresses that it needs no copy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.dtype import Array
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.rewrite import transform
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.ops.folding import constant_value
+from anyshape.passes.outline import Body
+from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.codegen.native import Machine
+from anyshape.targets.codegen.problems import Operand
+from anyshape.targets.cpu.depthwise import is_depthwise
+from anyshape.targets.cpu.memory import Slab
+from anyshape.targets.cpu.tiles import Panel
+
+Restore: TypeAlias = Callable[[Builder, Instruction], Instruction]  # builds an operand's old form from its new one
+
+
+def is_packed(b: Operand, panel: Panel) -> bool:
+    """Whether an operand lies as whole panels."""
+    batch, n, k = Symbol("batch'", extent=b.batch), Symbol("n'", extent=b.rows), Symbol("k'", extent=b.columns)
+    if not (start := b.offset(batch, 0, 0)) or not (found := b.offset(batch, n, k)):
+        return False
+    stored, width, pairing = b.group.body.parameters[found[0]].shape, panel.width, panel.pairing
+    if not stored.is_dense or stored.dims[1:] != _packed_dims(b.rows, b.columns, panel):
+        return False
+    return found[1] - start[1] == stored.address((0, n // width, k // pairing, n % width, k % pairing))
+
+
+def panel_address(lower: Lowering, b: Operand, panel: Panel, batch: Dim, number: Dim, k: Dim) -> Dim:
+    """Where a row of one of a packed operand's panels lies."""
+    found = b.offset(batch, 0, 0)
+    assert found
+    offset = found[1] + (number * sym.round_up(b.columns, panel.pairing) + k) * panel.width
+    return lower.emit.define("b", lower.emit.address(lower.group.inputs[found[0]], offset))
+
+
+def _packed_dims(n: Dim, k: Dim, panel: Panel) -> Dims:
+    return sym.ceildiv(n, panel.width), sym.ceildiv(k, panel.pairing), panel.width, panel.pairing
+
+
+def _pack(matrices: Array, panel: Panel, slab: Slab) -> Array:
+    """`[batch, N, K]` as `[batch, panel, K / pairing, width, pairing]`."""
+    batch, n, k = matrices.shape
+    packed = slab.zeros((batch, *map(partial(sym.evaluate, sizes={}), _packed_dims(n, k, panel))), matrices.dtype)
+    for part in range(panel.pairing):
+        source, whole = matrices[..., part :: panel.pairing], n // panel.width
+        to = packed[:, :, : source.shape[-1], :, part].swapaxes(2, 3)
+        to[:, :whole] = source[:, : whole * panel.width].reshape(to[:, :whole].shape)
+        to[:, whole:, : n % panel.width] = source[:, None, whole * panel.width :]
+    return packed
+
+
+def _unpack(build: Builder, packed: Instruction, n: int, k: int) -> Instruction:
+    batch, panels, depth, width, pairing = packed.dims
+    x = build(ops.Reshape((batch, panels * width, depth * pairing)), build(ops.Transpose((0, 1, 3, 2, 4)), packed))
+    return x if x.dims[1:] == (n, k) else build(ops.Slice((0, 0, 0), (1, 1, 1), (batch, n, k)), x)
+
+
+def _repeated(x: Instruction) -> Array | None:
+    """A constant operand, with size 1 along the leading axes over which it is repeated."""
+    source = x.inputs[0] if isinstance(x.op, ops.Broadcast) and x.inputs[0].dims[-2:] == x.dims[-2:] else x
+    if (value := constant_value(source)) is None or value.size <= 1:
+        return None
+    return value[tuple(slice(1 if stride == 0 else None) for stride in value.strides[:-2])]
+
+
+class _Packer:
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._slab = machine, Slab()
+        self._packed: dict[ops.Constant, Array] = {}  # by the matrices, so that shared weights stay shared
+
+    def _panels(self, matrices: Array, like: Instruction, restore: Restore) -> tuple[Array, Restore]:
+        _, n, k = matrices.shape
+        if (key := ops.Constant(matrices[0] if len(matrices) == 1 else matrices)) not in self._packed:
+            self._packed[key] = _pack(matrices, Panel.of(like.dtype, n, self._machine), self._slab)
+        return self._packed[key], lambda build, x: restore(build, _unpack(build, x, n, k))
+
+    def weights(self, user: Instruction, x: Instruction) -> tuple[Array, Restore] | None:
+        """The packed form of `x`, if it is the constant second operand of a product."""
+        if isinstance(user.op, ops.Dot) and (value := _repeated(x)) is not None:
+            turned, dims = value.swapaxes(-1, -2), value.shape
+
+            def restore(build: Builder, y: Instruction) -> Instruction:
+                y = build(ops.Reshape(dims), build(ops.Transpose((0, 2, 1)), y))
+                return y if dims == x.dims else build(ops.Broadcast(x.dims), y)
+
+            return self._panels(turned.reshape(-1, *turned.shape[-2:]), x, restore)
+        if isinstance(user.op, ops.Conv) and (value := constant_value(x)) is not None and value.size > 1:
+            if is_depthwise(user):
+                back = ops.Transpose((value.ndim - 1, *range(value.ndim - 1)))
+                return np.ascontiguousarray(np.moveaxis(value, 0, -1)), lambda build, y: build(back, y)
+            matrices = value.reshape(user.op.groups, -1, math.prod(value.shape[1:]))
+            return self._panels(matrices, x, lambda build, y: build(ops.Reshape(x.dims), y))
+        return None
+
+    def table(self, user: Instruction, x: Instruction) -> tuple[Array, Restore] | None:
+        """The packed form of `x`, if it is an embedding table that a product has packed too."""
+        value = constant_value(x) if isinstance(user.op, ops.Gather) and x.shape.rank == 2 else None
+        if value is None or ops.Constant(value) not in self._packed:
+            return None
+        return self._panels(value[None], x, lambda build, y: build(ops.Reshape(x.dims), y))
+
+
+def _replace_operands(
+    module: Module, position: int, packed_form: Callable[[Instruction, Instruction], tuple[Array, Restore] | None]
+) -> Module:
+    """Within groups, offer `packed_form` each instruction with the outer value that is its operand at `position`."""
+
+    def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
+        if not isinstance(ins.op, ops.Fused):
+            return None
+        outer, inner = dict(zip(ins.op.body.parameters, inputs)), ins.op.body.instructions
+        readers = (x for x in inner if len(x.inputs) > position and x.inputs[position] in outer)
+        if not (forms := {x: form for x in readers if (form := packed_form(x, outer[x.inputs[position]]))}):
+            return None
+        body = Body()
+        new = {x: body.operand(operand) for x, operand in outer.items()}
+        for x in inner:
+            operands = [new[y] for y in x.inputs]
+            if x in forms:
+                packed, restore = forms[x]
+                operands[position] = restore(body, body.operand(build.constant(packed)))
+            new[x] = body.copy(x, operands)
+        return body.close(build, ins.op.kind, [new[x] for x in ins.op.body.outputs])
+
+    return transform(module, replace)
+
+
+def pack_weights(module: Module, machine: Machine) -> Module:
+    packer = _Packer(machine)
+    return _replace_operands(_replace_operands(module, 1, packer.weights), 0, packer.table)

@@ -1,0 +1,205 @@
+"""The register-blocked micro-kernel that every matrix product runs on.
+
+It multiplies a few rows of A by a panel of B. A panel is a few vectors wide, and its rows follow each other in memory.
+8-bit integers are taken two along K at a time, as 16-bit pairs summed into 32 bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.emitter import Emitter, Mask, Operand
+from anyshape.targets.codegen.ir import Pointer, Value, lane
+from anyshape.targets.codegen.native import Machine
+from anyshape.targets.cpu import intrinsics
+from anyshape.targets.cpu.vectors import CACHE_LINE, Registers, first_lanes, named, provided
+
+HEIGHT = 6  # with two vectors of 16 registers, or four of 32, the sums fill three quarters of them
+_UNROLL = 4
+
+Strided: TypeAlias = tuple[Pointer, Dim, Dim]  # a buffer, the offset of a tile in it, and the stride of its rows
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The form in which the micro-kernel takes a matrix B of type `source`."""
+
+    source: DType
+    lanes: int
+    vectors: int
+
+    @staticmethod
+    def of(source: DType, columns: Dim, machine: Machine) -> Panel:
+        registers = Registers.of(machine)
+        lanes, vectors = registers.lanes(source.accumulator), registers.count // 8
+        while vectors > 1 and sym.upper(columns) <= lanes * vectors // 2:
+            vectors //= 2
+        return Panel(source, lanes, vectors)
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def pairing(self) -> int:
+        """How many neighbours along K share a lane."""
+        return 2 if self.source.size == 1 else 1
+
+    @property
+    def total(self) -> DType:
+        return self.source.accumulator
+
+    @property
+    def a(self) -> DType:
+        """The type of the elements of A."""
+        return DType.i16 if self.pairing > 1 else self.total
+
+    @property
+    def cell(self) -> DType:
+        """The type of what a lane loads from the panel."""
+        return DType.u16 if self.pairing > 1 else self.source
+
+    @property
+    def lines(self) -> int:
+        """The cache lines in one row."""
+        return max(self.width * self.cell.size // CACHE_LINE, 1)
+
+    def pace(self, calls: Dim) -> Dim:
+        """The bytes between two prefetches, if so many calls of the micro-kernel are to fetch a panel between them."""
+        return sym.ceildiv(self.width * self.cell.size // self.lines, calls)
+
+    def fetch(self, address: Dim, depth: Dim, pace: Dim, call: Dim) -> tuple[Dim, Dim]:
+        """The micro-kernel's arguments for one call's part in fetching the panel at an address."""
+        return address + call * pace * self.lines * sym.ceildiv(depth, self.pairing), pace
+
+    def visit_tile(
+        self, emit: Emitter, rows: Dim, columns: Dim, number: Dim, visit: Callable[[Dim, Dim, Mask], None]
+    ) -> None:
+        """Visit each row, and each vector of columns within it, of one panel of a matrix with so many columns."""
+        lanes = self.lanes
+        whole = number + 1 if sym.divides(self.width, columns) else columns // self.width
+        for _ in provided(emit, number, whole):
+            with emit.loop(rows, hint="row") as row:
+                for v in range(self.vectors):
+                    visit(row, v * lanes + lane(lanes), None)
+        for _ in provided(emit, whole, number + 1):
+            rest = named(emit, "rest", columns % self.width)
+            with emit.loop(rows, hint="row") as row, emit.loop(sym.ceildiv(rest, lanes)) as v:
+                mask = None if sym.divides(lanes, columns) else first_lanes(emit, lanes, rest - v * lanes)
+                visit(row, v * lanes + lane(lanes), mask)
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """Rows cut into tiles of nearly equal height, so that none is too low to keep the multipliers busy."""
+
+    count: Dim
+    least: Dim
+    taller: Dim  # how many tiles, the first ones, have one row more
+
+    @staticmethod
+    def of(rows: Dim) -> RowTiles:
+        count = sym.ceildiv(rows, HEIGHT)
+        return RowTiles(count, rows // sym.maximum(count, 1), rows % sym.maximum(count, 1))
+
+    def named(self, emit: Emitter) -> RowTiles:
+        return RowTiles(*(named(emit, "tiles", x) for x in (self.count, self.least, self.taller)))
+
+    def start(self, tile: Dim) -> Dim:
+        return tile * self.least + sym.minimum(tile, self.taller)
+
+    def span(self, emit: Emitter, tile: Dim) -> tuple[Dim, Dim]:
+        """A tile's first row and height."""
+        height = self.least + sym.is_nonnegative(self.taller - 1 - tile)
+        return named(emit, "row", self.start(tile)), named(emit, "height", height)
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        if isinstance(self.least, int):
+            return (self.least + 1,) * (self.taller != 0) + (max(self.least, 1),)
+        return tuple(range(HEIGHT, 0, -1))
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """`c[rows, width] (+)= a[rows, depth] @ b[depth, width]`, for any number of rows among `heights`.
+
+    It can also fetch the next panel into the cache, each of the calls that share a panel doing its part.
+    """
+
+    panel: Panel
+    heights: tuple[int, ...]
+    lda: int | None = None  # the stride of A's rows, if every call has the same
+    multiple: int = 1  # of which every depth is one
+    prefetches: bool = False
+
+    def call(
+        self, emit: Emitter, rows: Dim, depth: Dim, a: Strided, b: Operand, c: Strided, resume: Dim = 0, *fetch: Dim
+    ) -> None:
+        """`b` is an address, and `fetch` comes from `Panel.fetch`. With `resume` 0, `c` is not read."""
+        a_start, c_start = emit.address(*a[:2]), emit.address(*c[:2])
+        emit.do(
+            "multiply", rows, sym.ceildiv(depth, self.panel.pairing), a_start, a[2], b, c_start, c[2], resume, *fetch
+        )
+
+    def prelude(self, machine: Machine) -> str:
+        parts = [intrinsics.PREFETCH] * self.prefetches
+        if self.panel.pairing > 1:
+            parts.append(intrinsics.multiply_pairs(machine, self.panel.lanes, self.panel.source.is_signed))
+        return "\n".join(parts)
+
+    def function(self) -> ir.Function:
+        emit, panel = Emitter(), self.panel
+        rows, depth, ldc, resume, ahead, pace = map(Symbol, ("rows", "depth", "ldc", "resume", "ahead", "pace"))
+        lda, starts = Symbol("lda", -math.inf), [Value(DType.i64, hint=name) for name in "abc"]
+        a, b, c = (emit.locate(x, dtype) for x, dtype in zip(starts, (panel.total, panel.cell, panel.total)))
+        stride = (lda if self.lda is None else self.lda) // panel.pairing
+
+        def tile(height: int) -> None:
+            places = [(r, v * panel.lanes + lane(panel.lanes)) for r in range(height) for v in range(panel.vectors)]
+            sums = [emit.variable(emit.value(0, panel.total), panel.lanes) for _ in places]
+            with emit.when(emit("lt", 0, resume)):
+                for total, (r, n) in zip(sums, places):
+                    emit.assign(total, emit.load(c, r * ldc + n))
+
+            def steps(ks: list[Dim]) -> None:
+                values = [emit.read(total) for total in sums]
+                for k in ks:
+                    columns = [emit.load(b, k * panel.width + n) for _, n in places[: panel.vectors]]
+                    for line in range(panel.lines * self.prefetches):
+                        emit.do("prefetch", ahead + (k * panel.lines + line) * pace)
+                    for r in range(height):
+                        x = emit.load(a, r * stride + k)
+                        for at, y in enumerate(columns, r * panel.vectors):
+                            values[at] = self._multiply(emit, x, y, values[at])
+                for total, value in zip(sums, values):
+                    emit.assign(total, value)
+
+            unroll = _UNROLL if height >= HEIGHT - 1 or len(self.heights) <= 2 else 1
+            with emit.loop(depth // unroll, hint="k") as k:
+                steps([k * unroll + u for u in range(unroll)])
+            if self.multiple % (unroll * panel.pairing) and unroll > 1:
+                with emit.loop(depth, depth // unroll * unroll, hint="k") as k:
+                    steps([k])
+            for total, (r, n) in zip(sums, places):
+                emit.store(c, r * ldc + n, emit.read(total))
+
+        for height in self.heights:
+            with emit.when(emit("eq", rows, height) if height != self.heights[-1] else None):
+                tile(height)
+                emit.leave()
+        fetch = [ahead, pace] * self.prefetches
+        return emit.function("multiply", [rows, depth, starts[0], lda, *starts[1:], ldc, resume, *fetch])
+
+    def _multiply(self, emit: Emitter, x: Value, y: Value, total: Value) -> Value:
+        if self.panel.pairing == 1:
+            return emit("fma", x, emit.cast(y, total.dtype), total)
+        emit.emit(ir.Call(products := Value(total.dtype, y.lanes), "multiply_pairs", (x, y)))
+        return emit("add", total, products)

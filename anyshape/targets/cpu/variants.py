@@ -1,0 +1,35 @@
+"""Which schedules serve each kind of group."""
+
+from __future__ import annotations
+
+from anyshape.errors import ModelError
+from anyshape.targets.base import Kernel
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.native import Machine
+from anyshape.targets.codegen.problems import Matmul
+from anyshape.targets.cpu import loops
+from anyshape.targets.cpu.attention import attention
+from anyshape.targets.cpu.depthwise import depthwise, is_depthwise
+from anyshape.targets.cpu.gemm import Gemm
+from anyshape.targets.cpu.schedule import Schedule
+from anyshape.targets.cpu.vectors import Registers
+
+
+def schedules(group: Group, machine: Machine) -> list[Schedule]:
+    registers = Registers.of(machine)
+    match group.kind:
+        case "pointwise":
+            return loops.pointwise(group, registers)
+        case "reduce":
+            return loops.reduce(group, registers)
+        case "conv" if is_depthwise(group.anchor):
+            return depthwise(group, registers)
+        case "dot" | "conv":
+            return [Gemm(Matmul.of(group), machine).schedule()]
+        case "attention":
+            return attention(group, machine)
+    raise ModelError(f"the CPU target has no kernel for {group.kind}")
+
+
+def variants(name: str, group: Group, machine: Machine) -> list[Kernel]:
+    return [schedule.compile(group, name, machine) for schedule in schedules(group, machine)]
