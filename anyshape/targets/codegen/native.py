@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from collections.abc import Sequence
@@ -130,4 +131,4 @@ class Library:
 
     def pin(self) -> None:
         """Keep the code until the process ends, for threads that may be in it while the interpreter shuts down."""
-        self._jit.detach()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # not detach(), which would end lookups too

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -12,6 +14,8 @@ from anyshape.targets.gpu.cards import Card
 
 if TYPE_CHECKING:
     from anyshape.targets.gpu.launcher import Dialect
+
+ALIGNMENT = 16  # of every buffer that a kernel sees; a caller's buffer with less is staged
 
 Compiler: TypeAlias = Callable[[Card, Sequence[str]], list[bytes]]  # a binary for each source
 
@@ -23,6 +27,18 @@ class Captured:
     graph: int
     executable: int
     nodes: tuple[int, ...]
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """A collection could free device memory, which waits for the device, which a capture forbids."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Driver(ABC):
