@@ -136,6 +136,29 @@ def _fold_symbolic(ins: Instruction, operands: list[Array]) -> Array | None:
     return None if any(x is None for x in results) else np.array(results, object).reshape(operands[0].shape)
 
 
+def _rounded_ratio(ins: Instruction) -> Array | None:
+    """`floor(size / k)` and its kin, which exporters compute in floats. Floats are exact here below 2²⁴."""
+    match ins:
+        case Instruction(Pointwise("floor" | "ceil" as rounding), [Instruction(Pointwise(name), [a, b])]):
+            pass
+        case Instruction(Cast(DType.i32 | DType.i64), [Instruction(Pointwise(name), [a, b])]) if a.dtype.is_float:
+            rounding = "trunc"
+        case _:
+            return None
+    if name not in ("mul", "div") or a.dtype not in _HOLDS_SIZES:
+        return None
+    a, b = (b, a) if name == "mul" and uniform_value(a) is not None else (a, b)
+    factor, sizes = uniform_value(b), symbolic_value(a)
+    if sizes is None or factor is None or not 0 < factor < 1 << 24:
+        return None
+    up, down = float(factor).as_integer_ratio()
+    if down > 256:  # a factor such as 0.7 is not what it seems, and the product is rounded
+        return None
+    up, down = (up, down) if name == "mul" else (down, up)
+    divide = {"floor": sym.floordiv, "ceil": sym.ceildiv, "trunc": _truncating_quotient}[rounding]
+    return np.array([divide(size * up, down) for size in sizes.flat], object).reshape(sizes.shape)
+
+
 def fold(ins: Instruction, build: Builder) -> Instruction | None:
     """What `ins` comes to, where its operands are known. A broadcast stays a view, so constants stay small."""
     op = ins.op
@@ -143,6 +166,8 @@ def fold(ins: Instruction, build: Builder) -> Instruction | None:
         return None
     if ins.shape.symbols or op.mapped(Expr, lambda _: 0) is not op:
         return None
+    if (rounded := _rounded_ratio(ins)) is not None:
+        return build_symbolic(build, rounded, ins.dtype)
     bases = [view_chain(x)[0] for x in ins.inputs]
     if not all(isinstance(x.op, Constant | Sizes | Cast) for x in bases):
         return None

@@ -96,8 +96,11 @@ class Tracer:
     # Tensors
 
     def constant(self, value: object, dtype: DType | None = None) -> Tensor:
-        with np.errstate(over="ignore"):
-            return Tensor(self, self.build.constant(value, dtype))
+        try:
+            with np.errstate(over="ignore"):
+                return Tensor(self, self.build.constant(value, dtype))
+        except (OverflowError, ValueError):
+            raise ModelError(f"{value} is not a value of the type {dtype}") from None
 
     def sizes(self, values: Dim | Sequence[Dim], dtype: DType = DType.i64) -> Tensor:
         """A scalar or a vector of symbolic integers."""
@@ -137,11 +140,9 @@ class Tracer:
         """The elements of a small integer tensor as symbolic integers. Unknown ones become new symbols."""
         if (known := folding.symbolic_value(x.ins)) is not None:
             return tuple(known.flat)
-        source = _numbers_of(x.ins)
-        if isinstance(source.op, Concat) and source.op.axis == 0 and not source.shape.symbols:
-            parts = [Tensor(self, part) for part in source.inputs]  # apart, so that those that are known stay so
+        if len(parts := x.pieces()) > 1:  # apart, so that those that are known stay so
             return tuple(value for part in parts for value in self.read(part, hint))
-        if source not in self._read:
+        if (source := _numbers_of(x.ins)) not in self._read:
             count = self.equalities.resolve(x.elements)
             if not isinstance(count, int):
                 raise ModelError(f"the length of {hint}, {count}, decides a rank, so it must be fixed")
@@ -200,6 +201,13 @@ class Tensor:
 
     def __repr__(self) -> str:
         return str(Shape.dense(self.dtype, self.dims))
+
+    def pieces(self) -> list[Tensor]:
+        """The tensors whose elements were joined, in order, to make this one of a fixed size."""
+        source = _numbers_of(self.ins)
+        if source.op != Concat(0) or source.shape.symbols:
+            return [self]
+        return [piece for part in source.inputs for piece in Tensor(self.tracer, part).pieces()]
 
     def axis(self, axis: int) -> int:
         """An axis that may count from the end, as one that does not."""

@@ -92,10 +92,37 @@ def test_shape_arithmetic_leaves_only_views():
     assert str(anyshape.parse_onnx(model).outputs[0]) == "y: float32[1, b, s, 3, 4]"
 
 
+@pytest.mark.parametrize("rounding", ["Floor", "Ceil", "Identity"])
+@pytest.mark.parametrize(
+    "op, factor, folds", [("Div", 3, True), ("Div", 2.5, True), ("Mul", 0.75, True), ("Mul", 0.7, False)]
+)
+def test_sizes_pass_through_floats(op, factor, folds, rounding):
+    graph = f"""(float[n] x) => (y) <float k = {{{factor}}}>
+        {{s = Shape(x) f = Cast<to = 1>(s) g = {op}(f, k) r = {rounding}(g) t = Cast<to = 7>(r) y = ConstantOfShape(t)}}"""
+    Case(graph, sizes("n", *range(31))).check("ref")
+    assert ("bind" not in mnemonics(parse(graph))) == folds
+
+
+def test_a_size_padded_to_a_multiple_divides_exactly():
+    graph = """(float[n] x) => (y) <int64[1] k = {7}, int64[1] z = {0}, int64[2] t = {-1,7}>
+        {s = Shape(x) m = Mod(s, k) d = Sub(k, m) e = Mod(d, k) p = Concat<axis = 0>(z, e) q = Pad(x, p)
+         y = Reshape(q, t)}"""
+    Case(graph, sizes("n", *range(1, 16))).check("ref")
+    assert not anyshape.parse_onnx(parse(graph)).main.guards
+
+
+def test_a_reshape_keeps_what_is_known_of_its_target(target):
+    graph = """(float[n,6,4] x, int64[1] k) => (y) <int64[1] z = {0}, int64[1] c = {4}>
+        {s = Concat<axis = 0>(z, k, c) y = Reshape(x, s)}"""
+    compiled = Case(graph, sizes("n k", (2, [6]), (1, [-1]), (3, [0]))).check(target)
+    assert compiled.outputs[0].dims[::2] == (compiled.inputs[0].dims[0], 4)
+
+
 def test_a_value_is_read_back_once_and_its_known_neighbours_stay_known():
     model = parse(
         """(float[1,1] x, int32 k) => (y, z) <int64[1] a = {0}, int64[1] c = {5}>
-           {l = Cast<to = 7>(k) u = Unsqueeze(l, a) s = Concat<axis = 0>(u, c) y = Expand(x, s) z = ConstantOfShape(u)}"""
+           {l = Cast<to = 7>(k) u = Unsqueeze(l, a) s = Concat<axis = 0>(u, c) y = Expand(x, s)
+           z = ConstantOfShape(u)}"""
     )
     y, z = anyshape.parse_onnx(model).outputs
     assert (mnemonics(model).count("bind"), y.dims) == (1, (*z.dims, 5))
@@ -108,7 +135,8 @@ def test_the_same_mask_has_one_count():
 
 FUNCTIONS = """
 <domain: "local", opset_import: ["": 21]>
-Leak <slope: float = 0.5> (x, top) => (y, unused) {l = LeakyRelu<alpha: float = @slope>(x) y = Clip(l, "", top) unused = Neg(x)}
+Leak <slope: float = 0.5> (x, top) => (y, unused)
+    {l = LeakyRelu<alpha: float = @slope>(x) y = Clip(l, "", top) unused = Neg(x)}
 <domain: "local", opset_import: ["": 21, "local": 1]>
 Twice <amount> (x) => (y) {t = local.Leak<slope: float = @amount>(x) y = local.Leak(t)}
 """
@@ -157,6 +185,7 @@ def test_one_error_lists_every_unsupported_op():
         ("(float[2] x) => (y) {y = Softmax(x, x)}", 21, "at most 1 inputs"),
         ("(float[2] x) => (y) {y = Softmax<axis = 1.0>(x)}", 21, "'axis' must be of type int"),
         ("(float[2] x) => (y) {y = Concat(x, x)}", 21, "the attribute 'axis' is missing"),
+        ("(int64[2] x) => (y) {y = LpNormalization(x)}", 21, "inf is not a value of the type i64"),
         ("(string[2] x) => (x) {}", 21, "input 'x': the element type string"),
         ("(seq(float[2]) x) => (x) {}", 21, "input 'x' is a sequence"),
         ("(float[2] x) => (y) {y = Cast<to = 17>(x)}", 21, "output 'y': the element type float8e4m3fn"),

@@ -129,7 +129,7 @@ def test_explains_a_bad_file(content, complaint, tmp_path):
 def test_explains_a_source_that_is_no_file(tmp_path):
     with pytest.raises(ModelError, match="is not a file"):
         anyshape.parse_onnx(tmp_path)
-    with pytest.raises(anyshape.Error, match="expected a path, bytes or an onnx.ModelProto, but got int"):
+    with pytest.raises(anyshape.Error, match=r"expected a path, bytes or an onnx\.ModelProto, but got int"):
         anyshape.parse_onnx(3)
 
 

@@ -28,12 +28,14 @@ CASES = {
         TOKENS,
     ),
     "embeddings": Case(
-        """(int32[b,s] i, int32[b,s] g, float[3,8] w, float[9,8] wp, float[3,8] wg, float[8] ws, float[8] wb, int32[b,s] m)
+        """(int32[b,s] i, int32[b,s] g, float[3,8] w, float[9,8] wp, float[3,8] wg, float[8] ws, float[8] wb,
+            int32[b,s] m)
            => (y, n) {y, n = com.microsoft.EmbedLayerNormalization(i, g, w, wp, wg, ws, wb, m)}""",
         sizes("b s m", (2, 3, [[1, 1, 1], [1, 0, 0]])),
     ),
     "fused matmul": Case(
-        "(float[b,4,s] x, float[b,3,4] k) => (y) {y = com.microsoft.FusedMatMul<transA = 1, transB = 1, alpha = 0.5>(x, k)}",
+        """(float[b,4,s] x, float[b,3,4] k) => (y)
+           {y = com.microsoft.FusedMatMul<transA = 1, transB = 1, alpha = 0.5>(x, k)}""",
         TOKENS,
     ),
     "projected attention": Case(
@@ -53,7 +55,8 @@ CASES = {
     ),
     "multi-head attention with a past": Case(
         """(float[b,s,8] q, float[b,s,8] k, float[b,s,8] v, float[b,2,3,4] pk, float[b,2,3,4] pv) => (y, nk, nv)
-           {y, nk, nv = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, v, "", "", "", pk, pv)}""",
+           {y, nk, nv = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>
+           (q, k, v, "", "", "", pk, pv)}""",
         TOKENS,
     ),
     "grouped-query attention": Case(GQA % ("", ""), DECODING),
@@ -63,7 +66,8 @@ CASES = {
     "rotary embedding": Case(
         """(float[b,s,16] x, int64[b,s] p, int64[1] o, float[9,4] wc, float[9,4] ws, float[9,2] wd) => (y, z)
            {y = com.microsoft.RotaryEmbedding(x, p, wc, ws)
-            z = com.microsoft.RotaryEmbedding<interleaved = 1, num_heads = 2, rotary_embedding_dim = 4>(x, o, wd, wd)}""",
+            z = com.microsoft.RotaryEmbedding<interleaved = 1, num_heads = 2, rotary_embedding_dim = 4>
+            (x, o, wd, wd)}""",
         TOKENS,
     ),
     "n-bit weights": Case(

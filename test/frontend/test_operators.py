@@ -98,12 +98,13 @@ CASES = {
         sizes("n", 1, 4),
     ),
     "sizes that pass through floats": on_rows(
-        """<float half = {0.5}> {s = Shape(x) f = Cast<to = 1>(s) g = Mul(f, half) c = Ceil(g) t = Cast<to = 7>(c)
+        """<float half = {0.3}> {s = Shape(x) f = Cast<to = 1>(s) g = Mul(f, half) c = Ceil(g) t = Cast<to = 7>(c)
            y = ConstantOfShape(t)}"""
     ),
     "an integer conv": Case(
         """(uint8[n,4,h,v] x, uint8[6,2,3,3] w, uint8 xz, uint8 wz) => (y, z)
-           {y = ConvInteger<group = 2, pads = [1,1,1,1]>(x, w, xz) z = ConvInteger<group = 2, pads = [1,0,1,0]>(x, w, xz, wz)}""",
+           {y = ConvInteger<group = 2, pads = [1,1,1,1]>(x, w, xz) z = ConvInteger<group = 2, pads = [1,0,1,0]>
+           (x, w, xz, wz)}""",
         IMAGES,
     ),
     "dynamic quantisation": on_rows(
@@ -160,7 +161,8 @@ def test_integer_products_are_exact(left, right, target):
 
 def test_reads_int4_and_fp8_weights(target):
     model = parse(
-        "(float[n,4] x) => (y, z) <float s = {0.5}> {a = DequantizeLinear(i, s) y = MatMul(x, a) z = DequantizeLinear(f, s)}"
+        """(float[n,4] x) => (y, z) <float s = {0.5}>
+           {a = DequantizeLinear(i, s) y = MatMul(x, a) z = DequantizeLinear(f, s)}"""
     )
     codes, floats = np.arange(-8, 4).reshape(4, 3), [-448, 0.015625, 1.75]
     model.graph.initializer.append(onnx.helper.make_tensor("i", onnx.TensorProto.INT4, [4, 3], codes.ravel()))

@@ -10,7 +10,7 @@ import onnx
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.registry import operator
-from anyshape.ops.folding import uniform_value
+from anyshape.ops.folding import symbolic_value, uniform_value
 from anyshape.ops.scalar import SCALARS
 from anyshape.ops.tracing import Tensor
 
@@ -86,7 +86,14 @@ def floored_mod(a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Mod")
 def mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return a.apply("rem", b) if node.flag("fmod") else floored_mod(a, b)
+    if node.flag("fmod"):
+        return a.apply("rem", b)
+    sizes, divisor = symbolic_value(a.ins), uniform_value(b.ins)
+    if sizes is not None and isinstance(divisor, int) and divisor > 0 and a.dtype == b.dtype == DType.i64:
+        # In this form a size that is padded by its remainder is visibly a multiple.
+        rest = node.tracer.sizes([size - size // divisor * divisor for size in sizes.flat]).reshape(a.dims)
+        return rest.broadcast(node.tracer.broadcast_dims(a.dims, b.dims))
+    return floored_mod(a, b)
 
 
 @operator("Sign")

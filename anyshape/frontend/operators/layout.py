@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim
+from anyshape.frontend.limits import MAX_RANK
 from anyshape.frontend.node import Node
 from anyshape.frontend.registry import operator
+from anyshape.ops.folding import symbolic_value
 from anyshape.ops.tracing import Tensor
 
 
@@ -38,30 +41,33 @@ def merge_axes(x: Tensor, start: int, stop: int) -> Tensor:
 
 @operator("Reshape")
 def reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return x.reshape(_reshape_target(node, x, node.read(shape, "shape")))
+    copied = () if node.flag("allowzero") else x.dims
+    entries = enumerate(_reshape_target(node, x, shape, copied))
+    dims = [copied[axis] if dim == 0 and axis < len(copied) else dim for axis, dim in entries]
+    node.check(dims.count(-1) <= 1, "the shape has more than one -1")
+    dims = [dim if dim == -1 else node.size(dim, "the shape") for dim in dims]
+    if -1 in dims:
+        resolve = node.tracer.equalities.resolve
+        dims[dims.index(-1)] = quotient(resolve(x.elements), resolve(-sym.product(dims)))
+    return x.reshape(dims)
 
 
-def _reshape_target(node: Node, x: Tensor, target: Dims) -> list[Dim]:
-    """The target with each 0 and -1 replaced. An entry computed from sizes alone is taken to be a size."""
-    copies = () if node.flag("allowzero") else x.dims
-    stated: list[Dim] = []  # 0 where the size is to be inferred
-    inferred: list[Dim] = []  # 1 where it is
-    for axis, entry in enumerate(target):
-        is_code = entry in (0, -1) or any(symbol.lo < 0 for symbol in sym.symbols(entry))
-        if is_code:
-            node.tracer.require(-1, "<=", entry, "the shape")
-            copied = copies[axis] * sym.is_zero(entry) if axis < len(copies) else 0
-            stated.append(sym.maximum(entry, copied, 0))
-        else:
-            stated.append(node.size(entry, "the shape"))
-        inferred.append(sym.clamp(-entry, 0, 1) if is_code else 0)
-    node.tracer.require(sym.total(inferred), "<=", 1, "the number of -1s in the shape")
-    if all(flag == 0 for flag in inferred):
-        return stated
-    resolve = node.tracer.equalities.resolve
-    rest = quotient(resolve(x.elements), resolve(sym.product(map(sym.maximum, stated, inferred))))
-    return [size if flag == 0 else rest if flag == 1 else sym.maximum(size, flag * rest)
-            for size, flag in zip(stated, inferred)]  # fmt: skip
+def _reshape_target(node: Node, x: Tensor, shape: Tensor, copied: Dims) -> Dims:
+    """The shape's entries. Those that are data have a 0 or -1 replaced before they are read, so each is one symbol."""
+    node.check(shape.dtype.is_integer, f"the shape must be integers, but is {shape}")
+    rank = node.tracer.equalities.resolve(shape.elements)
+    if not isinstance(rank, int) or rank > MAX_RANK or symbolic_value(shape.ins) is not None:
+        return node.read(shape, "shape")
+    stated = shape.cast(DType.i64).reshape([rank])
+    stated = stated.apply("eq", 0).where(node.tracer.sizes((*copied, *[0] * rank)[:rank]), stated)
+    is_free = stated.apply("eq", -1)
+    rest = x.elements / is_free.where(1, stated).reduce("mul", [0]).apply("max", 1)
+    read = node.read((is_free & (is_free.cast(DType.i64).reduce("add", [0]) <= 1)).where(rest, stated), "shape")
+    target: list[Dim] = []
+    for piece in shape.reshape([rank]).pieces():
+        known = symbolic_value(piece.ins)
+        target += read[len(target) :][: node.static(piece.elements, "the rank")] if known is None else known.flat
+    return tuple(target)
 
 
 @operator("Flatten")

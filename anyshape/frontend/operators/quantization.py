@@ -6,13 +6,14 @@ from onnx import TensorProto
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
+from anyshape.errors import ModelError
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import clamp
 from anyshape.frontend.operators.conversion import convert, integer_range
 from anyshape.frontend.operators.convolution import add_bias, convolve
 from anyshape.frontend.operators.layout import merge_axes
 from anyshape.frontend.registry import MICROSOFT, operator
-from anyshape.frontend.tensors import carrier_of, code_of, typed
+from anyshape.frontend.tensors import carrier_of, code_of, type_name, typed
 from anyshape.ops.tracing import Tensor
 from anyshape.ops.views import replaced
 
@@ -42,6 +43,8 @@ def _spread(node: Node, parameter: Tensor, x: Tensor) -> Tensor:
 
 def _saturated(x: Tensor, zero_point: Tensor | None, code: int) -> Tensor:
     """Scaled floats as integers of the given ONNX type."""
+    if not carrier_of(code).is_integer:
+        raise ModelError(f"a result of type {type_name(code)} is not supported")
     y = x.widen().apply("round")
     y = y if zero_point is None else y + zero_point.cast(y.dtype).broadcast(y.dims)
     return typed(clamp(y, *integer_range(code)).cast(carrier_of(code)), code)
