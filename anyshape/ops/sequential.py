@@ -83,3 +83,34 @@ class TopK(Op):
         else:
             order = np.argsort(x, -1, kind="stable")
         return np.asarray(order[..., : concrete(self.count)], np.int64)
+
+
+@dataclass(frozen=True)
+class Suppress(Op):
+    """Which of `boxes[..., N, 4]` a greedy walk along N keeps. A box is its low corner and then its high one.
+
+    The walk keeps an `eligible` box unless it has kept `limit` already, or one whose intersection over union with
+    this one is above the rank-0 `threshold`.
+    """
+
+    limit: Dim
+
+    def shape(self, boxes: Shape, eligible: Shape, threshold: Shape) -> Shape:
+        fits = eligible.rank > 0 and boxes.dims == (*eligible.dims, 4) and threshold.rank == 0
+        typed = (boxes.dtype, eligible.dtype, threshold.dtype) == (DType.f32, DType.bool, DType.f32)
+        self.require(fits and typed, f"it does not take {boxes}, {eligible} and {threshold}")
+        return Shape.dense(DType.bool, eligible.dims)
+
+    def evaluate(self, boxes: Array, eligible: Array, threshold: Array) -> Array:
+        result, areas = np.zeros(eligible.shape, bool), (boxes[..., 2:] - boxes[..., :2]).prod(-1)
+        for row in np.ndindex(eligible.shape[:-1]):
+            kept: list[int] = []
+            for box in np.flatnonzero(eligible[row]):
+                this, others = boxes[row][box], boxes[row][kept]
+                sides = np.minimum(this[2:], others[:, 2:]) - np.maximum(this[:2], others[:, :2])
+                shared = sides.prod(-1)
+                close = (sides > 0).all(-1) & (shared / (areas[row][kept] + areas[row][box] - shared) > threshold)
+                if len(kept) < concrete(self.limit) and not close.any():
+                    kept.append(int(box))
+            result[row][kept] = True
+        return result

@@ -14,6 +14,10 @@ _LONGEST_EPILOGUE = 48
 Route: TypeAlias = tuple[View, ...]  # how an element of the anchor gets to its place in a later value
 
 
+def _widens(ins: Instruction) -> bool:
+    return isinstance(ins.op, Cast) and ins.dtype.size > ins.inputs[0].dtype.size
+
+
 def _epilogue(
     module: Module, anchor: Instruction, position: dict[Instruction, int], taken: set[Instruction]
 ) -> list[Instruction]:
@@ -37,13 +41,14 @@ def _epilogue(
         for x in sources:
             waiting[x] -= 1
         run.append(ins)
-        widens = isinstance(ins.op, Cast) and ins.dtype.size > ins.inputs[0].dtype.size
-        if not any(waiting.values()) and not isinstance(ins.op, View) and not widens:
+        if not any(waiting.values()) and not isinstance(ins.op, View) and not _widens(ins):
             length = len(run)
         waiting[ins] = module.uses(ins)
         for user in module.users[ins]:
             heapq.heappush(queue, position[user])
-    return [ins for ins in run[:length] if not isinstance(ins.op, View)]
+    members = [ins for ins in run[:length] if not isinstance(ins.op, View)]
+    loads = {x: None for ins in members[1:] for x in ins.inputs if x not in routes and module.sole_user(x) is ins}
+    return members + [x for x in loads if _widens(x) and x not in taken]  # widening an operand is part of loading it
 
 
 def fuse_gemm_pointwise(module: Module) -> Module:

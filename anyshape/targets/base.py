@@ -66,6 +66,15 @@ class Build:
         return list(dict.fromkeys(kernel for launch in self.launches for kernel in launch.kernels))
 
 
+@dataclass(frozen=True)
+class Timing:
+    """One launch of a run. `site` and `kernel` are positions in a build's `launches` and `kernels`."""
+
+    site: int
+    kernel: int
+    seconds: float
+
+
 class Executable(ABC):
     """A build that is loaded and ready. Several threads may call it at once."""
 
@@ -80,6 +89,10 @@ class Executable(ABC):
 
     def poison(self) -> None:  # noqa: B027 - only a target with an arena has anything to fill
         """Set every bit of the memory that runs reuse, so that reading what no kernel wrote gives NaN."""
+
+    def profile(self, inputs: Sequence[Any]) -> list[Timing]:
+        """Run once, launch by launch, and time each."""
+        return []
 
 
 class Target(ABC):

@@ -12,13 +12,14 @@ import numpy as np
 from anyshape.compiler.dtype import Array
 from anyshape.errors import InputError
 from anyshape.targets import signature
-from anyshape.targets.base import Build, Executable
+from anyshape.targets.base import Build, Executable, Timing
 from anyshape.targets.codegen.native import Library
 from anyshape.targets.cpu.cores import usable_cores
 from anyshape.targets.cpu.memory import Block, address_of
 from anyshape.targets.cpu.pool import MAX_THREADS, shared_pool
 from anyshape.targets.plan import layout
 from anyshape.targets.plan.runner import Runner
+from anyshape.targets.plan.stopwatch import Stopwatch
 
 
 class CpuExecutable(Executable):
@@ -39,7 +40,7 @@ class CpuExecutable(Executable):
             layout.COPY: pool.copy,
             layout.UNITS: self.units,
         }
-        self._constants = [np.require(x.value, requirements="CAE") for x in layout.stored_constants(build.program.main)]
+        self._constants = [np.require(x.value, requirements=["C", "A"]) for x in layout.stored_constants(build.program.main)]
         self._idle = [self._new_runner()]
 
     def _new_runner(self) -> tuple[Runner, ctypes.c_int32]:
@@ -99,6 +100,16 @@ class CpuExecutable(Executable):
             if np.may_share_memory(x, y):
                 raise InputError(f"the buffers for outputs '{a.name}' and '{b.name}' overlap")
         return [x.copy() if any(np.may_share_memory(x, y) for y in outputs) else x for x in inputs]
+
+    def profile(self, inputs: Sequence[Any]) -> list[Timing]:
+        arrays, watch = list(map(signature.host_array, self._inputs, inputs)), Stopwatch(self._header[layout.LAUNCH])
+        runner, fault = taken = self._idle.pop() if self._idle else self._new_runner()
+        try:
+            with watch.standing_in(runner.frame(runner.pack([x.shape for x in arrays]))):
+                self._run(runner, fault, arrays, None)
+        finally:
+            self._idle.append(taken)
+        return watch.timings
 
     def poison(self) -> None:
         for runner, _ in self._idle:

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Guard, Instruction, Module, Program
-from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import ModelError
-from anyshape.ops import Bind, Fused, Result, View
+from anyshape.ops import Bind, Fused, If, Loop, Result, View
 from anyshape.passes.plan_memory import Buffer, buffers
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir, native
-from anyshape.targets.codegen.emitter import Emitter, Operand
 from anyshape.targets.codegen.group import SITE, UNITS, Group
-from anyshape.targets.codegen.ir import Pointer, Value
-from anyshape.targets.plan import layout
+from anyshape.targets.codegen.ir import Value
+from anyshape.targets.plan import control, layout
+from anyshape.targets.plan.function import PlanFunction
 from anyshape.targets.plan.layout import Plan, stored_constants
 
-_MOST_BYTES = 2.0**56  # of one tensor, so that no sum of sizes overflows
 _LARGEST_READ = 1 << 61  # a value that is read back is clamped, so that adding a size to it cannot overflow
 
 
@@ -43,53 +41,6 @@ def compile_plan(program: Program, sites: Mapping[Instruction, Site]) -> Plan:
     )
 
 
-class _Function(Emitter):
-    """An emitter for a function that takes the frame and returns a status."""
-
-    def __init__(self, plan: Plan) -> None:
-        super().__init__()
-        self.plan = plan
-        self.frame = Pointer(DType.i64, "frame", writable=True, alignment=8)
-
-    def word(self, at: int) -> Value:
-        return self.load(self.frame, at)
-
-    def bind(self, symbol: Symbol, value: Value) -> None:
-        self.store(self.frame, self.plan.symbols_at + self.plan.symbols.index(symbol), value)
-        self.emit(ir.Define(symbol, value))
-
-    def recall(self, symbols: Iterable[Symbol]) -> None:
-        for symbol in symbols:
-            self.emit(ir.Define(symbol, self.word(self.plan.symbols_at + self.plan.symbols.index(symbol))))
-
-    def fail_unless(self, condition: Value, status: Operand) -> None:
-        with self.when(self("not", condition)):
-            self.leave(status)
-
-    def host(self, function: int, *arguments: Operand | Pointer) -> None:
-        code = self.call(self.word(function), DType.i64, self.word(layout.CONTEXT), *arguments)
-        with self.when(self("not", self("eq", code, 0))):
-            self.store(self.frame, layout.DETAIL, code)
-            self.leave(layout.HOST_FAILED)
-
-    def reserve(self, block: int, size: Value) -> Value:
-        """The address of a block of the arena, grown to `size` if need be."""
-        table = self.locate(self.word(layout.BLOCKS), DType.i64)
-        with self.when(self("lt", self.load(table, 2 * block + 1), size)):
-            self.host(layout.GROW, block, size)
-        return self.load(table, 2 * block)
-
-    def check_sizes(self, tensors: Iterable[tuple[Dims, int]]) -> None:
-        """Refuse sizes whose products would overflow, by multiplying them as floats."""
-        for dims, element in dict.fromkeys(tensors):
-            if sym.upper(sym.product(dims)) * element > _MOST_BYTES or min(map(sym.lower, dims), default=0) < 0:
-                size = self.value(element, DType.f64)
-                for dim in dims:
-                    self.fail_unless(self("le", 0, dim), layout.TOO_LARGE)
-                    size = self("mul", size, self.value(dim, DType.f64))
-                self.fail_unless(self("le", size, _MOST_BYTES), layout.TOO_LARGE)
-
-
 class _PlanWriter:
     def __init__(self, program: Program, sites: Mapping[Instruction, Site]) -> None:
         self.program, self.sites, main = program, sites, program.main
@@ -108,7 +59,7 @@ class _PlanWriter:
             symbols=(*self.declared, *late),
             guards=(),
             blocks=0,
-            reads_back=bool(late),
+            reads_back=any(ins.op.binds or isinstance(ins.op, If) for ins in main.instructions),
         )
         self.constants = {op: number for number, op in enumerate(stored_constants(main))}
         self.guards: list[Guard] = []
@@ -116,7 +67,7 @@ class _PlanWriter:
         self.launchers: dict[str, ir.Function] = {}
 
     def measure(self) -> ir.Function:
-        emit, main = _Function(self.plan), self.program.main
+        emit, main = PlanFunction(self.plan), self.program.main
         dims = [dim for dims in self.program.input_dims for dim in dims]
         given = [emit.word(self.plan.input_dims_at + at) for at in range(len(dims))]
         for symbol in self.declared:
@@ -128,7 +79,7 @@ class _PlanWriter:
         agree = emit.both(*(emit("eq", size, dim) for size, dim in zip(given, dims)))
         if agree:
             emit.fail_unless(agree, layout.BAD_SHAPES)
-        self._check(emit, main.guards, set(self.declared))
+        self.check(emit, main.guards, set(self.declared))
         early = [x for x, late in zip(main.outputs, self.plan.late) if not late]
         emit.check_sizes((x.dims, x.dtype.size) for x in early)
         self._write_output_dims(emit, late=False)
@@ -136,7 +87,7 @@ class _PlanWriter:
         return emit.function("measure", [emit.frame], Value(DType.i64))
 
     def run(self) -> ir.Function:
-        emit, main = _Function(self.plan), self.program.main
+        emit, main = PlanFunction(self.plan), self.program.main
         emit.recall(self.declared)
         home = buffers(main)
         addresses = {home[x]: emit.word(layout.HEADER + at) for at, x in enumerate(main.parameters)}
@@ -152,14 +103,14 @@ class _PlanWriter:
         emit.leave(0)
         return emit.function("run", [emit.frame], Value(DType.i64))
 
-    def _write_output_dims(self, emit: _Function, *, late: bool) -> None:
+    def _write_output_dims(self, emit: PlanFunction, *, late: bool) -> None:
         at = self.plan.output_dims_at
         for x, is_late in zip(self.program.main.outputs, self.plan.late):
             for axis, dim in enumerate(x.dims if is_late == late else ()):
                 emit.store(emit.frame, at + axis, dim)
             at += x.shape.rank
 
-    def _check(self, emit: _Function, guards: Sequence[Guard], known: set[Symbol]) -> list[Guard]:
+    def check(self, emit: PlanFunction, guards: Sequence[Guard], known: set[Symbol]) -> list[Guard]:
         """Check the guards whose symbols are known, and return the rest."""
         for guard in guards:
             if guard.symbols <= known:
@@ -169,7 +120,7 @@ class _PlanWriter:
 
     def module(
         self,
-        emit: _Function,
+        emit: PlanFunction,
         module: Module,
         addresses: dict[Buffer, Value],
         known: set[Symbol],
@@ -179,7 +130,7 @@ class _PlanWriter:
         home = buffers(module)
         table = emit.locate(emit.word(layout.CONSTANTS), DType.i64, writable=False)
         for stage in _stages(module):
-            guards = self._check(emit, guards, known)
+            guards = self.check(emit, guards, known)
             addresses.update(self._place(emit, stage))
             for ins in stage:
                 operands = [addresses[home[x]] for x in ins.inputs] if not isinstance(ins.op, View | Result) else []
@@ -192,15 +143,41 @@ class _PlanWriter:
                         )
                     case Bind(symbols):
                         self._read(emit, symbols, operands[0])
+                    case If() as op:
+                        results = control.branch(self, emit, op, operands, known)
+                        addresses.update({(ins, at): address for at, address in enumerate(results)})
+                    case Loop():
+                        results = control.loop(self, emit, ins, operands, known)
+                        addresses.update({(ins, at): address for at, address in enumerate(results)})
                     case View() | Result():
                         pass
                     case _:
                         raise ModelError(f"{ins} is in no kernel: lower_contiguous must run before a build")
                 known = known | set(ins.op.binds)
-        self._check(emit, guards, known)
+        self.check(emit, guards, known)
         return [addresses[home[x]] for x in module.outputs]
 
-    def _place(self, emit: _Function, stage: Sequence[Instruction]) -> dict[Buffer, Value]:
+    def submodule(
+        self,
+        emit: PlanFunction,
+        module: Module,
+        operands: Sequence[Value],
+        known: set[Symbol],
+        block: Callable[[int], Dim],
+    ) -> list[Value]:
+        home, guards = buffers(module), self.check(emit, module.guards, known)
+        addresses = {home[x]: address for x, address in zip(module.parameters, operands)}
+        for at, x in enumerate(module.outputs):
+            if _slot(home[x]) is None:
+                emit.check_sizes([(x.dims, x.dtype.size)])
+                addresses[home[x]] = emit.reserve(block(at), x.shape.bytes)
+        return self.module(emit, module, addresses, known, guards)
+
+    def new_blocks(self, count: int = 1) -> int:
+        self.blocks += count
+        return self.blocks - count
+
+    def _place(self, emit: PlanFunction, stage: Sequence[Instruction]) -> dict[Buffer, Value]:
         """Lay a stage's slots out in a block of their own."""
         tenants: dict[int, list[Buffer]] = defaultdict(list)
         for ins in stage:
@@ -218,18 +195,17 @@ class _PlanWriter:
             for needed in dict.fromkeys(ins.shapes[at].bytes for ins, at in own):
                 size = emit("max", size, needed)
             end = emit("add", end, emit("and", emit("add", size, layout.ALIGNMENT - 1), -layout.ALIGNMENT))
-        start = emit.reserve(self.blocks, end)
-        self.blocks += 1
+        start = emit.reserve(self.new_blocks(), end)
         return {buffer: emit("add", start, offsets[slot]) for slot, own in tenants.items() for buffer in own}
 
-    def _read(self, emit: _Function, symbols: Sequence[Symbol], address: Value) -> None:
+    def _read(self, emit: PlanFunction, symbols: Sequence[Symbol], address: Value) -> None:
         values = emit.allocate("values", DType.i64, max(len(symbols), 1))
         emit.host(layout.READ, values, address, 8 * len(symbols))
         for at, symbol in enumerate(symbols):
             low, high = max(symbol.lo, -_LARGEST_READ), min(symbol.hi, _LARGEST_READ)
             emit.bind(symbol, emit("min", emit("max", emit.load(values, at), low), high))
 
-    def _launch(self, emit: _Function, site: Site, addresses: Sequence[Value]) -> None:
+    def _launch(self, emit: PlanFunction, site: Site, addresses: Sequence[Value]) -> None:
         if site.group.key not in self.launchers:
             self.launchers[site.group.key] = self._launcher(site, f"launch_{len(self.launchers)}")
         status = emit.call(self.launchers[site.group.key].name, DType.i64, emit.frame, site.number, *addresses)
@@ -237,7 +213,7 @@ class _PlanWriter:
 
     def _launcher(self, site: Site, name: str) -> ir.Function:
         """A function that picks the cheapest valid variant of a group's kernel and launches it."""
-        emit, group = _Function(self.plan), site.group
+        emit, group = PlanFunction(self.plan), site.group
         addresses = [Value(DType.i64, hint=pointer.hint) for pointer in (*group.inputs, *group.outputs)]
         emit.recall(symbol for symbol in group.sizes if symbol not in (UNITS, SITE))
         emit.emit(ir.Define(UNITS, emit.word(layout.UNITS)))

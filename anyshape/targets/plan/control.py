@@ -1,0 +1,128 @@
+"""Branches and loops in a host plan.
+
+Their results stay in blocks of the arena that nothing else uses, so they keep until the op runs again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from anyshape.compiler.ir import Guard, Instruction, Module
+from anyshape.compiler.shape import Shape
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.ops.control import If, Loop, dims_of
+from anyshape.targets.codegen.ir import Value
+from anyshape.targets.plan import layout
+from anyshape.targets.plan.function import PlanFunction
+
+
+class Writer(Protocol):
+    def new_blocks(self, count: int = 1) -> int:
+        """The first of some adjacent blocks of the arena."""
+
+    def check(self, emit: PlanFunction, guards: Sequence[Guard], known: set[Symbol]) -> list[Guard]: ...
+
+    def submodule(
+        self,
+        emit: PlanFunction,
+        module: Module,
+        operands: Sequence[Value],
+        known: set[Symbol],
+        block: Callable[[int], Dim],
+    ) -> list[Value]:
+        """Run a module, and return its outputs' addresses. One with no slot goes to the `block` for its position."""
+
+
+def branch(writer: Writer, emit: PlanFunction, op: If, operands: Sequence[Value], known: set[Symbol]) -> list[Value]:
+    results, first = [emit.variable(emit.value(0), hint="result") for _ in op.dims], writer.new_blocks(len(op.dims))
+
+    def run(module: Module) -> None:
+        for result, address in zip(results, writer.submodule(emit, module, operands, known, lambda at: first + at)):
+            emit.assign(result, address)
+        emit.save(op.settings(op.dims, dims_of(module.outputs)))
+
+    with emit.when(emit("eq", op.condition, 0)):
+        run(op.otherwise)
+    with emit.otherwise():
+        run(op.then)
+    emit.recall(op.symbols)
+    return list(map(emit.read, results))
+
+
+@dataclass
+class _Stack:
+    """A stacked result. It lies in one of two blocks, and moves to the other when it outgrows that."""
+
+    emit: PlanFunction
+    first: int
+
+    def __post_init__(self) -> None:
+        self._side = self.emit.variable(self.emit.value(0), hint="side")
+
+    def _block(self, flip: int = 0) -> Dim:
+        return self.first + (self.emit.define("side", self.emit.read(self._side)) + flip) % 2
+
+    def address(self) -> Value:
+        return self.emit.reserve(self._block(), 0)
+
+    def push(self, layer: Shape, source: Value, height: Dim, expected: Dim) -> None:
+        emit = self.emit
+        with emit.when(emit("lt", emit.capacity(self._block()), (height + 1) * layer.bytes)):
+            emit.check_sizes([((expected, *layer.dims), layer.dtype.size)])
+            larger = emit.reserve(self._block(1), expected * layer.bytes)
+            emit.host(layout.COPY, larger, self.address(), height * layer.bytes)
+            emit.assign(self._side, emit("sub", 1, emit.read(self._side)))
+        emit.host(layout.COPY, emit("add", self.address(), height * layer.bytes), source, layer.bytes)
+
+
+def loop(
+    writer: Writer, emit: PlanFunction, ins: Instruction, operands: Sequence[Value], known: set[Symbol]
+) -> list[Value]:
+    """Each output of the body has two blocks, which the rounds take in turn, so a round never writes what it reads."""
+    op = ins.op
+    assert isinstance(op, Loop)
+    first, guards = writer.new_blocks(2 * len(op.body.outputs)), op.layer_guards
+    states = [emit.variable(address, hint="state") for address in operands[: op.carried]]
+    stacks = [_Stack(emit, writer.new_blocks(2)) for _ in op.stacked]
+    rounds, varying = (
+        emit.variable(emit.value(0), hint="rounds"),
+        op.settings(op.state_dims, dims_of(ins.inputs[: op.carried])),
+    )
+
+    def block(position: int) -> Dim:
+        return first + 2 * position + op.counter % 2
+
+    def keep(position: int, address: Value, shape: Shape) -> None:
+        """Make a tensor the state, copying it unless it lies in the state's own block."""
+        own = emit.reserve(block(position), shape.bytes)
+        with emit.when(emit("not", emit("eq", own, address))):
+            emit.host(layout.COPY, own, address, shape.bytes)
+        emit.assign(states[position], own)
+
+    emit.save({**varying, **dict.fromkeys(guards, 0)})
+    with emit.forever():
+        emit.break_if(emit("le", op.limit, number := emit.read(rounds)))
+        emit.bind(op.counter, number)
+        emit.recall(varying)
+        given = [*map(emit.read, states), *operands[op.carried :]]
+        outputs = writer.submodule(emit, op.body, given, known | {op.counter, *varying}, block)
+        for symbol, guard in guards.items():
+            emit.bind(symbol, emit("where", emit("eq", number, 0), guard.left, emit.saved(symbol)))
+            writer.check(emit, [guard], set(guard.symbols))
+        for stack, layer, position in zip(stacks, op.layers, op.stacked):
+            stack.push(layer.shape, outputs[position], op.counter, op.limit if op.proceed == 1 else 2 * op.counter + 2)
+        for position in range(op.carried):
+            keep(position, outputs[position], op.body.outputs[position].shape)
+        emit.save(op.settings(op.state_dims, dims_of(op.body.outputs[: op.carried])))
+        emit.assign(rounds, op.counter + 1)
+        emit.break_if(emit("eq", op.proceed, 0))
+    emit.bind(op.counter, emit.read(rounds))
+    with emit.when(emit("eq", op.counter, 0)):  # the operands' slots will be used again
+        for position in range(op.carried):
+            keep(position, operands[position], ins.inputs[position].shape)
+    emit.recall([*varying, *guards])
+    for symbol, size in op.settings(op.dims, op.final_dims(op.counter)).items():
+        emit.bind(symbol, emit.value(size))
+    return [*map(emit.read, states), *(stack.address() for stack in stacks)]

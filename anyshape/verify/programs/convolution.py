@@ -1,0 +1,77 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+from anyshape.verify.programs.sample import Outputs, sample
+from anyshape.verify.sketch import Sketch, Term
+
+
+def convolved(
+    g: Sketch, x: Term, channels: int, taps: int, stride: int = 1, groups: int = 1, dilation: int = 1
+) -> Term:
+    depth, rank = x.dims[1], x.rank - 2
+    assert isinstance(depth, int)
+    w = g.weight(channels, depth // groups, *[taps] * rank, terms=depth // groups * taps**rank)
+    geometry = {"strides": [stride] * rank, "dilations": [dilation] * rank, "pads": [taps // 2 * dilation] * 2 * rank}
+    y: Term = g.Conv(x, w, g.weight(channels), group=groups, **geometry)
+    return y
+
+
+@sample("f32", "f16", "bf16", "to_fp16", c=64, o=64, taps=3)
+@sample("f32", "f16", c=64, o=128, taps=3, stride=2)
+@sample("f32", "f16", c=64, o=96, taps=1)
+@sample("f32", "f16", c=64, o=32, taps=1, stride=2)
+@sample("f32", "f16", "to_fp16", c=3, o=64, taps=7, stride=2)
+@sample("f32", "f16", "f64", c=5, o=7, taps=3)
+@sample("f32", "f16", c=8, o=16, taps=3, dilation=2)
+@sample("f32", "f16", c=64, o=64, taps=3, groups=4)
+@sample("f32", c=6, o=9, taps=2, groups=3)
+@sample("f32", "f16", c=32, o=32, taps=3, groups=32)
+@sample("f32", c=5, o=5, taps=5, stride=2, groups=5)
+@sample("f32", "f16", c=4, o=8, taps=3, groups=4)
+def conv(g: Sketch, c: int, o: int, taps: int, stride: int = 1, groups: int = 1, dilation: int = 1) -> Outputs:
+    return g.Relu(convolved(g, g.input("batch", c, "h", "w"), o, taps, stride, groups, dilation))
+
+
+@sample("f32", "f16")
+def conv_1d(g: Sketch) -> Outputs:
+    return g.Gelu(convolved(g, g.input("batch", 16, "n"), 24, 5, stride=2))
+
+
+@sample()
+def conv_3d(g: Sketch) -> Outputs:
+    return convolved(g, g.input(1, 3, "d", "h", "w"), 4, 3)
+
+
+@sample("f32", "f16")
+def conv_with_given_weights(g: Sketch) -> Outputs:
+    return g.Conv(g.input("batch", 8, "h", "w"), g.input(16, 8, 3, 2), auto_pad="SAME_UPPER", strides=[2, 1])
+
+
+@sample("f32", "f16")
+def patch_embedding(g: Sketch) -> Outputs:
+    y = g.Conv(g.input("batch", 3, "h", "w"), g.weight(32, 3, 4, 4, terms=48), strides=[4, 4])
+    return y.reshape(y.size(0), 32, y.size(2) * y.size(3)).transpose(0, 2, 1)
+
+
+@sample("f32", "f16")
+def conv_transpose(g: Sketch) -> Outputs:
+    return g.ConvTranspose(g.input("batch", 8, "h", "w"), g.weight(8, 6, 4, 4, terms=32), strides=[2, 2], pads=[1] * 4)
+
+
+@sample("u8")
+def integer_conv(g: Sketch) -> Outputs:
+    return g.ConvInteger(g.input("batch", 6, "h", "w") * 25, g.weight(10, 6, 3, 3), g.constant(7), pads=[1] * 4)
+
+
+@sample("f32", "to_fp16")
+def bottleneck(g: Sketch) -> Outputs:
+    x = g.MaxPool(g.Relu(convolved(g, g.input("batch", 3, "h", "w"), 64, 3)), kernel_shape=[2, 2], strides=[2, 2])
+    y = g.Relu(convolved(g, g.Relu(convolved(g, x, 16, 1)), 16, 3))
+    return g.Flatten(g.GlobalAveragePool(g.Relu(convolved(g, y, 64, 1) + x))) @ g.weight(64, 10, terms=64)
+
+
+@sample()
+def squeeze_and_excite(g: Sketch) -> Outputs:
+    x = convolved(g, g.input("batch", 8, "h", "w"), 8, 3, groups=8)
+    return g.Concat(x * g.Sigmoid(convolved(g, g.GlobalAveragePool(x), 8, 1)), x, axis=1)

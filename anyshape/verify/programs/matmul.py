@@ -1,0 +1,98 @@
+"""Matrix products, with their epilogues and layouts."""
+
+from __future__ import annotations
+
+from anyshape.compiler.dtype import DType
+from anyshape.verify.programs.sample import Outputs, sample
+from anyshape.verify.sketch import Sketch, Term
+
+
+def linear(g: Sketch, x: Term, width: int) -> Term:
+    depth = x.dims[-1]
+    assert isinstance(depth, int)
+    return x @ g.weight(depth, width, terms=depth) + g.weight(width)
+
+
+@sample("f32", "f16", launches=1)
+def dot_add_relu(g: Sketch) -> Outputs:
+    return g.Relu(g.input("batch", 3, "k") @ g.input("batch", "k", 5) + g.input(1, 3, 5))
+
+
+@sample("f32", "f16", "bf16", "to_fp16", k=128, n=192)
+@sample("f32", "f16", "bf16", k=67, n=45)
+@sample("f16", k=72, n=33)
+@sample("f16", "bf16", k=35, n=64)
+@sample("f16", k=1096, n=40)
+@sample("f16", k=64, n=776)
+@sample("f64", k=19, n=7)
+def linear_gelu(g: Sketch, k: int, n: int) -> Outputs:
+    return g.Gelu(linear(g, g.input("batch", "seq", k), n))
+
+
+@sample("f32", "f16", "bf16", "f64", "i32", "i64", launches=1)
+def dot_of_unknown_sizes(g: Sketch) -> Outputs:
+    return g.input("m", "k") @ g.input("k", "n")
+
+
+@sample("f32", "f16", launches=1, a=1, b=0)
+@sample("f32", "f16", launches=1, a=0, b=1)
+@sample("bf16", launches=1, a=1, b=1)
+def gemm_transposed(g: Sketch, a: int, b: int) -> Outputs:
+    left, right = g.input(*("m", 64)[:: 1 - 2 * a]), g.input(*(64, "n")[:: 1 - 2 * b])
+    return g.Gemm(left, right, g.input("n"), alpha=0.125, beta=2.0, transA=a, transB=b)
+
+
+@sample("f32", "f16", launches=1)
+def dot_with_broadcast_batches(g: Sketch) -> Outputs:
+    return g.input("batch", 1, "m", 16) @ g.input(3, 16, "n")
+
+
+@sample("f32", "f16")
+def matrix_times_vector(g: Sketch) -> Outputs:
+    x = g.input("m", "k")
+    return [x @ g.input("k"), g.input("m") @ x]
+
+
+@sample("f32", "f16", launches=1)
+def weight_on_the_left(g: Sketch) -> Outputs:
+    return g.weight(24, 40, terms=40) @ g.input("batch", 40, "n")
+
+
+@sample("f32", "f16", launches=1)
+def dot_of_slices(g: Sketch) -> Outputs:
+    return g.Slice(g.input("m", 70), [3], [67], [1]) @ g.Slice(g.input(64, "n"), [0], [1 << 62], [1], [2])
+
+
+@sample("f32", "f16", launches=1)
+def dot_into_heads(g: Sketch) -> Outputs:
+    x = g.input("batch", "seq", 64)
+    return g.Tanh(linear(g, x, 96).reshape(x.size(0), x.size(1), 3, 32).transpose(0, 2, 1, 3))
+
+
+@sample("f32", "f16", launches=1)
+def dot_with_residual(g: Sketch) -> Outputs:
+    x = g.input("rows", 64)
+    return linear(g, x, 64) + x
+
+
+@sample("f32", "f16")
+def dot_with_two_readers(g: Sketch) -> Outputs:
+    y = linear(g, g.input("rows", 32), 48)
+    return [g.Relu(y), g.Softmax(y), y.transpose(1, 0)]
+
+
+@sample("f32", "f16", "to_bf16")
+def gated_mlp(g: Sketch) -> Outputs:
+    x = g.input("batch", "seq", 64)
+    gate = x @ g.weight(64, 80, terms=64)
+    return linear(g, gate * g.Sigmoid(gate) * linear(g, x, 80), 64)
+
+
+@sample("u8", "i8")
+def integer_matmul(g: Sketch) -> Outputs:
+    return g.MatMulInteger(g.input("batch", "m", 70) * 13, g.weight(70, 36, dtype=DType.i8) * 14, g.constant(5))
+
+
+@sample()
+def einsum(g: Sketch) -> Outputs:
+    return g.Einsum(g.input("batch", "m", 3, 6), g.input("n", 6, 3), equation="bmij,nji->nbm")
