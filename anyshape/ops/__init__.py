@@ -2,11 +2,12 @@
 
 from anyshape.compiler.ir import Constant, Parameter, Result
 from anyshape.ops.contraction import Attention, Conv, Dot
+from anyshape.ops.control import If, Loop
 from anyshape.ops.fused import Fused
 from anyshape.ops.indexing import Concat, Gather, Pad
 from anyshape.ops.pointwise import Bitcast, Cast, Elementwise, Pointwise
 from anyshape.ops.reduction import Reduce
-from anyshape.ops.sequential import Cumulative, Scatter, TopK
+from anyshape.ops.sequential import Cumulative, Scatter, Suppress, TopK
 from anyshape.ops.sizes import Bind, Iota, Sizes
 from anyshape.ops.views import Broadcast, Reshape, Slice, Transpose, View, Window
 
@@ -24,7 +25,9 @@ __all__ = [
     "Elementwise",
     "Fused",
     "Gather",
+    "If",
     "Iota",
+    "Loop",
     "Pad",
     "Parameter",
     "Pointwise",
@@ -34,6 +37,7 @@ __all__ = [
     "Scatter",
     "Sizes",
     "Slice",
+    "Suppress",
     "TopK",
     "Transpose",
     "View",

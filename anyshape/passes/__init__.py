@@ -8,8 +8,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.pipeline import ModulePass, Pass
 from anyshape.compiler.rewrite import transform
-from anyshape.ops import Fused
-from anyshape.ops.interpreter import Nested
+from anyshape.ops.control import Control
 from anyshape.passes.fuse_attention import fuse_attention
 from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
 from anyshape.passes.fuse_horizontal import fuse_horizontal
@@ -28,7 +27,7 @@ def everywhere(function: ModulePass, name: str | None = None, *, main: ModulePas
     """A pass that applies `function` to the branches and loop bodies, and `main`, or the same, to the main module."""
 
     def is_control(ins: Instruction) -> bool:
-        return isinstance(ins.op, Nested) and not isinstance(ins.op, Fused)
+        return isinstance(ins.op, Control)
 
     def visit(module: Module, apply: ModulePass = function) -> Module:
         if any(map(is_control, module.instructions)):

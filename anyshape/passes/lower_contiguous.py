@@ -20,6 +20,7 @@ from anyshape.ops import (
     Reduce,
     Reshape,
     Scatter,
+    Suppress,
     TopK,
     Transpose,
     View,
@@ -33,7 +34,7 @@ _STORES_THROUGH_VIEWS = ("pointwise", "reduce", "dot", "conv", "attention")
 def _kind_alone(ins: Instruction) -> str | None:
     if isinstance(ins.op, Elementwise | Concat | Pad | Gather):
         return "pointwise"
-    return ins.op.mnemonic if isinstance(ins.op, (*CONTRACTIONS, Reduce, Cumulative, Scatter, TopK)) else None
+    return ins.op.mnemonic if isinstance(ins.op, (*CONTRACTIONS, Reduce, Cumulative, Scatter, Suppress, TopK)) else None
 
 
 def _producer(x: Instruction) -> tuple[Instruction, int]:
