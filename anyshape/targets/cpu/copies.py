@@ -1,4 +1,4 @@
-"""Copying operands, through their load hooks, into the forms that the micro-kernel reads."""
+"""Getting operands to the micro-kernel: where they lie if they are packed, or else copied through their load hooks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,46 @@ from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Operand
 from anyshape.targets.cpu import intrinsics
 from anyshape.targets.cpu.tiles import Panel
-from anyshape.targets.cpu.vectors import Sweep, first_lanes, provided
+from anyshape.targets.cpu.vectors import Sweep, first_lanes, named, provided
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An operand that lies as whole panels, in one of the group's inputs."""
+
+    operand: Operand
+    panel: Panel
+    input: int
+    prelude = ""
+
+    @staticmethod
+    def of(b: Operand, panel: Panel) -> Packed | None:
+        batch, n, k = Symbol("batch'", extent=b.batch), Symbol("n'", extent=b.rows), Symbol("k'", extent=b.columns)
+        if not (start := b.offset(batch, 0, 0)) or not (found := b.offset(batch, n, k)):
+            return None
+        stored, width, pairing = b.group.body.parameters[found[0]].shape, panel.width, panel.pairing
+        if not stored.is_dense or stored.dims[1:] != panel.packed_dims(b.rows, b.columns):
+            return None
+        agrees = found[1] - start[1] == stored.address((0, n // width, k // pairing, n % width, k % pairing))
+        return Packed(b, panel, found[0]) if agrees else None
+
+    def _at(self, lower: Lowering, offset: Dim) -> Dim:
+        return lower.emit.define("b", lower.emit.address(lower.group.inputs[self.input], offset))
+
+    def address(self, lower: Lowering, batch: Dim, number: Dim, k: Dim) -> Dim:
+        """Where a row of a panel lies."""
+        found, depth = self.operand.offset(batch, 0, 0), sym.round_up(self.operand.columns, self.panel.pairing)
+        assert found
+        return self._at(lower, found[1] + (number * depth + k) * self.panel.width)
+
+    def fetch(self, lower: Lowering, address: Dim, depth: Dim, pace: Dim, call: Dim) -> tuple[Dim, Dim]:
+        """The micro-kernel's arguments for one call's part in fetching the panel at an address.
+
+        They stay within the operand: a prefetch from a page that is not there walks the page tables every time.
+        """
+        size = named(lower.emit, "size", pace * self.panel.lines * sym.ceildiv(depth, self.panel.pairing))
+        end = self._at(lower, lower.group.body.parameters[self.input].shape.elements)
+        return sym.minimum(address + call * size, end - size), pace
 
 
 def copy_row(

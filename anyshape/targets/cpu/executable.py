@@ -40,7 +40,9 @@ class CpuExecutable(Executable):
             layout.COPY: pool.copy,
             layout.UNITS: self.units,
         }
-        self._constants = [np.require(x.value, requirements=["C", "A"]) for x in layout.stored_constants(build.program.main)]
+        self._constants = [
+            np.require(x.value, requirements=["C", "A"]) for x in layout.stored_constants(build.program.main)
+        ]
         self._idle = [self._new_runner()]
 
     def _new_runner(self) -> tuple[Runner, ctypes.c_int32]:

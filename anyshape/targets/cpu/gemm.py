@@ -1,8 +1,11 @@
 """Dot and convolution as a blocked matrix product.
 
-A task is a band of rows and a few panels of columns. It takes K a block at a time, so that the band's part of A stays
-in the second-level cache, and sweeps each panel down the band while it fetches the next. An operand that does not lie
-in memory as the micro-kernel wants it is copied through its load hook, a block at a time.
+A task is a band of rows and a span of panels. It takes K a block at a time, so that the band's part of A stays in the
+second-level cache, and sweeps each panel down the band while it fetches the next. An operand that does not lie in
+memory as the micro-kernel wants it is copied through its load hook, a block at a time.
+
+A finished tile goes through the first-level cache to its epilogue, which is thus compiled for one row and not for
+every height of tile.
 """
 
 from __future__ import annotations
@@ -16,22 +19,24 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.shape import Index
 from anyshape.compiler.symbolic import Dim
-from anyshape.targets.codegen.emitter import Mask
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.codegen.ir import Pointer
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.cpu.copies import PanelCopier, copy_row
-from anyshape.targets.cpu.packing import is_packed, panel_address
+from anyshape.targets.cpu import intrinsics
+from anyshape.targets.cpu.copies import Packed, PanelCopier, copy_row
 from anyshape.targets.cpu.schedule import Phase, Schedule, Workspace
 from anyshape.targets.cpu.tiles import HEIGHT, MicroKernel, Panel, RowTiles
-from anyshape.targets.cpu.vectors import named, provided, share
+from anyshape.targets.cpu.vectors import CACHE_LINE, named, provided
 
 _DEPTH = int(os.environ.get("KC", 384)) * 4  # bytes of each row of A in a block
 _BAND = int(os.environ.get("MC", 24))  # tiles
-_COLUMNS = int(os.environ.get("NC", 128))  # in a task; four times as many where it pays for a copy of A
-_TASKS_EACH = int(os.environ.get("TE", 8))  # for a thread, so that they end together
+_COLUMNS = int(os.environ.get("NC", 128))  # in a span; four times as many where they pay for a copy of A
+_TASKS_EACH = int(
+    os.environ.get("TE", 8)
+)  # for a thread, so that the threads end together; half as many where each copies A
 
 
 @dataclass(frozen=True)
@@ -53,13 +58,12 @@ class _Blocks:
 
     @cached_property
     def runs(self) -> Dim:
-        """How many runs a block holds. Pairs must not straddle blocks."""
-        fit = sym.maximum(self.most // (self.pairing * sym.maximum(self.run, 1)) * self.pairing, 1)
-        return (
-            1
-            if self.taps == 1
-            else sym.round_up(sym.ceildiv(self.taps, sym.ceildiv(self.taps, fit)), self.pairing if fit != 1 else 1)
-        )
+        """How many runs a block holds: an even number where runs are odd, so that no pair straddles two blocks."""
+        if self.taps == 1:
+            return 1
+        unit = 1 if sym.divides(self.pairing, self.run) else self.pairing
+        fit = sym.maximum(self.most // (unit * sym.maximum(self.run, 1)), 1) * unit
+        return sym.round_up(sym.maximum(sym.ceildiv(self.taps, sym.ceildiv(self.taps, fit)), 1), unit)
 
     @cached_property
     def count(self) -> Dim:
@@ -67,6 +71,7 @@ class _Blocks:
 
     @property
     def multiple(self) -> int:
+        """Of which every block's depth is one."""
         return math.gcd(16, *sym.terms(self.run).values())
 
     def part(self, block: Dim) -> tuple[Dim, Dim, Dim, Dim]:
@@ -77,113 +82,141 @@ class _Blocks:
         return tap, taps, start, self.piece if even else sym.clamp(self.run - start, 0, self.piece)
 
 
+@dataclass(frozen=True)
+class _Task:
+    batch: Dim
+    tiles: RowTiles
+    first_tile: Dim
+    height: Dim  # in tiles
+    first_panel: Dim
+    span: Dim
+
+
 class Gemm:
     def __init__(self, problem: Matmul, machine: Machine) -> None:
         self.problem, self.machine = problem, machine
-        batch, m, n, k = problem.sizes
+        _, m, n, k = problem.sizes
         self.panel = panel = Panel.of(problem.b.dtype, n, machine)
         self.tiles, self.panels = RowTiles.of(m), sym.ceildiv(n, panel.width)
-
+        self.b = Packed.of(problem.b, panel) or PanelCopier(problem.b, panel)
         layout = problem.a.layout
-        in_place = layout and (layout.column_stride == 1 or k == 1) and problem.a.dtype == panel.a
-        self.a_layout = layout if in_place else None
-        self.copier = None if is_packed(problem.b, panel) else PanelCopier(problem.b, panel)
-        most = _DEPTH // panel.a.size
-        run = problem.b.ins.dims[-1] if isinstance(problem.group.anchor.op, ops.Conv) and not in_place else k
-        if panel.pairing > 1 and not sym.divides(2, run) and sym.upper(run) > most // 2:
-            run = k
-        self.blocks = _Blocks(1 if run == k else sym.product(problem.b.ins.dims[1:-1]), run, most, panel.pairing)
+        self.a = layout if layout and (layout.column_stride == 1 or k == 1) and problem.a.dtype == panel.a else None
+        self.blocks = self._cut_depth()
+        self.widest = _COLUMNS * (1 if self.a else 4) // panel.width
+        self.band, self.span = self._cut_outputs()
 
-        # Tasks are made smaller until there are enough, along M if each would otherwise copy the same part of A.
-        wanted = sym.ceildiv(UNITS * (_TASKS_EACH if in_place else _TASKS_EACH // 2), sym.maximum(batch, 1))
-        widest = _COLUMNS * (1 if in_place else 4) // panel.width
+        deepest = int(min(self.blocks.most, sym.upper(k))) + panel.lanes  # a copy may write a vector too many
+        self.lda = self.a.row_stride if self.a else sym.round_up(deepest, 32) + 16  # an odd number of cache lines
+        fixed = self.lda if isinstance(self.lda, int) else None
+        self.micro = MicroKernel(panel, self.tiles.heights, fixed, self.blocks.multiple, isinstance(self.b, Packed))
+        self.space, kept = Workspace(), 1 if self.blocks.count == 1 else _BAND * self.widest
+        self.a_copy = self.space.reserve(panel.a, 0 if self.a else _BAND * HEIGHT * self.lda)
+        self.b_copy = self.space.reserve(panel.cell, 0 if isinstance(self.b, Packed) else deepest * panel.width)
+        self.sums = self.space.reserve(panel.total, kept * HEIGHT * panel.width)
+
+    def _cut_depth(self) -> _Blocks:
+        """A convolution that copies its input does so a tap at a time, as only a tap's channels are neighbours."""
+        most, pairing, weights = _DEPTH // self.panel.a.size, self.panel.pairing, self.problem.b.ins.dims
+        pairs_fit = sym.divides(pairing, weights[-1]) or sym.upper(weights[-1]) <= most // pairing
+        if isinstance(self.problem.group.anchor.op, ops.Conv) and not self.a and pairs_fit:
+            return _Blocks(sym.product(weights[1:-1]), weights[-1], most, pairing)
+        return _Blocks(1, self.problem.a.columns, most, pairing)
+
+    def _cut_outputs(self) -> tuple[Dim, Dim]:
+        """The tiles in a band and the panels in a span. More tasks come of narrower spans, unless each copies A."""
+        wanted = sym.ceildiv(
+            UNITS * (_TASKS_EACH if self.a else _TASKS_EACH // 2), sym.maximum(self.problem.a.batch, 1)
+        )
         bands = sym.ceildiv(self.tiles.count, _BAND)
-        if not in_place:
-            more = sym.ceildiv(wanted, sym.maximum(sym.ceildiv(self.panels, widest), 1))
+        if not self.a:
+            more = sym.ceildiv(wanted, sym.maximum(sym.ceildiv(self.panels, self.widest), 1))
             bands = sym.maximum(bands, sym.minimum(more, self.tiles.count // 8))
-        self.band = sym.clamp(sym.ceildiv(self.tiles.count, sym.maximum(bands, 1)), 1, _BAND)
-        self.bands = sym.ceildiv(self.tiles.count, self.band)
-        self.span = sym.clamp(self.panels * self.bands // sym.maximum(wanted, 1), 1, widest)
-        self.spans = sym.ceildiv(self.panels, self.span)
-
-        self.space, deepest = Workspace(), int(min(most, sym.upper(k))) + 2 * panel.lanes
-        lda = self.a_layout.row_stride if self.a_layout else int(sym.upper(sym.round_up(deepest, 32))) + 16
-        self.lda = lda
-        self.micro = MicroKernel(
-            panel, self.tiles.heights, lda if isinstance(lda, int) else None, self.blocks.multiple, not self.copier
-        )
-        self.rows_copy = self.space.reserve(panel.a, 0 if self.a_layout else _BAND * HEIGHT * lda)
-        self.panel_copy = self.space.reserve(panel.cell, deepest * panel.width if self.copier else 0)
-        self.sums = self.space.reserve(
-            panel.total, HEIGHT * panel.width * (1 if self.blocks.count == 1 else _BAND * widest)
-        )
+        band = sym.clamp(sym.ceildiv(self.tiles.count, sym.maximum(bands, 1)), 1, _BAND)
+        return band, sym.clamp(self.panels * bands // sym.maximum(wanted, 1), 1, self.widest)
 
     def schedule(self) -> Schedule:
-        batch, m, n, k = self.problem.sizes
+        batch, m, _, k = self.problem.sizes
+        tasks = batch * sym.ceildiv(self.tiles.count, self.band) * sym.ceildiv(self.panels, self.span)
         time = batch * (m + 4) * self.panels * (k + 16) * self.panel.vectors // 6
-        phase = Phase(batch * self.bands * self.spans, time, self._task)
-        prelude = "\n".join([self.micro.prelude(self.machine), self.copier.prelude if self.copier else ""])
-        return Schedule([phase], self.space.size, [self.micro.function()], prelude)
+        prelude = [intrinsics.PREFETCH, self.micro.prelude(self.machine), self.b.prelude]
+        return Schedule([Phase(tasks, time, self._write)], self.space.size, [self.micro.function()], "\n".join(prelude))
 
-    def _task(self, lower: Lowering, task: Dim) -> None:
-        emit, panel, blocks = lower.emit, self.panel, self.blocks
-        tiles = self.tiles.named(emit)
-        band, bands, span, spans = (named(emit, "size", x) for x in (self.band, self.bands, self.span, self.spans))
+    def _decode(self, emit: Emitter, number: Dim) -> _Task:
+        tiles, band, span = self.tiles.named(emit), named(emit, "band", self.band), named(emit, "span", self.span)
+        bands, spans = (named(emit, "count", sym.ceildiv(*x)) for x in ((tiles.count, band), (self.panels, span)))
         count = self.problem.a.batch
-        batch = 0 if count == 1 else named(emit, "batch", task // spans // bands, count)
-        down, across = named(emit, "band", task // spans % bands), named(emit, "span", task % spans)
-        top = named(emit, "top", tiles.start(down * band))
-        height = named(emit, "height", sym.minimum(tiles.count - down * band, band))
-        pace = named(emit, "pace", panel.pace(height))
-        last = named(emit, "last", sym.minimum(self.panels, (across + 1) * span) - 1)
-        sums = self.sums.pointer(lower)
+        batch = 0 if count == 1 else named(emit, "batch", number // spans // bands, count)
+        tile, panel = named(emit, "tile", number // spans % bands * band), named(emit, "panel", number % spans * span)
+        height, span = sym.minimum(tiles.count - tile, band), sym.minimum(self.panels - panel, span)
+        return _Task(batch, tiles, tile, named(emit, "height", height), panel, named(emit, "span", span))
 
-        with emit.loop(total := named(emit, "blocks", blocks.count), hint="block") as block:
-            tap, taps, start, length = (named(emit, "k", x) for x in blocks.part(block))
-            first, depth = named(emit, "first", tap * blocks.run + start), named(emit, "depth", taps * length)
-            if self.a_layout:
-                a, a_start = lower.group.inputs[self.a_layout.input], self.a_layout.start(batch) + first
+    def _write(self, lower: Lowering, number: Dim) -> None:
+        emit, width, task = lower.emit, self.panel.width, self._decode(lower.emit, number)
+        sums, pace = self.sums.pointer(lower), named(emit, "pace", self.panel.pace(task.height))
+        with emit.loop(blocks := named(emit, "blocks", self.blocks.count), hint="block") as block:
+            tap, taps, start, length = (named(emit, "k", x) for x in self.blocks.part(block))
+            first, depth = named(emit, "first", tap * self.blocks.run + start), named(emit, "depth", taps * length)
+            if self.a:
+                a, origin = lower.group.inputs[self.a.input], self.a.start(task.batch) + first
             else:
-                a, a_start = self.rows_copy.pointer(lower), -top * self.lda
-                with emit.loop(tiles.start(down * band + height), top, hint="m") as m, emit.loop(taps) as i:
-                    self._copy_run(lower, batch, m, tap + i, start, length, a, a_start + m * self.lda + i * length)
-
-            with share(emit, self.panels, span, across, "panel") as number:
-                if self.copier:
-                    self.copier.copy(lower, batch, number, first, depth, copy := self.panel_copy.pointer(lower))
-                    b: Dim = emit.define("b", emit.address(copy))
+                a, origin = self.a_copy.pointer(lower), self._copy_band(lower, task, tap, taps, start, length)
+            with emit.loop(task.span, hint="panel") as p:
+                panel = named(emit, "panel", task.first_panel + p)
+                if isinstance(self.b, Packed):
+                    b = self.b.address(lower, task.batch, panel, first)
+                    ahead = self._ahead(lower, self.b, task, p, first, depth, blocks - 1 - block)
                 else:
-                    b = panel_address(lower, self.problem.b, panel, batch, number, first)
-                    more = sym.is_nonnegative(total - 2 - block) * sym.is_nonnegative(number - last)
-                    following = named(emit, "panel", sym.choose(more, across * span, number + 1))
-                    k = named(emit, "k", sym.choose(sym.is_nonnegative(number - last), more * (first + depth), first))
-                    ahead = panel_address(lower, self.problem.b, panel, batch, following, k)
-                with emit.loop(height, hint="tile") as tile:
-                    m, rows = tiles.span(emit, down * band + tile)
-                    at = 0 if blocks.count == 1 else ((number - across * span) * height + tile) * HEIGHT * panel.width
-                    fetch = () if self.copier else panel.fetch(ahead, depth, pace, tile)
-                    source = a, a_start + m * self.lda, self.lda
-                    self.micro.call(emit, rows, depth, source, b, (sums, at, panel.width), block, *fetch)
-                    for _ in provided(emit, total - 1, block + 1):
-                        self._finish(lower, batch, m, rows, number, sums, at)
+                    self.b.copy(lower, task.batch, panel, first, depth, copy := self.b_copy.pointer(lower))
+                    b, ahead = emit.define("b", emit.address(copy)), 0
+                with emit.loop(task.height, hint="tile") as tile:
+                    m, rows = task.tiles.span(emit, task.first_tile + tile)
+                    at = 0 if blocks == 1 else (p * task.height + tile) * HEIGHT * width
+                    for _ in provided(emit, blocks - 1, block + 1):
+                        self._fetch_for_epilogue(lower, task.batch, m, rows, panel)
+                    fetch = self.b.fetch(lower, ahead, depth, pace, tile) if isinstance(self.b, Packed) else ()
+                    self.micro.call(
+                        emit, rows, depth, (a, origin + m * self.lda, self.lda), b, (sums, at, width), block, *fetch
+                    )
+                    for _ in provided(emit, blocks - 1, block + 1):
+                        self._finish(lower, task.batch, m, rows, panel, at)
 
-    def _copy_run(
-        self, lower: Lowering, batch: Dim, m: Dim, tap: Dim, start: Dim, length: Dim, to: Pointer, at: Dim
-    ) -> None:
-        a = self.problem.a
+    def _ahead(self, lower: Lowering, b: Packed, task: _Task, p: Dim, first: Dim, depth: Dim, blocks_left: Dim) -> Dim:
+        """The address of the panel that this thread will probably take after the task's `p`th."""
+        span_ends, goes_deeper = sym.is_nonnegative(p + 1 - task.span), sym.is_nonnegative(blocks_left - 1)
+        panel = task.first_panel + (p + 1) * (1 - span_ends * goes_deeper)
+        k = sym.choose(span_ends, goes_deeper * (first + depth), first)
+        return b.address(lower, task.batch, named(lower.emit, "panel", panel) % self.panels, named(lower.emit, "k", k))
 
-        def place(batch: Dim, row: Dim, column: Dim) -> Index:
-            *outer, channel = a.place(batch, row, tap * self.blocks.run)
-            return (*outer, channel + column)
+    def _copy_band(self, lower: Lowering, task: _Task, tap: Dim, taps: Dim, start: Dim, length: Dim) -> Dim:
+        """Copy a block of A, and give the offset at which its row 0 would lie."""
+        emit, a, to = lower.emit, self.problem.a, self.a_copy.pointer(lower)
+        top, bottom = (named(emit, "row", task.tiles.start(task.first_tile + tile)) for tile in (0, task.height))
+        with emit.loop(bottom, top, hint="m") as m, emit.loop(taps, hint="tap") as i:
 
-        run = a if self.blocks.run == a.columns and self.blocks.run != a.ins.dims[-1] else replace(a, place=place)
-        copy_row(lower, run, batch, m, start, length, to, at, self.panel.lanes)
+            def along_channels(batch: Dim, row: Dim, column: Dim) -> Index:
+                *outer, channel = a.place(batch, row, (tap + i) * self.blocks.run)
+                return (*outer, channel + column)
 
-    def _finish(self, lower: Lowering, batch: Dim, m: Dim, rows: Dim, number: Dim, sums: Pointer, at: Dim) -> None:
-        width = self.panel.width
+            run = replace(a, place=along_channels) if self.blocks.taps != 1 else a
+            copy_row(lower, run, task.batch, m, start, length, to, (m - top) * self.lda + i * length, self.panel.lanes)
+        return -top * self.lda
+
+    def _fetch_for_epilogue(self, lower: Lowering, batch: Dim, m: Dim, rows: Dim, panel: Dim) -> None:
+        """Fetch what a tile's epilogue will read and write. Its rows lie too far apart for the hardware to guess."""
+        with lower.emit.loop(rows, hint="row") as row:
+            for column in range(0, self.panel.width, CACHE_LINE // self.panel.total.size):
+                trial, n = Emitter(), panel * self.panel.width + column
+                self.problem.finish(Lowering(trial, lower.group), batch, m + row, n, ir.Value(self.panel.total))
+                known = sym.symbols(batch, m, row, n, *lower.group.sizes)
+                for access in (x for x in trial.body if isinstance(x, ir.Load | ir.Store) and x.mask is None):
+                    if sym.symbols(m, row) & sym.symbols(access.offset) and known >= sym.symbols(access.offset):
+                        lower.emit.do("prefetch", lower.emit.address(access.pointer, access.offset))
+
+    def _finish(self, lower: Lowering, batch: Dim, m: Dim, rows: Dim, panel: Dim, at: Dim) -> None:
+        width, sums = self.panel.width, self.sums.pointer(lower)
 
         def visit(row: Dim, column: Dim, mask: Mask) -> None:
             total = lower.emit.load(sums, at + row * width + column)
-            self.problem.finish(lower, batch, m + row, number * width + column, total, mask)
+            self.problem.finish(lower, batch, m + row, panel * width + column, total, mask)
 
-        self.panel.visit_tile(lower.emit, rows, self.problem.b.rows, number, visit)
+        self.panel.visit_tile(lower.emit, rows, self.problem.b.rows, panel, visit)

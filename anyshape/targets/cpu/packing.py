@@ -8,58 +8,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from anyshape import ops
-from anyshape.compiler import symbolic as sym
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import transform
-from anyshape.compiler.shape import Dims
-from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.ops.folding import constant_value
+from anyshape.ops.views import concrete
 from anyshape.passes.outline import Body
-from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.native import Machine
-from anyshape.targets.codegen.problems import Operand
 from anyshape.targets.cpu.depthwise import is_depthwise
 from anyshape.targets.cpu.memory import Slab
 from anyshape.targets.cpu.tiles import Panel
+from anyshape.targets.cpu.winograd import Transform
 
-Restore: TypeAlias = Callable[[Builder, Instruction], Instruction]  # builds an operand's old form from its new one
-
-
-def is_packed(b: Operand, panel: Panel) -> bool:
-    """Whether an operand lies as whole panels."""
-    batch, n, k = Symbol("batch'", extent=b.batch), Symbol("n'", extent=b.rows), Symbol("k'", extent=b.columns)
-    if not (start := b.offset(batch, 0, 0)) or not (found := b.offset(batch, n, k)):
-        return False
-    stored, width, pairing = b.group.body.parameters[found[0]].shape, panel.width, panel.pairing
-    if not stored.is_dense or stored.dims[1:] != _packed_dims(b.rows, b.columns, panel):
-        return False
-    return found[1] - start[1] == stored.address((0, n // width, k // pairing, n % width, k % pairing))
-
-
-def panel_address(lower: Lowering, b: Operand, panel: Panel, batch: Dim, number: Dim, k: Dim) -> Dim:
-    """Where a row of one of a packed operand's panels lies."""
-    found = b.offset(batch, 0, 0)
-    assert found
-    offset = found[1] + (number * sym.round_up(b.columns, panel.pairing) + k) * panel.width
-    return lower.emit.define("b", lower.emit.address(lower.group.inputs[found[0]], offset))
-
-
-def _packed_dims(n: Dim, k: Dim, panel: Panel) -> Dims:
-    return sym.ceildiv(n, panel.width), sym.ceildiv(k, panel.pairing), panel.width, panel.pairing
+Form: TypeAlias = tuple[
+    list[Array], Callable[..., Instruction]
+]  # new constants, and what builds the old operand of them
 
 
 def _pack(matrices: Array, panel: Panel, slab: Slab) -> Array:
     """`[batch, N, K]` as `[batch, panel, K / pairing, width, pairing]`."""
     batch, n, k = matrices.shape
-    packed = slab.zeros((batch, *map(partial(sym.evaluate, sizes={}), _packed_dims(n, k, panel))), matrices.dtype)
+    packed = slab.zeros((batch, *concrete(panel.packed_dims(n, k))), matrices.dtype)
     for part in range(panel.pairing):
         source, whole = matrices[..., part :: panel.pairing], n // panel.width
         to = packed[:, :, : source.shape[-1], :, part].swapaxes(2, 3)
@@ -87,13 +62,13 @@ class _Packer:
         self._machine, self._slab = machine, Slab()
         self._packed: dict[ops.Constant, Array] = {}  # by the matrices, so that shared weights stay shared
 
-    def _panels(self, matrices: Array, like: Instruction, restore: Restore) -> tuple[Array, Restore]:
+    def _panels(self, matrices: Array, like: Instruction, restore: Callable[..., Instruction], *more: Array) -> Form:
         _, n, k = matrices.shape
         if (key := ops.Constant(matrices[0] if len(matrices) == 1 else matrices)) not in self._packed:
             self._packed[key] = _pack(matrices, Panel.of(like.dtype, n, self._machine), self._slab)
-        return self._packed[key], lambda build, x: restore(build, _unpack(build, x, n, k))
+        return [self._packed[key], *more], lambda build, x, *xs: restore(build, _unpack(build, x, n, k), *xs)
 
-    def weights(self, user: Instruction, x: Instruction) -> tuple[Array, Restore] | None:
+    def weights(self, user: Instruction, x: Instruction) -> Form | None:
         """The packed form of `x`, if it is the constant second operand of a product."""
         if isinstance(user.op, ops.Dot) and (value := _repeated(x)) is not None:
             turned, dims = value.swapaxes(-1, -2), value.shape
@@ -106,12 +81,28 @@ class _Packer:
         if isinstance(user.op, ops.Conv) and (value := constant_value(x)) is not None and value.size > 1:
             if is_depthwise(user):
                 back = ops.Transpose((value.ndim - 1, *range(value.ndim - 1)))
-                return np.ascontiguousarray(np.moveaxis(value, 0, -1)), lambda build, y: build(back, y)
+                return [np.ascontiguousarray(np.moveaxis(value, 0, -1))], lambda build, y: build(back, y)
+            if (winograd := Transform.suiting(user)) and np.isfinite(value).all():
+                return self._transformed(value, x, winograd)
             matrices = value.reshape(user.op.groups, -1, math.prod(value.shape[1:]))
             return self._panels(matrices, x, lambda build, y: build(ops.Reshape(x.dims), y))
         return None
 
-    def table(self, user: Instruction, x: Instruction) -> tuple[Array, Restore] | None:
+    def _transformed(self, value: Array, x: Instruction, winograd: Transform) -> Form:
+        """Weights for Winograd's algorithm. A left inverse of its transform gives the taps back."""
+        outputs, inputs, (points, taps) = value.shape[0], value.shape[-1], winograd.weights.shape
+        matrices = (winograd.weights @ value.reshape(outputs, taps, inputs)).astype(value.dtype).reshape(1, outputs, -1)
+
+        def restore(build: Builder, y: Instruction, inverse: Instruction) -> Instruction:
+            left, right = (
+                build(ops.Broadcast((outputs, taps, points)), inverse),
+                build(ops.Reshape((outputs, points, inputs)), y),
+            )
+            return build(ops.Reshape(x.dims), build(ops.Dot(), left, right))
+
+        return self._panels(matrices, x, restore, np.linalg.pinv(winograd.weights)[None].astype(value.dtype))
+
+    def table(self, user: Instruction, x: Instruction) -> Form | None:
         """The packed form of `x`, if it is an embedding table that a product has packed too."""
         value = constant_value(x) if isinstance(user.op, ops.Gather) and x.shape.rank == 2 else None
         if value is None or ops.Constant(value) not in self._packed:
@@ -120,7 +111,7 @@ class _Packer:
 
 
 def _replace_operands(
-    module: Module, position: int, packed_form: Callable[[Instruction, Instruction], tuple[Array, Restore] | None]
+    module: Module, position: int, packed_form: Callable[[Instruction, Instruction], Form | None]
 ) -> Module:
     """Within groups, offer `packed_form` each instruction with the outer value that is its operand at `position`."""
 
@@ -136,8 +127,8 @@ def _replace_operands(
         for x in inner:
             operands = [new[y] for y in x.inputs]
             if x in forms:
-                packed, restore = forms[x]
-                operands[position] = restore(body, body.operand(build.constant(packed)))
+                constants, restore = forms[x]
+                operands[position] = restore(body, *(body.operand(build.constant(value)) for value in constants))
             new[x] = body.copy(x, operands)
         return body.close(build, ins.op.kind, [new[x] for x in ins.op.body.outputs])
 

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask, Operand
@@ -66,6 +67,10 @@ class Panel:
         """The type of what a lane loads from the panel."""
         return DType.u16 if self.pairing > 1 else self.source
 
+    def packed_dims(self, columns: Dim, depth: Dim) -> Dims:
+        """The dims of a whole matrix in panels."""
+        return sym.ceildiv(columns, self.width), sym.ceildiv(depth, self.pairing), self.width, self.pairing
+
     @property
     def lines(self) -> int:
         """The cache lines in one row."""
@@ -75,10 +80,6 @@ class Panel:
         """The bytes between two prefetches, if so many calls of the micro-kernel are to fetch a panel between them."""
         return sym.ceildiv(self.width * self.cell.size // self.lines, calls)
 
-    def fetch(self, address: Dim, depth: Dim, pace: Dim, call: Dim) -> tuple[Dim, Dim]:
-        """The micro-kernel's arguments for one call's part in fetching the panel at an address."""
-        return address + call * pace * self.lines * sym.ceildiv(depth, self.pairing), pace
-
     def visit_tile(
         self, emit: Emitter, rows: Dim, columns: Dim, number: Dim, visit: Callable[[Dim, Dim, Mask], None]
     ) -> None:
@@ -87,8 +88,8 @@ class Panel:
         whole = number + 1 if sym.divides(self.width, columns) else columns // self.width
         for _ in provided(emit, number, whole):
             with emit.loop(rows, hint="row") as row:
-                for v in range(self.vectors):
-                    visit(row, v * lanes + lane(lanes), None)
+                for start in range(0, self.width, lanes):
+                    visit(row, start + lane(lanes), None)
         for _ in provided(emit, whole, number + 1):
             rest = named(emit, "rest", columns % self.width)
             with emit.loop(rows, hint="row") as row, emit.loop(sym.ceildiv(rest, lanes)) as v:
@@ -143,17 +144,16 @@ class MicroKernel:
     def call(
         self, emit: Emitter, rows: Dim, depth: Dim, a: Strided, b: Operand, c: Strided, resume: Dim = 0, *fetch: Dim
     ) -> None:
-        """`b` is an address, and `fetch` comes from `Panel.fetch`. With `resume` 0, `c` is not read."""
+        """`b` is an address, and `fetch` comes from `Packed.fetch`. With `resume` 0, `c` is not read."""
         a_start, c_start = emit.address(*a[:2]), emit.address(*c[:2])
         emit.do(
             "multiply", rows, sym.ceildiv(depth, self.panel.pairing), a_start, a[2], b, c_start, c[2], resume, *fetch
         )
 
     def prelude(self, machine: Machine) -> str:
-        parts = [intrinsics.PREFETCH] * self.prefetches
-        if self.panel.pairing > 1:
-            parts.append(intrinsics.multiply_pairs(machine, self.panel.lanes, self.panel.source.is_signed))
-        return "\n".join(parts)
+        """What it calls, apart from `intrinsics.PREFETCH`."""
+        panel = self.panel
+        return intrinsics.multiply_pairs(machine, panel.lanes, panel.source.is_signed) if panel.pairing > 1 else ""
 
     def function(self) -> ir.Function:
         emit, panel = Emitter(), self.panel

@@ -7,12 +7,15 @@ from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.codegen.problems import Matmul
+from anyshape.targets.codegen.sequential import KERNELS
 from anyshape.targets.cpu import loops
 from anyshape.targets.cpu.attention import attention
 from anyshape.targets.cpu.depthwise import depthwise, is_depthwise
 from anyshape.targets.cpu.gemm import Gemm
 from anyshape.targets.cpu.schedule import Schedule
+from anyshape.targets.cpu.sequential import sequential
 from anyshape.targets.cpu.vectors import Registers
+from anyshape.targets.cpu.winograd import Winograd, transformed_weights
 
 
 def schedules(group: Group, machine: Machine) -> list[Schedule]:
@@ -24,10 +27,14 @@ def schedules(group: Group, machine: Machine) -> list[Schedule]:
             return loops.reduce(group, registers)
         case "conv" if is_depthwise(group.anchor):
             return depthwise(group, registers)
+        case "conv" if weights := transformed_weights(group.anchor):
+            return [Winograd(group, weights, machine).schedule()]
         case "dot" | "conv":
             return [Gemm(Matmul.of(group), machine).schedule()]
         case "attention":
             return attention(group, machine)
+        case kind if kind in KERNELS:
+            return sequential(group)
     raise ModelError(f"the CPU target has no kernel for {group.kind}")
 
 
