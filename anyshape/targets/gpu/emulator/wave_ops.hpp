@@ -35,8 +35,8 @@ struct Wmma {
 // RDNA 4: the same instructions, with nothing repeated.
 struct Wmma12 {
   static constexpr int WAVE = 32, K = 16, COPIES = 1;
-  static Place a(int i, int k) { return {16 * (k / 4 % 2) + i, 4 * (k / 8) + k % 4}; }
-  static Place b(int k, int j) { return {16 * (k / 4 % 2) + j, 4 * (k / 8) + k % 4}; }
+  static Place a(int i, int k) { return {16 * (k / 8) + i, k % 8}; }
+  static Place b(int k, int j) { return {16 * (k / 8) + j, k % 8}; }
   static Place d(int i, int j) { return {16 * (i / 8) + j, i % 8}; }
 };
 
