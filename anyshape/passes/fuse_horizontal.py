@@ -44,6 +44,12 @@ def _projection(module: Module, dot: Instruction) -> _Projection | None:
     return _Projection(chain, weights, None)
 
 
+def _is_activated(module: Module, part: _Projection) -> bool:
+    """Whether an activation follows, which is free as this product's epilogue and a launch of its own after a slice."""
+    user = module.sole_user(part.chain[-1])
+    return user is not None and isinstance(user.op, Pointwise) and len(user.inputs) == 1
+
+
 def _merged(build: Builder, x: Instruction, parts: list[_Projection]) -> Instruction:
     def joined(arrays: list[Array], dims: tuple[object, ...]) -> Instruction:
         constant = build.constant(np.concatenate(arrays, -1))
@@ -63,7 +69,7 @@ def _merged(build: Builder, x: Instruction, parts: list[_Projection]) -> Instruc
 def fuse_horizontal(module: Module) -> Module:
     siblings: dict[object, list[_Projection]] = defaultdict(list)
     for ins in module.instructions:
-        if (part := _projection(module, ins)) and part.weights.size:
+        if (part := _projection(module, ins)) and part.weights.size and not _is_activated(module, part):
             siblings[ins.inputs[0], part.weights.dtype, part.chain[-1].dtype].append(part)
     places = {
         part.chain[0]: (parts, number)

@@ -27,7 +27,8 @@ from anyshape.ops import (
     View,
     Window,
 )
-from anyshape.passes.outline import Cluster, outline
+from anyshape.ops.views import view_chain
+from anyshape.passes.outline import CONTRACTIONS, Cluster, outline
 
 _MAX_OPERANDS = 160  # of all members together; this bounds a kernel's code and its arguments
 _MAX_DEPTH = 60  # lowering recurses along a chain
@@ -119,14 +120,17 @@ def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:
     return _Read(kernel.position, kernel, role, depth, copies)
 
 
-def _queries(ins: Instruction) -> Instruction | None:
-    """The operand that is attention's queries. They are read once, so the ops that make them cost nothing inside."""
-    if isinstance(ins.op, Fused) and ins.op.kind == "attention" and len(ins.shapes) == 1:
-        body = ins.op.body
-        q = next(x for x in body.instructions if isinstance(x.op, Attention)).inputs[0]
-        if q in body.parameters and sum(x.inputs.count(q) for x in body.users[q]) == 1:
-            return ins.inputs[body.parameters.index(q)]
-    return None
+def _read_once(ins: Instruction) -> set[int]:
+    """The operands of a dot, conv or attention kernel that are read once, so that making them inside costs nothing.
+
+    They are the epilogue's, and attention's queries.
+    """
+    if not (isinstance(ins.op, Fused) and ins.op.kind in ("dot", "conv", "attention") and len(ins.shapes) == 1):
+        return set()
+    body = ins.op.body
+    anchor = next(x for x in body.instructions if isinstance(x.op, CONTRACTIONS))
+    reread = {view_chain(x)[0] for x in anchor.inputs[isinstance(anchor.op, Attention) :]}
+    return {at for at, x in enumerate(body.parameters) if x not in reread and len(body.users[x]) == 1}
 
 
 def _partition(module: Module) -> list[_Kernel]:
@@ -149,10 +153,10 @@ def _partition(module: Module) -> list[_Kernel]:
             for operand, x in enumerate(ins.inputs):
                 reads[x].append(read if isinstance(ins.op, Reduce) else read.through(ins, operand))
         else:
-            if q := _queries(ins):
-                kernels.append(_Kernel(position, [ins]))
-            for x in ins.inputs:
-                reads[x].append(_Read(position, kernels[-1]) if x is q else _Read(position))
+            if once := _read_once(ins):
+                kernels.append(_Kernel(position, [ins], operands=len(ins.inputs)))
+            for at, x in enumerate(ins.inputs):
+                reads[x].append(_Read(position, kernels[-1] if at in once else None))
     return kernels[::-1]
 
 

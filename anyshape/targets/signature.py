@@ -40,14 +40,15 @@ def host_array(port: Port, value: Any) -> Array:
     return np.array(value, port.dtype, order="C")
 
 
-def output_array(port: Port, value: Any, dims: tuple[int, ...]) -> Array:
-    """A caller's own output buffer, checked."""
+def output_array(port: Port, value: Any, dims: tuple[int, ...] | None) -> Array:
+    """A caller's own output buffer, checked, against `dims` too if they are known."""
     try:
         array: Array = value if isinstance(value, np.ndarray) else np.from_dlpack(value)
     except (AttributeError, TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(f"the buffer for output '{port.name}' is not an array in host memory: {error}") from None
     check_type("the buffer for output", port, array.dtype)
-    check_output_dims(port, array.shape, dims)
+    if dims is not None:
+        check_output_dims(port, array.shape, dims)
     if not (array.flags.c_contiguous and array.flags.aligned and array.flags.writeable and array.dtype.isnative):
         raise InputError(f"the buffer for output '{port.name}' must be writable, contiguous and aligned")
     return array
@@ -58,14 +59,18 @@ def check_output_dims(port: Port, given: tuple[int, ...], dims: tuple[int, ...])
         raise InputError(f"the buffer for output '{port.name}' must have shape {list(dims)}, but has {list(given)}")
 
 
+def rank_error(role: str, port: Port, shape: Sequence[int]) -> InputError:
+    wanted = f"rank {len(port.dims)}, {list(port.dims)}"
+    return InputError(f"{role} '{port.name}' must have {wanted}, but has rank {len(shape)}, {list(shape)}")
+
+
 def bind(ports: Sequence[Port], shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
     """The values that input shapes give the symbols."""
     sizes: dict[Symbol, int] = {}
     origins: dict[Symbol, Port] = {}
     for port, shape in zip(ports, shapes, strict=True):
         if len(shape) != len(port.dims):
-            wanted = f"rank {len(port.dims)}, {list(port.dims)}"
-            raise InputError(f"input '{port.name}' must have {wanted}, but has rank {len(shape)}, {list(shape)}")
+            raise rank_error("input", port, shape)
         for axis, (dim, size) in enumerate(zip(port.dims, shape)):
             if not isinstance(dim, Symbol):
                 continue

@@ -11,9 +11,7 @@ from anyshape.compiler.pipeline import Pass
 from anyshape.errors import InputError, TargetError
 from anyshape.targets.base import Build, Executable, Kernel, Options, Target
 from anyshape.targets.gpu.cards import Card, find_card
-from anyshape.targets.gpu.driver import Compiler, Driver
-
-_ALIGNMENT = 16  # of every buffer; a caller's buffer with less is copied
+from anyshape.targets.gpu.driver import ALIGNMENT, Compiler, Driver
 
 
 def _platform(name: str) -> Any:
@@ -44,12 +42,12 @@ class GpuTarget(Target):
     def passes(self, options: Options) -> list[Pass]:
         from anyshape.passes import everywhere, fusion_pipeline, lowering_pipeline
         from anyshape.targets.gpu.pack_weights import pack_weights
+        from anyshape.targets.gpu.widen_channels import widen_channels
 
-        return [
-            *fusion_pipeline(options.precision, options.keep_io_types),
-            everywhere(pack_weights),
-            *lowering_pipeline(),
-        ]
+        fusion = fusion_pipeline(options.precision, options.keep_io_types)
+        if options.precision and self.card.matrix:
+            fusion.insert([step.name for step in fusion].index("layout") + 1, everywhere(widen_channels))
+        return [*fusion, everywhere(pack_weights), *lowering_pipeline()]
 
     def build(self, program: Program, options: Options) -> Build:
         from anyshape.targets.building import build_program
@@ -65,7 +63,7 @@ class GpuTarget(Target):
                 for name, own in drafts.items()
             }
 
-        return build_program(self.name, program, options, _ALIGNMENT, generate)
+        return build_program(self.name, program, options, ALIGNMENT, generate)
 
     def load(self, build: Build, *, threads: int | None, device: int) -> Executable:
         from anyshape.targets.gpu.executable import GpuExecutable

@@ -42,7 +42,7 @@ def gemv(name: str, problem: Matmul, card: Card) -> list[Draft]:
         return []
     lanes = 16 // dtype.size
     team = max(1 << (-(-k // (lanes * _GEMV_STEPS)) - 1).bit_length(), 16)
-    if k < 32 or team > 256 or problem.a.padding:
+    if k < 32 or team > 256 or problem.group.kind == "conv":
         return []
     drafts = []
     for rows in (1, 4):

@@ -61,6 +61,9 @@ class Printer:
             self._names[x] = name
         return self._names[x]
 
+    def call_it(self, x: Variable, name: str) -> None:
+        self._names[x] = name
+
     def declaration(self, x: Value | Pointer | Symbol, restrict: bool = False) -> str:
         if isinstance(x, Pointer):
             return f"{'' if x.writable else 'const '}{x.dtype}* {'__restrict__ ' * restrict}{self.name(x)}"
@@ -68,9 +71,9 @@ class Printer:
             return f"{'int' if _is_small(x) else 'i64'} {self.name(x)}"
         return f"{type_name(x)} {self.name(x)}"
 
-    def method(self, function: ir.Function) -> list[str]:
+    def method(self, function: ir.Function, *more: str) -> list[str]:
         returns = type_name(function.returns) if function.returns else "void"
-        parameters = ", ".join(map(self.declaration, function.parameters))
+        parameters = ", ".join([*map(self.declaration, function.parameters), *more])
         return [f"DEVICE {returns} {function.name}({parameters}) const {{", *self.block(function.body), "}"]
 
     def block(self, block: ir.Block) -> list[str]:
@@ -232,6 +235,10 @@ class Printer:
                 return [f"{prefix}{self.name(pointer)}[{self.dim(offset)}] = {self._lane(value)};"]
             case ir.Allocate(pointer, count):
                 return [f"alignas(16) SHARED {pointer.dtype} {self.name(pointer)}[{count}];"]
+            case ir.Address(result, pointer, offset):
+                return [self._set(result, f"i64({self.name(pointer)} + ({self.dim(offset)}))")]
+            case ir.Locate(pointer, address):
+                return [f"{self.declaration(pointer)} = reinterpret_cast<{pointer.dtype}*>({self._whole(address)});"]
             case ir.Declare(variable, value):
                 return [self._set(variable, self._lane(value))]
             case ir.Assign(variable, value):

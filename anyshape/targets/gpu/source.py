@@ -17,6 +17,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.sequential import KERNELS
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.printer import Printer
 
@@ -99,16 +100,17 @@ class Source:
     def member(self, text: str) -> None:
         self._members.append(text)
 
-    def hook(self, function: ir.Function) -> None:
-        self._members += ["", *self.printer.method(function)]
+    def hook(self, function: ir.Function, *more_parameters: str) -> None:
+        self._members += ["", *self.printer.method(function, *more_parameters)]
 
     def draft(self, body: ir.Block | str, launch: Grid, *, valid: Dim = 0, cost: Dim = 0, workspace: Dim = 0) -> Draft:
         """Finish with kernel IR as the body, or with the name of a template, which gets the hooks and tensor maps."""
         printer, group = self.printer, self.group
         weights = {pointer for pointer, constant in zip(group.inputs, group.constant) if constant}
+        private = () if group.kind in KERNELS else group.outputs  # those kernels' threads read each other's results
         parameters = [f"const __grid_constant__ TensorMap {name}" for name in launch.maps]
         for x in group.parameters:  # other inputs are not restrict, or their loads could move above wait_for_inputs
-            declared = printer.declaration(x, restrict=x in weights or x in group.outputs)
+            declared = printer.declaration(x, restrict=x in weights or x in private)
             parameters.append(f"i64 {printer.name(x)}" if isinstance(x, Symbol) else declared)
         lines = []
         if isinstance(body, str):

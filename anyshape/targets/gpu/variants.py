@@ -6,8 +6,11 @@ from anyshape.errors import ModelError
 from anyshape.targets.base import Options
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.problems import Attention, Matmul
-from anyshape.targets.gpu import loops, portable
+from anyshape.targets.codegen.sequential import KERNELS
+from anyshape.targets.gpu import loops, matrix_attention, matrix_gemm, portable, sequential
 from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.nvidia import attention as mma_attention
+from anyshape.targets.gpu.nvidia import wgmma
 from anyshape.targets.gpu.source import Draft
 
 
@@ -18,7 +21,13 @@ def variants(name: str, group: Group, card: Card, options: Options) -> list[Draf
             return loops.variants(name, group, card)
         case "dot" | "conv":
             product = Matmul.of(group)
-            return portable.gemv(name, product, card) + portable.gemm(name, product, card)
+            tiled = wgmma.variants(name, product, card, options) or matrix_gemm.variants(name, product, card, options)
+            return portable.gemv(name, product, card) + (tiled or portable.gemm(name, product, card))
         case "attention":
-            return portable.attention(name, Attention(group), card)
+            problem = Attention(group)
+            tiled = mma_attention.variants(name, problem, card)
+            tiled = tiled or matrix_attention.variants(name, problem, card, options)
+            return tiled or portable.attention(name, problem, card)
+        case kind if kind in KERNELS:
+            return sequential.variants(name, group, card)
     raise ModelError(f"the GPU target has no kernel for {group.kind}")

@@ -126,6 +126,7 @@ class _Arena:
     def __init__(self, count: int, allocate: Callable[[int], Allocation]) -> None:
         self.table = (ctypes.c_int64 * (2 * count))()
         self.blocks: dict[int, Allocation] = {}
+        self.version = 0  # changes whenever a block moves
         self.failure: BaseException | None = None
         self._allocate = allocate
 
@@ -134,6 +135,7 @@ class _Arena:
         try:
             size = max(size, self.table[2 * block + 1] * 9 // 8, 1 << 16)
             self.table[2 * block + 1] = 0
+            self.version += 1
             self.blocks.pop(block, None)
             self.blocks[block] = self._allocate(size)
             self.table[2 * block : 2 * block + 2] = self.blocks[block].address, size

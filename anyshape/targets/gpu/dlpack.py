@@ -1,0 +1,179 @@
+"""The DLPack protocol: reading other libraries' device tensors, and exporting our own.
+
+A decoder passes over a hundred tensors a call. Those whose type has DLPack's C exchange API, as PyTorch's has, are
+therefore read in one native loop.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from anyshape.compiler.dtype import DType
+from anyshape.targets.codegen import ir, native
+from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.ir import Pointer, Value
+
+HOST_DEVICES = (1, 3, 11)  # plain, CUDA-pinned and ROCm-pinned host memory
+_NAME = ctypes.create_string_buffer(b"dltensor")
+_DATA, _DEVICE, _KIND, _SHAPE, _STRIDES, _OFFSET, _OWNER, _DELETER = range(8)  # the words of a DLManagedTensor
+_Words = ctypes.c_int64 * 8
+
+
+def _python(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_capsule_pointer = _python("PyCapsule_GetPointer", ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)
+_new_capsule = _python("PyCapsule_New", ctypes.py_object, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
+_keep = _python("Py_IncRef", None, ctypes.py_object)
+
+
+def type_code(dtype: DType) -> int:
+    """A DLDataType, as its 32 bits."""
+    kind = 4 if dtype == DType.bf16 else 2 if dtype.is_float else 0 if dtype.is_signed else 1 if dtype.is_integer else 6
+    return kind | 8 * dtype.size << 8 | 1 << 16
+
+
+_TYPES = {type_code(dtype): dtype for dtype in DType}
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Another library's tensor. `owner` keeps its memory alive, and `dtype` is None if we have no such type."""
+
+    owner: object
+    address: int
+    dtype: np.dtype[Any] | None
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in elements, or None if it is dense
+
+
+def read(value: Any, stream: int) -> Foreign:
+    """Borrow a tensor, for use on a stream that is numbered as DLPack numbers them."""
+    capsule = value.__dlpack__(stream=stream)
+    words = _Words.from_address(_capsule_pointer(capsule, _NAME))
+    rank, dtype = words[_KIND] & 0xFFFFFFFF, _TYPES.get(words[_KIND] >> 32)
+    shape, strides = (
+        tuple((ctypes.c_int64 * rank).from_address(words[at])) if rank and words[at] else ()
+        for at in (_SHAPE, _STRIDES)
+    )
+    dense, step = True, 1
+    for size, stride in zip(shape[::-1], strides[::-1]):
+        dense, step = dense and (size == 1 or stride == step), step * size
+    address = words[_DATA] + words[_OFFSET]
+    return Foreign(capsule, address, dtype and dtype.numpy, shape, None if dense or 0 in shape else strides)
+
+
+def export(owner: object, address: int, device: tuple[int, int], dtype: DType, shape: Sequence[int]) -> object:
+    """A capsule for a dense tensor. `owner` lives until the consumer calls the deleter."""
+    words, dims = _Words(), (ctypes.c_int64 * len(shape))(*shape)
+    _keep(held := (owner, words, dims))
+    kind, code = len(shape) | type_code(dtype) << 32, _library()
+    words[:] = address, device[0] | device[1] << 32, kind, ctypes.addressof(dims), 0, 0, id(held), code["delete"]
+    capsule: object = _new_capsule(ctypes.addressof(words), _NAME, code["drop"])
+    return capsule
+
+
+class Exchange:
+    """The C exchange API of one tensor type."""
+
+    def __init__(self, kind: type, table: int) -> None:
+        words = _Words.from_address(table)
+        self.kind, self.describe = kind, words[5]
+        self._stream = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)(words[6])
+
+    def current_stream(self, device_type: int, device: int) -> int:
+        """The stream on which the type's library is working, which its tensors are ready on."""
+        stream = ctypes.c_int64()
+        self._stream(device_type, device, ctypes.byref(stream))
+        return stream.value
+
+
+@cache
+def exchange(kind: type) -> Exchange | None:
+    if type(capsule := getattr(kind, "__dlpack_c_exchange_api__", None)).__name__ != "PyCapsule":
+        return None
+    words = _Words.from_address(table := _capsule_pointer(capsule, b"dlpack_exchange_api"))
+    return Exchange(kind, table) if words[0] & 0xFFFFFFFF == 1 and words[5] else None
+
+
+@cache
+def scanner() -> Any:
+    """`scan(values, type, describe, device, kinds, addresses, dims)`, which returns how many values it took.
+
+    It takes those in the list that are of the type, on the device, dense, aligned, and of the rank and element type
+    in `kinds`. For each it writes the address and the dims; for every other it writes the address -1.
+    """
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object, *[ctypes.c_int64] * 5)
+    return signature(_library()["scan"])
+
+
+def _scan() -> ir.Function:
+    emit = Emitter()
+    values, kind, describe, device = (Value(DType.i64, hint=name) for name in ("values", "kind", "describe", "device"))
+    kinds, addresses, dims = (Pointer(DType.i64, name, writable=True) for name in ("kinds", "addresses", "dims"))
+    tensor = emit.allocate("tensor", DType.i64, 8)
+    taken, position = emit.variable(emit.value(0)), emit.variable(emit.value(0))
+    with emit.loop(emit.define("count", emit.call("PyList_Size", DType.i64, values))) as i:
+        value, wanted = emit.call("PyList_GetItem", DType.i64, values, i), emit.load(kinds, i)
+        rank, at = emit.define("rank", emit("and", wanted, 0xFFFFFFFF)), emit.define("at", emit.read(position))
+        emit.assign(position, at + rank)
+        emit.store(addresses, i, -1)
+        actual = emit.call("PyObject_Type", DType.i64, value)
+        emit.do("Py_DecRef", actual)
+        with emit.when(emit("eq", actual, kind)):
+            described = emit("eq", emit.call(describe, DType.i32, value, tensor), 0)
+            with emit.when(emit("not", described)):
+                emit.do("PyErr_Clear")
+            words = [emit.load(tensor, word) for word in range(_OWNER)]
+            with emit.when(emit.both(described, emit("eq", words[_DEVICE], device), emit("eq", words[_KIND], wanted))):
+                address = emit("add", words[_DATA], words[_OFFSET])
+                fits, step = emit.variable(emit("eq", emit("and", address, 15), 0)), emit.variable(emit.value(1))
+                with emit.loop(rank) as back:
+                    size = emit.load(emit.locate(words[_SHAPE], DType.i64), rank - 1 - back)
+                    emit.store(dims, at + rank - 1 - back, size)
+                    with emit.when(emit("and", emit("lt", 1, size), emit("lt", 0, words[_STRIDES]))):
+                        stride = emit.load(emit.locate(words[_STRIDES], DType.i64), rank - 1 - back)
+                        emit.assign(fits, emit("and", emit.read(fits), emit("eq", stride, emit.read(step))))
+                    emit.assign(step, emit("mul", emit.read(step), size))
+                with emit.when(emit.read(fits)):
+                    emit.store(addresses, i, address)
+                    emit.assign(taken, emit("add", emit.read(taken), 1))
+    emit.leave(emit.read(taken))
+    return emit.function("scan", [values, kind, describe, device, kinds, addresses, dims], Value(DType.i64))
+
+
+def _delete() -> ir.Function:
+    """A tensor's deleter, which any thread may call, even after Python has shut down."""
+    emit, tensor = Emitter(), Pointer(DType.i64, "tensor")
+    with emit.when(emit("lt", 0, emit.call("Py_IsInitialized", DType.i32))):
+        state = emit.call("PyGILState_Ensure", DType.i32)
+        emit.do("Py_DecRef", emit.load(tensor, _OWNER))
+        emit.do("PyGILState_Release", state)
+    return emit.function("delete", [tensor])
+
+
+def _drop() -> ir.Function:
+    """A capsule's destructor. A consumer renames the capsule, and so takes over the duty to delete."""
+    emit, capsule = Emitter(), Value(DType.i64, hint="capsule")
+    name = emit.allocate("name", DType.u8, len(_NAME))
+    for at, byte in enumerate(_NAME.raw):
+        emit.store(name, at, byte)
+    with emit.when(emit("lt", 0, emit.call("PyCapsule_IsValid", DType.i32, capsule, name))):
+        emit.do("delete", emit.locate(emit.call("PyCapsule_GetPointer", DType.i64, capsule, name), DType.i64))
+    return emit.function("drop", [capsule])
+
+
+@cache
+def _library() -> dict[str, int]:
+    library = native.Library(native.compile_unit([_scan(), _delete(), _drop()]).binary)
+    addresses = {name: library.address(name) for name in ("scan", "delete", "drop")}
+    library.pin()  # a consumer may call the deleter at any time
+    _keep(_NAME)
+    return addresses

@@ -1,0 +1,148 @@
+"""Getting a run's launches to the device as cheaply as its history allows.
+
+- Shapes that come for the first time are launched one by one, which costs no set-up.
+- Shapes that come again get a graph of their own. If only the buffers have moved, just those nodes are patched.
+- A decoder's shapes never come again, but most of its launches do. After a few such runs in a row, one roaming graph
+  serves them all, patched where it differs.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from anyshape.errors import TargetError
+from anyshape.targets.base import Build
+from anyshape.targets.gpu import launcher
+from anyshape.targets.gpu.driver import Driver
+from anyshape.targets.gpu.memory import on_release
+from anyshape.targets.plan import layout
+from anyshape.targets.plan.runner import Frame, Runner
+from anyshape.targets.plan.stopwatch import Stopwatch
+
+_ROAMING_GRAPHS = 8
+_STREAK = 3  # runs in a row, each mostly like the last, that earn a roaming graph
+
+
+class Queue:
+    """The native launcher, bound to a model's kernels."""
+
+    def __init__(self, driver: Driver, functions: list[int]) -> None:
+        self.driver, self.library = driver, launcher.launcher(driver.dialect)
+        self._functions = (ctypes.c_int64 * len(functions))(*functions)
+        runtime = [driver.function_address(name) for name in driver.dialect.functions.values()]
+        self.words = (ctypes.c_int64 * (launcher.FUNCTIONS + len(runtime)))()
+        self.words[launcher.KERNELS], self.words[launcher.DEVICE] = ctypes.addressof(self._functions), driver.context
+        self.words[launcher.FUNCTIONS :] = runtime
+        self.context = ctypes.addressof(self.words)
+
+    def function(self, name: str, arguments: int) -> Callable[..., int]:
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * (arguments + 1))
+        return partial(prototype(self.library.address(name)), self.context)
+
+    def check(self, code: int) -> None:
+        if code:
+            raise TargetError(f"a launch failed: {self.driver.explain(code)}")
+
+
+class _Graph:
+    """A captured tape. `tape` says what its nodes hold now, and `key` for which buffers and arena that was."""
+
+    def __init__(self, queue: Queue, tape: Any) -> None:
+        self.tape = type(tape).from_buffer_copy(tape)
+        self.key: object = None
+        start, launches, at = queue.function("launch", 3), [], launcher.TAPE_START
+
+        def enqueue(at: int, stream: int) -> None:
+            queue.words[launcher.STREAM] = stream
+            queue.check(start(tape[at], ctypes.addressof(tape) + 8 * (at + 2), tape[at + 1]))
+
+        while at < tape[launcher.TAPE_END]:
+            launches.append(partial(enqueue, at))
+            at += 2 + tape[at + 1]
+        own = queue.words[launcher.STREAM]
+        try:
+            captured = queue.driver.capture(launches)
+        finally:
+            queue.words[launcher.STREAM] = own
+        on_release(self, queue.driver, partial(queue.driver.destroy, captured))
+        self.executable = captured.executable
+        self.nodes = (ctypes.c_int64 * len(launches))(*captured.nodes)
+
+
+class Submitter:
+    def __init__(self, build: Build, queue: Queue, runner: Runner) -> None:
+        self.queue, self.runner = queue, runner
+        self._play, self._changes = queue.function("play", 1), queue.function("changes", 2)
+        self._patch, self._replay = queue.function("patch", 4), queue.function("replay", 2)
+        self._record = queue.library.address("record")
+        longest = (max(len(kernel.geometry) for kernel in launch.kernels) for launch in build.launches)
+        arguments = [len(ins.inputs) + len(ins.shapes) for ins in layout.host_instructions(build.program.main)]
+        spare = 6 + len(runner.plan.symbols)  # a record's header, and the arguments other than buffers
+        capacity = launcher.TAPE_START + sum(longest) + sum(arguments) + spare * len(build.launches)
+        self._tape, self._previous = (ctypes.c_int64 * capacity)(), (ctypes.c_int64 * capacity)()
+        self._roaming: dict[int, _Graph] = {}
+        self._streak = 0
+        self.stopwatch: Stopwatch | None = None  # while it is set, runs go through it, launch by launch
+
+    def submit(self, frame: Frame, buffers: bytes, wait: bool) -> None:
+        """Run the plan for a frame that holds the addresses `buffers`, on the queue's stream."""
+        runner, queue = self.runner, self.queue
+        if self.stopwatch:
+            queue.driver.synchronize(None)
+            with self.stopwatch.standing_in(frame):
+                return self._run_plan(frame)
+        graph = frame.attached
+        if not (type(graph) is _Graph and graph.key == (buffers, runner.arena.version)):
+            queue.driver.enter()
+            if runner.plan.reads_back:
+                self._run_plan(frame)
+            elif not (graph := self._graph_for(frame)):
+                queue.check(self._play(ctypes.addressof(self._tape)))
+            if not graph:
+                if wait:
+                    queue.driver.synchronize(queue.words[launcher.STREAM])
+                return
+            graph.key = (buffers, runner.arena.version)
+        queue.check(self._replay(graph.executable, wait))
+
+    def _run_plan(self, frame: Frame) -> None:
+        if status := self.runner.run_plan(frame.address):
+            raise self.runner.error(status, frame)
+
+    def _graph_for(self, frame: Frame) -> _Graph | None:
+        """Record the launches, and return a graph that holds them if one is due."""
+        tape, self._previous = self._previous, self._tape
+        self._tape, address = tape, ctypes.addressof(tape)
+        tape[: launcher.TAPE_START] = launcher.TAPE_START, 0, 0
+        self.queue.words[launcher.TAPE], frame.words[layout.LAUNCH] = address, self._record
+        self._run_plan(frame)
+        launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]
+        if launches < 2:
+            return None
+        if frame.attached is not None:
+            graph, frame.attached = frame.attached, True  # a patch that fails leaves the graph in doubt
+            if not (type(graph) is _Graph and self._bring_into_line(graph, launches)):
+                graph = _Graph(self.queue, tape)
+            frame.attached = graph
+            return graph
+        frame.attached = True
+        if not ((graph := self._roaming.pop(signature, None)) and self._bring_into_line(graph, launches * 3 // 4)):
+            alike = 0 <= self._changes(address, ctypes.addressof(self._previous)) <= launches // 2
+            self._streak = self._streak + 1 if alike else 0
+            if self._streak < _STREAK:
+                return None
+            graph, self._streak = _Graph(self.queue, tape), 0
+        self._roaming[signature] = graph
+        if len(self._roaming) > _ROAMING_GRAPHS:
+            del self._roaming[next(iter(self._roaming))]
+        return graph
+
+    def _bring_into_line(self, graph: _Graph, most: int) -> bool:
+        tape, held = ctypes.addressof(self._tape), ctypes.addressof(graph.tape)
+        if not 0 <= self._changes(tape, held) <= most:
+            return False
+        self.queue.check(self._patch(tape, held, ctypes.addressof(graph.nodes), graph.executable))
+        return True

@@ -1,0 +1,101 @@
+"""How the native launcher calls the CUDA driver. The offsets are those of the structs in cuda.h."""
+
+from __future__ import annotations
+
+from anyshape.compiler.dtype import DType
+from anyshape.targets.codegen.emitter import Operand
+from anyshape.targets.codegen.ir import Pointer, Value
+from anyshape.targets.gpu import launcher, source
+from anyshape.targets.gpu.launcher import Calls, Dialect, Launch
+from anyshape.targets.gpu.nvidia import tensor_map
+
+_MOST_MAPS, _MAP_WORDS = 4, 16
+_CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # launch attributes, of nine words each
+_SWIZZLE_128, _PROMOTE_128 = 3, 2
+
+
+def _pair(emit: Calls, low: Operand, high: Operand) -> Value:
+    """Two 32-bit fields as a word."""
+    return emit("or", low, emit("shl", high, 32))
+
+
+class CudaDialect(Dialect):
+    """With `overlap`, a kernel may start while the one before it runs, and waits for it by itself."""
+
+    def __init__(self, overlap: bool) -> None:
+        self.overlap = overlap
+        self.functions = {
+            "enter": "cuCtxSetCurrent",
+            "copy": "cuMemcpyAsync",
+            "synchronize": "cuStreamSynchronize",
+            "launch_graph": "cuGraphLaunch",
+            "launch": "cuLaunchKernelEx",
+            "update": "cuGraphExecKernelNodeSetParams_v2",
+            "tiled": "cuTensorMapEncodeTiled",
+            "im2col": "cuTensorMapEncodeIm2col",
+        }
+
+    def start(self, emit: Calls, launch: Launch) -> None:
+        cluster = emit.load(launch.words, source.CLUSTER)
+        attributes = _struct(
+            emit, _PROGRAMMATIC_SERIALIZATION, 1, *[0] * 7, _CLUSTER_DIMENSION, _pair(emit, cluster, 1), 1, *[0] * 6
+        )
+        count = emit("where", emit("lt", 1, cluster), 2, int(self.overlap))
+        config = _struct(emit, *_geometry(emit, launch), emit.word(launcher.STREAM), emit.address(attributes), count)
+        emit.runtime("launch", config, launch.function, _arguments(emit, launch), 0)
+
+    def update(self, emit: Calls, launch: Launch, executable: Value, node: Value) -> None:
+        arguments = emit.address(_arguments(emit, launch))
+        emit.runtime(
+            "update", executable, node, _struct(emit, launch.function, *_geometry(emit, launch), arguments, 0, 0, 0)
+        )
+
+
+def _struct(emit: Calls, *words: Operand) -> Pointer:
+    memory = emit.allocate("struct", DType.i64, len(words))
+    for at, word in enumerate(words):
+        emit.store(memory, at, word)
+    return memory
+
+
+def _geometry(emit: Calls, launch: Launch) -> list[Value]:
+    """The grid, the block and the shared memory, which a launch and a graph node lay out alike."""
+    x, y, threads, shared = (
+        emit.load(launch.words, at) for at in (source.GRID_X, source.GRID_Y, source.THREADS, source.SHARED)
+    )
+    return [_pair(emit, x, y), _pair(emit, 1, threads), _pair(emit, 1, 1), shared]
+
+
+def _arguments(emit: Calls, launch: Launch) -> Pointer:
+    """The addresses of the kernel's arguments, with its tensor maps encoded."""
+    pointers = emit.allocate("arguments", DType.i64, launcher.MOST_ARGUMENTS)
+    encoded = emit.allocate("maps", DType.i64, _MOST_MAPS * _MAP_WORDS)
+    narrow = emit.allocate("narrow", DType.i32, tensor_map.WORDS)
+    maps = emit.define("maps", emit.load(launch.words, source.MAPS))
+    first = source.GEOMETRY_WORDS + maps * tensor_map.WORDS
+    with emit.loop(maps) as number:
+        start = source.GEOMETRY_WORDS + number * tensor_map.WORDS
+        with emit.loop(tensor_map.WORDS) as at:
+            emit.store(narrow, at, emit.load(launch.words, start + at))
+        buffer = emit.load(
+            launch.words, first + emit.define("input", emit.load(launch.words, start + tensor_map.INPUT))
+        )
+        emit.store(pointers, number, target := emit.address(encoded, number * _MAP_WORDS))
+        tensor = (
+            target,
+            emit.load(narrow, tensor_map.TYPE),
+            emit.load(narrow, tensor_map.RANK),
+            emit("add", buffer, emit.load(launch.words, start + tensor_map.OFFSET)),
+            emit.address(launch.words, start + tensor_map.DIMS),
+            emit.address(launch.words, start + tensor_map.STRIDES),
+        )
+        modes = [emit.value(mode, DType.i32) for mode in (0, _SWIZZLE_128, _PROMOTE_128, 0)]
+        steps = emit.address(narrow, tensor_map.STEPS)
+        with emit.when(emit("eq", emit.load(narrow, tensor_map.IM2COL), 0)):
+            emit.runtime("tiled", *tensor, emit.address(narrow, tensor_map.BOX), steps, *modes)
+        with emit.otherwise():
+            corners = [emit.address(narrow, at) for at in (tensor_map.LOWER, tensor_map.UPPER)]
+            box = [emit.load(narrow, tensor_map.BOX + at) for at in range(2)]
+            emit.runtime("im2col", *tensor, *corners, *box, steps, *modes)
+    emit.point_at_arguments(launch, first, pointers, maps)
+    return pointers

@@ -1,0 +1,161 @@
+"""The tiles of the Hopper GEMM, and the model of their cost by which a run picks one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.symbolic import Dim
+from anyshape.targets.codegen.problems import Matmul
+
+_SHARED_BYTES = 227 * 1024  # of a multiprocessor, less the 1 KiB that each block reserves
+_TYPICAL_UNITS = 132
+_MOST_VARIANTS = 7
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the choice of a tile depends on. `steps` counts 128-byte steps along K."""
+
+    batch: Dim
+    m: Dim
+    n: Dim
+    steps: int
+    wide: bool  # the epilogue takes eight columns at a time
+    epilogue: int  # instructions an element, roughly
+
+    @staticmethod
+    def of(problem: Matmul, steps: int, wide: bool) -> Work:
+        rows = [ins.op.scalar for ins in problem.group.body.instructions if isinstance(ins.op, ops.Pointwise)]
+        return Work(*problem.sizes[:3], steps, wide, 2 + sum(6 if row.is_costly else 1 for row in rows))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The fields are explained in device/gemm_wgmma.hpp. `resident` blocks share a multiprocessor."""
+
+    rows: int
+    columns: int
+    groups: int = 1
+    resident: int = 2
+    take_turns: bool = False
+    split: int = 1
+    paired: bool = False
+
+    def __str__(self) -> str:
+        marks = "_turns" * self.take_turns + "_paired" * self.paired + f"_split{self.split}" * (self.split > 1)
+        return f"{self.height}x{self.columns}{marks}_r{self.resident}"
+
+    @property
+    def height(self) -> int:
+        return self.rows if self.take_turns else self.rows * self.groups
+
+    @property
+    def cluster(self) -> int:
+        return self.split * (1 + self.paired)
+
+    @property
+    def sums(self) -> int:
+        """A thread's accumulators."""
+        return self.rows * self.columns // 128
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether the producer is a whole warpgroup, which hands most of its registers to the others."""
+        return self.groups == 2 and self.sums >= 96
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.groups + (128 if self.moves_registers else 32)
+
+    @property
+    def spare_registers(self) -> int:
+        warps = -(-self.threads // 32 * self.resident // 4)  # on the fullest of the four schedulers
+        return max((232 if self.moves_registers else min(512 // warps // 8 * 8, 255)) - self.sums - 40, 0)
+
+    @property
+    def _inbox_bytes(self) -> int:
+        return 4 * self.height * self.columns * (self.split > 1)
+
+    def stages(self, work: Work) -> int:
+        room = (_SHARED_BYTES + 1024) // self.resident - 1024 - 256 - self._inbox_bytes
+        most = min(room // (128 * (self.height + self.columns)), 12)
+        return max(min(most, work.steps // self.split * (1 if self.split > 1 else 3)), 2)
+
+    def shared_bytes(self, work: Work) -> int:
+        return self.stages(work) * 128 * (self.height + self.columns) + self._inbox_bytes + 256
+
+    def suits(self, work: Work) -> bool:
+        fits = sym.upper(work.n) > self.columns // 2 or self.columns == 32
+        splits = work.steps % self.split == 0 and work.steps >= 3 * self.split
+        return fits and (self.cluster == 1 or (work.wide and (self.paired or splits)))
+
+    def count(self, work: Work) -> Dim:
+        """How many tiles, or shares of tiles, there are."""
+        down = sym.ceildiv(work.m, self.height * (1 + self.paired))
+        return work.batch * down * sym.ceildiv(work.n, self.columns) * self.cluster
+
+    def blocks(self, work: Work, units: Dim) -> Dim:
+        if self.split > 1:
+            return self.count(work)
+        return sym.minimum(self.count(work), sym.maximum(units * self.resident // self.cluster, 1) * self.cluster)
+
+    def cost(self, work: Work, units: Dim) -> Dim:
+        """Nanoseconds: a start, and for each round of tiles the slower of its loads and products, and its epilogue."""
+        steps, area = work.steps // self.split, self.height * self.columns
+        step = max(area / 55, (self.height + self.columns / (1 + self.paired)) * 1.7)
+        finish = area * work.epilogue / 180 / self.split
+        overlapped = self.take_turns or self.resident > 1
+        each = max(steps * step, finish) if overlapped else steps * step + finish
+        start = 1500 + 300 * (self.cluster > 1) + finish * overlapped
+        return round(start) + sym.ceildiv(self.count(work), units) * round(each)
+
+
+TILES = [
+    Tile(64, 32),
+    Tile(64, 32, split=2),
+    Tile(64, 64),
+    Tile(64, 64, split=2),
+    Tile(64, 64, split=4),
+    Tile(64, 96),
+    Tile(64, 128),
+    Tile(64, 128, split=4),
+    Tile(64, 64, groups=2),
+    Tile(64, 64, groups=2, resident=1),
+    Tile(64, 96, groups=2, resident=1),
+    Tile(64, 128, groups=2, resident=1),
+    Tile(64, 192, groups=2, resident=1),
+    Tile(64, 192, groups=2, resident=1, paired=True),
+    Tile(64, 256, groups=2, resident=1),
+    Tile(64, 256, groups=2, resident=1, paired=True),
+    Tile(128, 64, groups=2, resident=1, take_turns=True),
+    Tile(128, 128, groups=2, resident=1, take_turns=True),
+    Tile(128, 128, groups=2, resident=1, take_turns=True, paired=True),
+]
+
+
+def shortlist(work: Work) -> list[Tile]:
+    """A few tiles, chosen so that at every likely size one of them costs little more than the best of all."""
+    tiles = [tile for tile in TILES if tile.suits(work)]
+
+    def samples(size: Dim, ladder: list[int]) -> set[int]:
+        return {int(min(max(x, sym.lower(size), 1), max(sym.upper(size), 1))) for x in ladder}
+
+    heights = [size * 3 // 2**half for size in (32 << i for i in range(13)) for half in (1, 2)]
+    cases = [
+        replace(work, batch=batch, m=m, n=n)
+        for batch in samples(work.batch, [1, 16])
+        for m in samples(work.m, heights)
+        for n in samples(work.n, [64, 512, 4096])
+    ]
+    costs = {tile: [sym.upper(tile.cost(case, _TYPICAL_UNITS)) for case in cases] for tile in tiles}
+    best = [min(column) for column in zip(*costs.values())]
+
+    def loss(chosen: list[Tile]) -> float:
+        return sum(min(costs[tile][at] for tile in chosen) / least for at, least in enumerate(best)) / len(best)
+
+    chosen: list[Tile] = []
+    while len(chosen) < _MOST_VARIANTS and (not chosen or loss(chosen) > 1.005):
+        chosen.append(min(tiles, key=lambda tile: loss([*chosen, tile])))
+    return chosen

@@ -1,0 +1,186 @@
+"""The variants of GEMM and convolution on Hopper's warpgroup matrix instructions. See device/gemm_wgmma.hpp."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.base import Options
+from anyshape.targets.codegen.group import UNITS
+from anyshape.targets.codegen.problems import Matmul, Operand
+from anyshape.targets.gpu import epilogue, hooks, portable
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
+from anyshape.targets.gpu.nvidia.tiles import Tile, Work, shortlist
+from anyshape.targets.gpu.source import Draft, Grid, Source
+
+_STEP_BYTES = 128  # of K in one stage: the width of the swizzle
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """An operand that the copy engine can read: K is innermost, and every other stride is a multiple of 16 bytes."""
+
+    operand: Operand
+    input: int
+    offset: Dim
+    row_stride: Dim
+    batch_stride: Dim
+
+    @staticmethod
+    def of(x: Operand) -> _Matrices | None:
+        batch = Symbol("batch'", extent=x.batch)
+        if not (layout := x.layout) or layout.column_stride != 1:
+            return None
+        if not (line := sym.linear_in(layout.start(0 if x.batch == 1 else batch), batch)):
+            return None
+        row_stride = x.columns if x.rows == 1 else layout.row_stride
+        if row_stride == 0 or not _aligned(x.dtype, row_stride, *line):
+            return None
+        return _Matrices(x, layout.input, line[1], row_stride, line[0])
+
+    def tiled(self, rows: int) -> TensorMap:
+        x, batched = self.operand, self.batch_stride != 0
+        dims = (x.columns, x.rows, x.batch if batched else 1)
+        strides = (self.row_stride, self.batch_stride if batched else self.row_stride * x.rows)
+        return TensorMap(self.input, x.dtype, self.offset, dims, strides, (_STEP_BYTES // x.dtype.size, rows, 1))
+
+    def shuffled(self, rows: int) -> TensorMap:
+        """Row `8q + 2j + e` of each 32 lands at `8j + 2q + e`."""
+        x, box = self.operand, (_STEP_BYTES // self.operand.dtype.size, 2, 4, 4, rows // 32)
+        strides = tuple(self.row_stride * step for step in (1, 8, 2, 32))
+        return TensorMap(self.input, x.dtype, self.offset, (x.columns, 2, 4, 4, x.rows // 32), strides, box)
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """A convolution in one or two dims that the copy engine can unfold. Pairs are (x, y)."""
+
+    input: int
+    dtype: DType
+    offset: Dim
+    dims: Dims  # channels, width, height, images
+    strides: Dims
+    positions: Dims
+    taps: tuple[int, ...]
+    steps: tuple[int, ...]
+    dilations: tuple[int, ...]
+    corners: tuple[Dims, Dims]
+
+    @staticmethod
+    def of(problem: Matmul) -> _Windows | None:
+        ins, body = problem.group.anchor, problem.group.body
+        conv, (x, w) = ins.op, ins.inputs
+        if not (isinstance(conv, ops.Conv) and conv.groups == 1 and x in body.parameters and x.shape.rank in (3, 4)):
+            return None
+        taps = tuple(tap for tap in w.dims[1:-1] if isinstance(tap, int))
+        upper = tuple(after - (tap - 1) * dilation for after, tap, dilation in zip(conv.after, taps, conv.dilations))
+        corners = (*(-pad for pad in conv.before), *upper)
+        if len(taps) != len(conv.strides) or not all(isinstance(c, int) and -128 <= c < 128 for c in corners):
+            return None
+        reach = max((tap - 1) * dilation for tap, dilation in zip(taps, conv.dilations))
+        if max(conv.strides) > 8 or reach > 255 or x.shape.strides[-1] != 1 or not isinstance(x.dims[-1], int):
+            return None
+        dims, strides = list(x.dims[::-1]), list(x.shape.strides[::-1])
+        if x.shape.rank == 3:
+            dims.insert(2, 1)
+            strides.insert(2, 0)
+        for axis in range(1, 4):
+            strides[axis] = strides[axis - 1] * dims[axis - 1] if dims[axis] == 1 else strides[axis]
+        if 0 in strides or not _aligned(x.dtype, x.shape.offset, dims[0], *strides[1:]):
+            return None
+
+        def pair(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
+            return (*values[::-1], missing)[:2]
+
+        return _Windows(
+            body.parameters.index(x),
+            x.dtype,
+            x.shape.offset,
+            tuple(dims),
+            tuple(strides[1:]),
+            (*ins.dims[1:-1][::-1], 1)[:2],
+            *(pair(values, 1) for values in (taps, conv.strides, conv.dilations)),
+            corners=((*corners[: len(taps)][::-1], 0)[:2], (*upper[::-1], 0)[:2]),
+        )
+
+    def tiled(self, rows: int) -> TensorMap:
+        box = (_STEP_BYTES // self.dtype.size, rows)
+        return TensorMap(
+            self.input, self.dtype, self.offset, self.dims, self.strides, box, (1, *self.steps, 1), self.corners
+        )
+
+
+def _aligned(dtype: DType, *amounts: Dim) -> bool:
+    return all(sym.divides(16, amount * dtype.size) for amount in amounts)
+
+
+def _instruction(dtype: DType, columns: int) -> str:
+    """The product of 64 rows by `columns`, over 32 bytes of K. Its text depends on the count of registers."""
+    count, kind = columns // 2, "tf32" if dtype == DType.f32 else dtype.name
+    registers = ", ".join(f"%{i}" for i in range(count))
+    operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return (
+        f"static DEVICE void multiply(float (&d)[{count}], u64 a, u64 b, int accumulate) {{ asm volatile("
+        f'"{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; '
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.size}.f32.{kind}.{kind} "
+        f'{{{registers}}}, %{count}, %{count + 1}, p, 1, 1{", 0, 0" * dtype.is_half}; }}" '
+        f': {operands} : "l"(a), "l"(b), "r"(accumulate)); }}'
+    )
+
+
+def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[Draft]:
+    (batch, m, n, k), dtype = problem.sizes, problem.a.dtype
+    if card.matrix != "wgmma" or not (dtype.is_half or (dtype == DType.f32 and options.precision == "tf32")):
+        return []
+    a = _Windows.of(problem) if problem.group.kind == "conv" else _Matrices.of(problem.a)
+    if not (a and (b := _Matrices.of(problem.b)) and isinstance(k, int) and k > 0):
+        return []
+    channels = int(sym.upper(a.dims[0])) if isinstance(a, _Windows) else k
+    step = _STEP_BYTES // dtype.size
+    tap_steps = -(-channels // step)
+    wide = b.batch_stride == 0 and sym.divides(32, n)
+    work = Work.of(problem, steps=k // channels * tap_steps, wide=wide)
+    strides = [x for side in (a, b) for x in side.tiled(64).strides]
+    extents = a.dims if isinstance(a, _Windows) else ()
+    valid = sym.minimum(hooks.fit(batch, m, n), *(x - 1 for x in (*strides, *extents)))
+    drafts = []
+    for tile in shortlist(work):
+        source = Source(f"{name}_{tile}", problem.group, card, ["hopper", "gemm_wgmma"])
+        source.define(ROWS=tile.rows, COLUMNS=tile.columns, GROUPS=tile.groups, TAKE_TURNS=tile.take_turns)
+        source.define(STAGES=tile.stages(work), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=8 if wide else 2)
+        source.define(MOVES_REGISTERS=tile.moves_registers, SPARE_BYTES=4 * tile.spare_registers)
+        source.define(STEPS=work.steps, STEP_K=step, TAP_STEPS=tap_steps, CHANNELS=channels)
+        source.define(BATCHED=batch != 1, B_BATCHED=b.batch_stride != 0, B_IS_WEIGHT=problem.group.constant[b.input])
+        source.define(WINDOWS=isinstance(a, _Windows), WHOLE_TILES_N=sym.divides(tile.columns, n))
+        source.sizes(batches=batch, m=m, n=n)
+        if isinstance(a, _Windows):
+            for at, axis in enumerate("XY"):
+                values = {"TAPS": a.taps, "STRIDE": a.steps, "DILATION": a.dilations, "PAD": [-c for c in a.corners[0]]}
+                source.define(**{f"{key}_{axis}": value[at] for key, value in values.items()})
+            source.sizes(width=a.positions[0], height=a.positions[1])
+        else:
+            source.define(A_BATCHED=a.batch_stride != 0)
+        source.member(_instruction(dtype, tile.columns))
+        epilogue.add_hooks(source, problem, 8 if wide else 2)
+        maps = [a.tiled(tile.height), b.shuffled(tile.columns // (1 + tile.paired)) if wide else b.tiled(tile.columns)]
+        drafts.append(source.draft("gemm_wgmma", _grid(tile, work, maps), valid=valid, cost=tile.cost(work, UNITS)))
+    # A tensor map has no zero size or stride. Where those could come with an output that is not empty, add a way out.
+    implied = all(sym.divides(atom, batch * m * n) for x in (*strides, *extents) for atom in sym.atoms(x))
+    positive = all(c > 0 for x in strides for c in sym.terms(x).values())
+    return drafts if implied and positive else drafts + portable.gemm(name, problem, card)[:1]
+
+
+def _grid(tile: Tile, work: Work, maps: list[TensorMap]) -> Grid:
+    return Grid(
+        tile.blocks(work, UNITS),
+        tile.threads,
+        shared=tile.shared_bytes(work),
+        cluster=tile.cluster,
+        resident=tile.resident,
+        maps={"a": maps[0].words, "b": maps[1].words},
+    )

@@ -1,0 +1,115 @@
+"""Finding where a call's inputs, or its output buffers, lie."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import warnings
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.ir import Port
+from anyshape.errors import InputError
+from anyshape.targets import signature
+from anyshape.targets.gpu import dlpack
+from anyshape.targets.gpu.array import DeviceArray
+from anyshape.targets.gpu.driver import ALIGNMENT, Driver
+from anyshape.targets.plan.runner import split_dims
+
+
+class Ports:
+    """One side of a model. After `locate`, `addresses` and `dims` hold the call's values as the words of a frame.
+
+    Values that kernels cannot use where they lie are in `staged`: a host array, or a misaligned device address.
+    """
+
+    def __init__(self, role: str, ports: Sequence[Port], driver: Driver) -> None:
+        self.role, self.ports, self.driver = role, ports, driver
+        self.types = [DType.of(port.dtype) for port in ports]
+        self.ranks = [len(port.dims) for port in ports]
+        starts = list(accumulate(self.ranks, initial=0))
+        self.spans = [slice(8 * start, 8 * end) for start, end in zip(starts, starts[1:])]  # in bytes of `dims`
+        self.addresses = (ctypes.c_int64 * len(ports))()
+        self._dims = (ctypes.c_int64 * starts[-1])()
+        self.dims = memoryview(self._dims).cast("B") if starts[-1] else memoryview(bytearray())
+        self._kinds = (ctypes.c_int64 * len(ports))(
+            *(r | dlpack.type_code(t) << 32 for r, t in zip(self.ranks, self.types))
+        )
+        self._scan = dlpack.scanner()
+        tables = (self._kinds, self.addresses, self._dims)
+        self._scan_arguments = (driver.dlpack_type | driver.device << 32, *map(ctypes.addressof, tables))
+        self.staged: dict[int, Array | int] = {}
+        self.borrowed: list[object] = []  # what keeps foreign tensors alive
+        self.on_device = False
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return split_dims(self._dims[:], self.ranks)
+
+    def release(self) -> None:
+        self.staged, self.borrowed = {}, []
+
+    def locate(self, values: Sequence[Any], exchange: dlpack.Exchange | None, stream: int) -> None:
+        values = list(values)
+        taken = self._scan(values, exchange.kind, exchange.describe, *self._scan_arguments) if exchange else 0
+        self.on_device = taken > 0
+        if taken == len(values):
+            return
+        driver, addresses, dims = self.driver, self.addresses[:] if taken else [-1] * len(values), self.dims
+        for at, (value, dtype, span) in enumerate(zip(values, self.types, self.spans)):
+            if addresses[at] != -1:
+                continue
+            ours = type(value) is DeviceArray and value._type is dtype and len(value._dims) == span.stop - span.start
+            if ours and value._lease.stream == stream and value._lease.pool.driver is driver:
+                addresses[at], dims[span], self.on_device = value._address, value._dims, True
+            else:
+                addresses[at], shape = self._locate(at, value, stream)
+                if len(shape) != self.ranks[at]:
+                    raise signature.rank_error(self.role, self.ports[at], shape)
+                dims[span] = struct.pack(f"{len(shape)}q", *shape)
+        self.addresses[:] = addresses
+
+    def _locate(self, at: int, value: Any, stream: int) -> tuple[int, tuple[int, ...]]:
+        port, driver = self.ports[at], self.driver
+        who = f"{self.role} '{port.name}'"
+        place = None if isinstance(value, np.ndarray) else getattr(value, "__dlpack_device__", None)
+        if place is None or (device := tuple(map(int, place())))[0] in dlpack.HOST_DEVICES:
+            reading = self.role == "input"
+            array = signature.host_array(port, value) if reading else signature.output_array(port, value, None)
+            self.staged[at] = array
+            return 0, array.shape
+        if device != (driver.dlpack_type, driver.device):
+            raise InputError(
+                f"{who} is on DLPack device {device}, and the model on {(driver.dlpack_type, driver.device)}"
+            )
+        try:
+            tensor = dlpack.read(value, stream or driver.dlpack_default_stream)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"{who} cannot be taken through DLPack: {error}") from None
+        if tensor.dtype is None:
+            raise InputError(f"{who} must be {port.dtype.name}, but is of a type that anyshape does not have")
+        signature.check_type(self.role, port, tensor.dtype)
+        self.borrowed.append(tensor.owner)
+        self.on_device = True
+        if tensor.strides is not None:
+            if self.role != "input":
+                raise InputError(f"the buffer for {who} must be contiguous")
+            warnings.warn(f"{who} is a strided device tensor, so it is gathered on the host, slowly", stacklevel=2)
+            self.staged[at] = self._gathered(tensor, port, stream)
+        elif tensor.address % ALIGNMENT:
+            self.staged[at] = tensor.address
+        return tensor.address, tensor.shape
+
+    def _gathered(self, tensor: dlpack.Foreign, port: Port, stream: int) -> Array:
+        strides = [stride * port.dtype.itemsize for stride in tensor.strides or ()]
+        reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, strides)]
+        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        span = np.empty(high - low + port.dtype.itemsize, np.uint8)
+        self.driver.enter()
+        self.driver.copy(span.ctypes.data, tensor.address + low, span.size, stream)
+        self.driver.synchronize(stream)
+        return np.ascontiguousarray(np.ndarray(tensor.shape, port.dtype, span.data, -low, strides))
