@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(*tools): needs 'g++', 'nvrtc', 'hiprtc' or a 'gpu'")
+    config.addinivalue_line("markers", "needs(*tools): needs 'g++', 'nvrtc', 'hiprtc', 'chromium' or a 'gpu'")
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable, and so share the cache
         os.environ["ANYSHAPE_CACHE"] = cache = tempfile.mkdtemp(prefix="anyshape-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
@@ -39,8 +39,8 @@ def pytest_configure(config):
 @functools.cache
 def why_missing(tool):
     """The reason that a tool cannot be used here, or None if it can."""
-    if tool == "g++":
-        return None if shutil.which("g++") else "it is not on PATH"
+    if tool in ("g++", "chromium"):
+        return None if shutil.which(tool) else "it is not on PATH"
     try:
         if tool == "gpu":
             targets.resolve("gpu")

@@ -51,7 +51,9 @@ def compile(
     """
     recipe = Recipe.of(target, precision, keep_io_types, threads, device)
     if not isinstance(source, Program):
-        source = parse_onnx(source, dims=dims, input_dims=input_dims)
-    elif dims or input_dims:
+        from anyshape.api.specialise import compile_onnx
+
+        return compile_onnx(source, recipe.compile, target=recipe.target.name, dims=dims, input_dims=input_dims)
+    if dims or input_dims:
         raise InputError("a Program has its dims already: give dims and input_dims to parse_onnx")
     return recipe.compile(source)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.ir import Instruction, Module, merged_nodes
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
 from anyshape.compiler.shape import Dims, Shape
 from anyshape.ops import Attention, Broadcast, Cast, Dot, Elementwise, Pointwise, Reduce, Reshape, Transpose
@@ -109,6 +109,7 @@ def attention(ins: Instruction, build: Rewriter) -> Instruction | None:
     if q.dtype != v.dtype or not all(isinstance(x.dims[-1], int) and 0 < x.dims[-1] <= _WIDEST_HEAD for x in (q, v)):
         return None
     score, extras = _score_function(path, q_scale * k_scale)
+    build.nodes = merged_nodes([*path, view_chain(p)[0], ins])
     rank = k.shape.rank
     k = build(Transpose((*range(rank - 2), rank - 1, rank - 2)), k)
     batch: Dims = max((x.dims[:-2] for x in (q, v, *extras)), key=len)

@@ -208,3 +208,22 @@ def test_the_module_is_the_command_and_a_closed_pipe_is_no_mismatch():
     with subprocess.Popen([*command, "read", "demo"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_the_suite_reports_each_program_and_exits_with_1_on_a_failure(anyshape, monkeypatch):
+    assert anyshape("verify --suite dot_add_relu --cpu --shapes 2").out.endswith("2 passed, 0 failed\n")
+    faults.wrong_rewrite(monkeypatch)
+    text = anyshape("verify --suite dot_add_relu_f32 --cpu --shapes 2", status=1).out
+    assert f"anyshape           {__version__}" in text and "FAIL  dot_add_relu_f32" in text and "expected 0" in text
+    monkeypatch.setattr("anyshape.passes.simplify", lambda module: 1 / 0)
+    programs = anyshape("verify --suite dot_add_relu --cpu --json", status=1).json["programs"]
+    assert ["ZeroDivisionError" in x["fault"] for x in programs] == [True, True]
+    assert "takes only" in anyshape("verify --suite --cpu --bisect", status=2).err
+
+
+def test_a_value_that_decides_an_axis_comes_from_the_given_inputs(anyshape):
+    graph = "(float[n, 3] x, int64[1] axes) => (float[?] y) { y = ReduceSum<keepdims = 0>(x, axes) }"
+    onnx.save(onnx_model(graph), "sum.onnx")
+    np.save("axes.npy", np.int64([0]))
+    assert "--input" in anyshape("run sum.onnx --ref", status=2).err
+    assert "y: float32[3] = [2, 2, 2]" in anyshape("run sum.onnx --ref -i axes=axes.npy --fill1 x").out
