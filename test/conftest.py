@@ -1,11 +1,12 @@
 """What every test shares: a private kernel cache, the targets to run on, and the toolchains that a test needs.
 
 A test that takes `target` runs on ref, cpu, emu:gfx942 and, if there is a card, gpu. `pytest --target gpu` replaces
-that list. A test marked `@pytest.mark.needs("g++", "nvrtc", "hiprtc", "gpu")` is skipped where one of them is missing.
-With CI=true a missing toolchain fails it instead, so that CI cannot pass by skipping.
+that list. A test marked `@pytest.mark.needs("g++", "hiprtc")` is skipped where one of them is missing. With CI=true
+it fails instead, unless what is missing is a card, so that CI cannot pass by skipping.
 """
 
 import functools
+import importlib
 import os
 import shutil
 import tempfile
@@ -30,7 +31,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(*tools): needs 'g++', 'nvrtc', 'hiprtc', 'chromium' or a 'gpu'")
+    config.addinivalue_line(
+        "markers", "needs(*tools): needs 'g++', 'nvrtc', 'hiprtc', 'chromium', the 'hub' or a 'gpu'"
+    )
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable, and so share the cache
         os.environ["ANYSHAPE_CACHE"] = cache = tempfile.mkdtemp(prefix="anyshape-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
@@ -41,6 +44,12 @@ def why_missing(tool):
     """The reason that a tool cannot be used here, or None if it can."""
     if tool in ("g++", "chromium"):
         return None if shutil.which(tool) else "it is not on PATH"
+    if tool == "hub":
+        try:
+            importlib.import_module("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
+        except Exception as error:
+            return f"the Hugging Face hub cannot be reached: {error!r}"
+        return None
     try:
         if tool == "gpu":
             targets.resolve("gpu")
