@@ -20,6 +20,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.frontend.importer import Model, Scope
 from anyshape.frontend.loading import ModelFile
+from anyshape.frontend.ordering import needed_nodes
 from anyshape.ops.tracing import Tracer
 
 OPSET = 23
@@ -160,7 +161,8 @@ class Sketch:
 
     def _closed(self, outputs: Sequence[Term]) -> onnx.GraphProto:
         ports = [helper.make_tensor_value_info(y.name, _code(y.dtype), [None] * y.rank) for y in outputs]
-        return helper.make_graph(self._graph.node, self._graph.name, self._graph.input, ports)
+        nodes = needed_nodes(self._graph.node, [y.name for y in outputs])
+        return helper.make_graph(nodes, self._graph.name, self._graph.input, ports)
 
     def model(self, outputs: Sequence[Term]) -> onnx.ModelProto:
         return helper.make_model(self._closed(outputs), opset_imports=[helper.make_opsetid("", OPSET)], ir_version=11)

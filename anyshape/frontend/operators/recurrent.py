@@ -118,6 +118,8 @@ def _recurrent(
             return Round([live.where(*pair) for pair in zip(new, states)], [live.where(new[0], 0)])
 
         *last, outputs = loop(tracer, steps, [take(s, 0, at).widen() for s in starts], step)
+        if lengths is not None:  # ONNX does not say what an empty sequence gives, and this is onnxruntime's answer
+            last = [(lengths > 0).where(s, 0) for s in last]
         return [(flipped(outputs) if backwards[at] else outputs).unsqueeze(1), *(s.unsqueeze(0) for s in last)]
 
     y, *last = (tracer.concat(parts, -3).cast(x.dtype) for parts in zip(*map(direction, range(count))))

@@ -34,9 +34,9 @@ def dot_of_unknown_sizes(g: Sketch) -> Outputs:
     return g.input("m", "k") @ g.input("k", "n")
 
 
-@sample("f32", "f16", launches=1, a=1, b=0)
-@sample("f32", "f16", launches=1, a=0, b=1)
-@sample("bf16", launches=1, a=1, b=1)
+@sample("f32", "f16", a=1, b=0)
+@sample("f32", "f16", a=0, b=1)
+@sample("bf16", a=1, b=1)
 def gemm_transposed(g: Sketch, a: int, b: int) -> Outputs:
     left, right = g.input(*("m", 64)[:: 1 - 2 * a]), g.input(*(64, "n")[:: 1 - 2 * b])
     return g.Gemm(left, right, g.input("n"), alpha=0.125, beta=2.0, transA=a, transB=b)

@@ -15,7 +15,7 @@ def pointwise_chain(g: Sketch) -> Outputs:
     return g.Relu(g.Sigmoid(x + y) * y - 0.25)
 
 
-@sample("f32", "f64", launches=1)
+@sample("f32", "f64")
 def transcendentals(g: Sketch) -> Outputs:
     x = g.input("n")
     unit, positive = g.Tanh(x) * 0.9, g.Abs(x) + 1.5
@@ -27,7 +27,7 @@ def transcendentals(g: Sketch) -> Outputs:
     ]
 
 
-@sample("f32", "f16", launches=1)
+@sample("f32", "f16")
 def activations(g: Sketch) -> Outputs:
     x = g.input("rows", "n")
     names = ("LeakyRelu", "Elu", "Selu", "Softplus", "Softsign", "HardSigmoid", "HardSwish", "Mish", "Gelu")
@@ -86,7 +86,7 @@ def logic(g: Sketch) -> Outputs:
     return [g.And(x, g.Not(y)), g.Or(x, y), g.Xor(x, y), g.Where(x, g.input("n", dtype=DType.f32), 0.5)]
 
 
-@sample("f32", "f16", "i64", "u8", "bool", launches=1)
+@sample("f32", "f16", "i64", "u8", "bool")
 def casts(g: Sketch) -> Outputs:
     x = g.input("n")
     x = g.Abs(x) if x.dtype.is_float else x

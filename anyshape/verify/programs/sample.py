@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import onnx
@@ -13,6 +13,8 @@ from anyshape.api.recipe import Recipe
 from anyshape.compiler.dtype import DType
 from anyshape.verify.harness import SHAPES, Harness, Report
 from anyshape.verify.sketch import Sketch, Term
+
+_EFFORT = 5 * 10**7  # for one shape, in the reference's nanoseconds
 
 Outputs: TypeAlias = Term | Sequence[Term]
 Draw: TypeAlias = Callable[..., Any]
@@ -32,10 +34,11 @@ class Sample:
         outputs = self.draw(sketch := Sketch(dtype=self.dtype))
         return sketch.model([outputs] if isinstance(outputs, Term) else outputs)
 
-    def verify(self, target: str, shapes: int = SHAPES, precision: str | None = None) -> Report:
+    def verify(self, target: str, shapes: int = SHAPES, precision: str | None = None, effort: int = _EFFORT) -> Report:
         """Compile it once, and compare it with the reference at up to so many shapes."""
         program, precision = parse_onnx(self.onnx()), precision or self.precision
-        return Harness.of(program, precision).sweep(Recipe.of(target, precision).compile(program), shapes)
+        harness = replace(Harness.of(program, precision), effort=effort)
+        return harness.sweep(Recipe.of(target, precision).compile(program), shapes)
 
 
 PROGRAMS: dict[str, Sample] = {}

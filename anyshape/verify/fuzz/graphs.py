@@ -1,0 +1,35 @@
+"""A seeded generator of valid ONNX graphs with symbolic dims."""
+
+from __future__ import annotations
+
+import onnx
+
+from anyshape.compiler.dtype import DType
+from anyshape.errors import ModelError
+from anyshape.verify.fuzz.moves import MOVES, Unsuitable
+from anyshape.verify.fuzz.pool import Pool
+from anyshape.verify.sketch import Term
+
+
+def random_model(seed: int) -> onnx.ModelProto:
+    """The same model for the same seed, for as long as the moves stay as they are."""
+    pool = Pool(seed)
+    while not pool.values or pool.chance(0.3):
+        dtype = pool.sketch.dtype if pool.chance(0.85) else pool.pick([DType.i32, DType.i64, DType.u8, DType.bool])
+        pool.add(pool.sketch.input(*(pool.dim() for _ in range(pool.pick([1, 2, 2, 3, 3, 4, 4]))), dtype=dtype), True)
+    leaves, steps = list(pool.values), pool.random.randint(2, 16)
+    while steps:
+        x = pool.recent()
+        (move,) = pool.random.choices(MOVES, [move.weight for move in MOVES])
+        if x.rank < move.rank or (move.floats and not x.dtype.is_float):
+            continue
+        try:
+            made = move.make(pool, pool.sketch, x)
+        except (Unsuitable, ModelError):  # such as a window that is larger than its axis
+            continue
+        made = [y for y in ([made] if isinstance(made, Term) else made) if y is not x]
+        if kept := [y for y in made if pool.add(y, move.exact and pool.is_exact(x))]:
+            leaves = [y for y in leaves if y is not x] + kept
+            steps -= 1
+    extra = [y for y in pool.values if pool.chance(0.06)]
+    return pool.sketch.model([pool.sketch.Identity(y) for y in (*leaves[-5:], *extra)])
