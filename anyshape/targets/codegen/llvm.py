@@ -117,7 +117,9 @@ class _Printer(Writer):
                 self._store(pointer, offset, x, self._get(mask) if mask else None)
             case ir.Read(result, variable):
                 kind = Operand("", element_type(variable.dtype), variable.lanes)
-                self._set(result, self.make(f"load {kind.type}, {self._operands[variable]}", kind.element, kind.lanes))
+                self._set(
+                    result, self.effect(f"load {kind.type}, {self._operands[variable]}", kind.element, kind.lanes)
+                )
             case ir.Declare(variable, value) | ir.Assign(variable, value):
                 x = self.splat(self._get(value), variable.lanes)
                 if isinstance(statement, ir.Declare):
@@ -145,19 +147,18 @@ class _Printer(Writer):
                 self._loop(statement)
             case ir.Forever(body):
                 head, done = self.fresh("forever"), self.fresh("done")
-                self._jump(head, head)
-                self._exits.append(done)
-                self._block(body)
-                self._jump(head, self._exits.pop())
+                with self.scope(loop=True):
+                    self._jump(head, head)
+                    self._exits.append(done)
+                    self._block(body)
+                    self._jump(head, self._exits.pop())
             case ir.Break():
-                self._jump(self._exits[-1], self.fresh("unreached"))
+                self.leave_scopes(f"br label %{self._exits[-1]}")
             case ir.If(condition, then, otherwise):
                 self._branch(self._get(condition), lambda: self._block(then), lambda: self._block(otherwise))
             case ir.Return(value):
-                self.do(
-                    f"ret {self.splat(self._get(value), self._returns.lanes) if value and self._returns else 'void'}"
-                )
-                self.label(self.fresh("unreached"))
+                returned = self.splat(self._get(value), self._returns.lanes) if value and self._returns else "void"
+                self.leave_scopes(f"ret {returned}")
 
     def _jump(self, target: str, following: str) -> None:
         self.do(f"br label %{target}")
@@ -173,35 +174,37 @@ class _Printer(Writer):
         arms = []
         for arm, following in ((then, second), (otherwise, joined)):
             outer, self._dims = self._dims, self._dims.new_child()
-            arms.append((arm(), self.block))
+            with self.scope():
+                arms.append((arm(), self.block))
             self._dims = outer
             self._jump(joined, following)
         if (x := arms[0][0]) is None:
             return Operand("", "void")
-        return self.make(f"phi {x.type} {', '.join(f'[{y.name}, %{at}]' for y, at in arms if y)}", x.element, x.lanes)
+        return self.effect(f"phi {x.type} {', '.join(f'[{y.name}, %{at}]' for y, at in arms if y)}", x.element, x.lanes)
 
     def _loop(self, loop: ir.Loop) -> None:
         start, stop, step = map(self._dim, (loop.start, loop.stop, loop.step))
-        body, latch, done = self.fresh("loop"), self.fresh("next"), self.fresh("done")
-        index, before = Operand(f"%{self.fresh(loop.index.name)}", "i64"), self.block
-        self.do(f"br {self.binary('icmp slt', start, stop)}, label %{body}, label %{done}")
-        self.label(body)
-        self.do(f"{index.name} = phi i64 [{start.name}, %{before}], [{index.name}.next, %{latch}]")
-        self._exits.append(done)
-        self._block(loop.body, (loop.index, index))
-        self._jump(latch, latch)
-        self.do(f"{index.name}.next = add nsw {index}, {step.name}")
-        again = self.binary("icmp slt", Operand(f"{index.name}.next", "i64"), stop)
-        self.do(f"br {again}, label %{body}, label %{done}")
+        before, body, latch, done = map(self.fresh, ("before", "loop", "next", "done"))
+        self.do(f"br {self.binary('icmp slt', start, stop)}, label %{before}, label %{done}")
+        self.label(before)
+        with self.scope(loop=True):
+            self._jump(body, body)
+            name = f"%{self.fresh(loop.index.name)}"
+            index = self.effect(f"phi i64 [{start.name}, %{before}], [{name}.next, %{latch}]", "i64", name=name)
+            self._exits.append(done)
+            self._block(loop.body, (loop.index, index))
+            self._jump(latch, latch)
+            following = self.effect(f"add nsw {index}, {step.name}", "i64", name=f"{name}.next")
+            self.do(f"br {self.binary('icmp slt', following, stop)}, label %{body}, label %{done}")
         self.label(self._exits.pop())
 
     def _call(self, call: ir.Call) -> None:
         kind = (element_type(call.result.dtype), call.result.lanes) if call.result else ("void", 1)
         arguments = [self._get(x) for x in call.arguments]
-        if isinstance(call.callee, str):
-            x = self.call(call.callee, *kind, *arguments)
-        else:
-            x = self.invoke(self.convert("inttoptr", self._get(call.callee), "ptr").name, *kind, *arguments)
+        callee = (
+            call.callee if isinstance(call.callee, str) else self.convert("inttoptr", self._get(call.callee), "ptr")
+        )
+        x = self.invoke(callee, *kind, *arguments)
         if call.result:
             self._set(call.result, x)
 
@@ -300,7 +303,7 @@ class _Printer(Writer):
         def masked(kind: str, address: Operand) -> Operand:
             name = f"llvm.masked.{kind}.{mangled(element, lanes)}.{mangled('ptr', address.lanes)}"
             live = self.splat(mask or constant(1, "i1"), lanes)
-            return self.call(name, element, lanes, address, constant(pointer.dtype.size, "i32"), live, zero)
+            return self.invoke(name, element, lanes, address, constant(pointer.dtype.size, "i32"), live, zero)
 
         def contiguous() -> Operand:
             address = self._address(pointer, start)
@@ -309,8 +312,12 @@ class _Printer(Writer):
             if mask:  # reading zeros from elsewhere needs no branch
                 self.globals["anyshape.zeros"] = _ZEROS
                 address = self.select(self.any(mask), address, Operand("@anyshape.zeros", "ptr"))
-            steady = "" if pointer.writable else ", !invariant.load !{}"
-            x = self.make(f"load {zero.type}, {address}, align {pointer.dtype.size}{steady}", element, lanes)
+            text = f"load {zero.type}, {address}, align {pointer.dtype.size}"
+            x = (
+                self.effect(text, element, lanes)
+                if pointer.writable
+                else self.make(text, element, lanes, may_fault=True)
+            )
             return self.select(mask, x, 0) if mask and mask.lanes > 1 else x
 
         def gathered() -> Operand:
@@ -334,4 +341,4 @@ class _Printer(Writer):
         name = f"llvm.masked.{'store' if contiguous else 'scatter'}.{mangled(x.element, x.lanes)}"
         live = self.splat(mask or constant(1, "i1"), x.lanes)
         alignment = constant(pointer.dtype.size, "i32")
-        self.call(f"{name}.{mangled('ptr', address.lanes)}", "void", 1, x, address, alignment, live)
+        self.invoke(f"{name}.{mangled('ptr', address.lanes)}", "void", 1, x, address, alignment, live)

@@ -5,9 +5,14 @@ from __future__ import annotations
 import itertools
 import re
 import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyshape.compiler.dtype import DType
+
+_REGISTER = re.compile(r"%[\w.]+")
 
 
 def element_type(dtype: DType) -> str:
@@ -68,28 +73,81 @@ def sequence(start: int, count: int, element: str) -> Operand:
     return Operand(f"<{', '.join(f'{element} {start + i}' for i in range(count))}>", element, count)
 
 
+@dataclass
+class _Scope:
+    """The body of a function, a branch or a loop."""
+
+    preheader: list[str] | None  # a loop's: what runs once before it, if it runs at all
+    values: dict[str, Operand] = field(default_factory=dict)  # the pure instructions that it can reuse, by their text
+    unbroken: bool = True  # nothing so far may have left it
+
+
 class Writer:
-    """Appends instructions to a function's text. Uniform operands are spread over the lanes as needed."""
+    """Appends instructions to a function's text. Uniform operands are spread over the lanes as needed.
+
+    A pure instruction is written once, outside every loop that does not change its operands. LLVM offers that motion
+    only within its whole pipeline, which takes longer than all the rest of a compile.
+    """
 
     def __init__(self, globals_: dict[str, str]) -> None:
-        self.lines: list[str] = []
         self.globals = globals_  # the declarations and definitions that the unit needs, by name
         self.block = "entry"
+        self._chunks: list[list[str]] = [[]]
+        self._scopes = [_Scope(None)]
+        self._levels: dict[str, int] = {}  # the scope that defines each register; parameters are in the first
         self._numbers = itertools.count()
+
+    @property
+    def lines(self) -> list[str]:
+        return list(itertools.chain.from_iterable(self._chunks))
 
     def fresh(self, hint: str) -> str:
         return f"{re.sub(r'[^A-Za-z_]', '', hint)[:24] or 'v'}.{next(self._numbers)}"
 
     def do(self, text: str) -> None:
-        self.lines.append(f"  {text}")
-
-    def make(self, text: str, element: str, lanes: int = 1) -> Operand:
-        self.lines.append(f"  {(name := f'%t{next(self._numbers)}')} = {text}")
-        return Operand(name, element, lanes)
+        self._chunks[-1].append(f"  {text}")
 
     def label(self, name: str) -> None:
-        self.lines.append(f"{name}:")
+        self._chunks[-1].append(f"{name}:")
         self.block = name
+
+    @contextmanager
+    def scope(self, *, loop: bool = False) -> Iterator[None]:
+        """For a loop, the instructions that are moved out of it go where this is entered."""
+        self._scopes.append(_Scope(self._chunks[-1] if loop else None))
+        self._chunks.append([])
+        yield
+        self._scopes.pop()
+
+    def leave_scopes(self, text: str) -> None:
+        """Jump or return."""
+        self.do(text)
+        self.label(self.fresh("unreached"))
+        for scope in self._scopes:
+            scope.unbroken = False
+
+    def effect(self, text: str, element: str, lanes: int = 1, name: str = "") -> Operand:
+        """An instruction that stays where it is."""
+        self.do(f"{(name := name or f'%t{next(self._numbers)}')} = {text}")
+        self._levels[name] = len(self._scopes) - 1
+        return Operand(name, element, lanes)
+
+    def make(self, text: str, element: str, lanes: int = 1, *, may_fault: bool = False) -> Operand:
+        """A pure instruction. One that may fault moves only out of a loop whose first turn would run it."""
+        for scope in self._scopes:
+            if known := scope.values.get(text):
+                return known
+        level = max((self._levels.get(name, 0) for name in _REGISTER.findall(text)), default=0)
+        if may_fault:
+            level = max(level, len(self._scopes) - 1 - self._scopes[-1].unbroken)
+        for outer, scope in enumerate(self._scopes[level + 1 :], level):
+            if scope.preheader is not None:
+                x = scope.values[text] = Operand(f"%t{next(self._numbers)}", element, lanes)
+                scope.preheader.append(f"  {x.name} = {text}")
+                self._levels[x.name] = outer
+                return x
+        x = self._scopes[-1].values[text] = self.effect(text, element, lanes)
+        return x
 
     def splat(self, x: Operand, lanes: int) -> Operand:
         if x.lanes == lanes:
@@ -120,16 +178,23 @@ class Writer:
             return x
         return self.make(f"{opcode} {x} to {vector_type(element, x.lanes)}", element, x.lanes)
 
-    def call(self, callee: str, element: str, lanes: int, *arguments: Operand) -> Operand:
-        """Call a function by name, declaring it if nothing defines it. `element` may be "void"."""
+    def declared(self, callee: str, element: str, lanes: int, arguments: Sequence[Operand]) -> str:
+        """A function's name in the text. It is declared if nothing defines it. `element` may be "void"."""
         kind, name = vector_type(element, lanes), global_name(callee)
         self.globals.setdefault(callee, f"declare {kind} {name}({', '.join(x.type for x in arguments)})")
-        return self.invoke(name, element, lanes, *arguments)
+        return name
 
-    def invoke(self, target: str, element: str, lanes: int, *arguments: Operand) -> Operand:
-        text = f"call {vector_type(element, lanes)} {target}({', '.join(map(str, arguments))})"
+    def call(self, callee: str, element: str, lanes: int, *arguments: Operand) -> Operand:
+        """Call a pure function."""
+        name = self.declared(callee, element, lanes, arguments)
+        return self.make(f"call {vector_type(element, lanes)} {name}({', '.join(map(str, arguments))})", element, lanes)
+
+    def invoke(self, callee: str | Operand, element: str, lanes: int, *arguments: Operand) -> Operand:
+        """Call any function, by its name or a pointer."""
+        name = self.declared(callee, element, lanes, arguments) if isinstance(callee, str) else callee.name
+        text = f"call {vector_type(element, lanes)} {name}({', '.join(map(str, arguments))})"
         if element != "void":
-            return self.make(text, element, lanes)
+            return self.effect(text, element, lanes)
         self.do(text)
         return Operand("", element)
 
@@ -162,7 +227,10 @@ class Writer:
             case "add" | "sub" | "mul":
                 return self.binary(f"f{name}" if dtype.is_float else name, *xs)
             case "div" | "rem":
-                return self.binary(f"f{name}" if dtype.is_float else sign + name, *xs)
+                if dtype.is_float:
+                    return self.binary(f"f{name}", *xs)
+                a, b = self.spread(*xs)  # only a branch around it may keep the divisor from being zero
+                return self.make(f"{sign}{name} {a}, {b.name}", a.element, a.lanes, may_fault=True)
             case "fma" if dtype.is_float:
                 return self.intrinsic("fmuladd", *xs)
             case "fma":

@@ -24,6 +24,7 @@ if hasattr(os, "register_at_fork"):
 # The extensions that kernels gain from. Code asks for no others, so it runs on every machine that has these.
 _X86_FEATURES = "sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 avxvnni"
 _X86_FEATURES += " avx512f avx512vl avx512bw avx512dq avx512vnni"
+_PASSES = "always_inliner sroa simplify_cfg instruction_combine simplify_cfg"
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def compile_unit(
     """
     chosen = machine or host()
     source = unit_text(functions, prelude, converts_half="f16c" in chosen.features or chosen.is_arm)
-    key = ("llvm", llvmlite.__version__, str(llvm.llvm_version_info), str(chosen), f"O{2 * optimize}", source)
+    key = ("llvm", llvmlite.__version__, str(llvm.llvm_version_info), str(chosen), _PASSES if optimize else "", source)
     return Unit(source, cached(key, lambda: _object_file(source, chosen, optimize)))
 
 
@@ -86,6 +87,15 @@ def _code_generator(machine: Machine, optimize: bool) -> llvm.TargetMachine:
     )
 
 
+def _tidy(module: llvm.ModuleRef, generator: llvm.TargetMachine) -> None:
+    """Schedules choose vectors and unrolling, and the printer moves code out of loops, so few passes are needed."""
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    with llvm.create_pass_builder(generator, options) as builder, llvm.create_new_module_pass_manager() as passes:
+        for name in _PASSES.split():
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, builder)
+
+
 def _object_file(source: str, machine: Machine, optimize: bool) -> bytes:
     with _lock, llvm.create_context() as context, _code_generator(machine, optimize) as generator:
         try:
@@ -93,15 +103,7 @@ def _object_file(source: str, machine: Machine, optimize: bool) -> bytes:
                 module.triple, module.data_layout = machine.triple, str(generator.target_data)
                 module.verify()
                 if optimize:
-                    options = llvm.create_pipeline_tuning_options(speed_level=2)
-                    # Schedules have chosen the vectors and the unrolling already.
-                    options.loop_vectorization = options.slp_vectorization = False
-                    options.loop_unrolling = options.loop_interleaving = False
-                    with (
-                        llvm.create_pass_builder(generator, options) as builder,
-                        builder.getModulePassManager() as passes,
-                    ):
-                        passes.run(module, builder)
+                    _tidy(module, generator)
                 return bytes(generator.emit_object(module))
         except RuntimeError as error:
             raise TargetError(f"LLVM refused the generated code: {error}") from None

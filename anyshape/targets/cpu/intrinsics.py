@@ -13,6 +13,8 @@ PREFETCH = """define internal void @prefetch(i64 %at) alwaysinline {
   ret void
 }"""
 
+_MULTIPLY_ADD = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
+
 
 def _shuffle(kind: str, a: str, b: str, order: list[int]) -> str:
     return f"shufflevector {kind} {a}, {kind} {b}, <{len(order)} x i32> <{', '.join(f'i32 {i}' for i in order)}>"
@@ -32,8 +34,8 @@ def multiply_pairs(machine: Machine, lanes: int, signed: bool) -> str:
         f"%all = {_shuffle(sums, '%one', 'poison', [0] * lanes)}",
         f"%x = bitcast {sums} %all to {shorts}",
     ]
-    if machine.is_x86 and (lanes != 8 or "avx2" in machine.features):
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    feature, name = _MULTIPLY_ADD[lanes]
+    if machine.is_x86 and feature in {"sse2", *machine.features}:
         lines.append(f"%r = call {sums} @llvm.x86.{name}({shorts} %x, {shorts} %y)")
     else:
         lines += [f"%{v}.wide = sext {shorts} %{v} to {wide}" for v in "xy"]

@@ -48,8 +48,8 @@ class Transform:
     @staticmethod
     def suiting(conv: Instruction) -> Transform | None:
         """The transform for a convolution with constant weights, if one pays and ANYSHAPE_WINOGRAD is not "off"."""
-        outputs, *taps, inputs = conv.inputs[1].dims
-        assert isinstance(op := conv.op, ops.Conv) and isinstance(outputs, int) and isinstance(inputs, int)
+        op, (outputs, *taps, inputs) = conv.op, conv.inputs[1].dims
+        assert isinstance(op, ops.Conv) and isinstance(outputs, int) and isinstance(inputs, int)
         plain = taps == [3, 3] and op.strides == op.dilations == (1, 1) and op.groups == 1
         pixels = sym.upper(sym.product(conv.dims[1:-1]))
         pays = min(inputs, outputs) >= _FEWEST_CHANNELS and pixels >= _FEWEST_PIXELS
@@ -177,10 +177,10 @@ class Winograd:
                 column = [patch.load(lower, i, j, c, mask) for i in range(size)]
                 for i, x in enumerate(_times(emit, self.transform.input, column)):
                     emit.store(half_done, (i * size + j) * lanes + lane(lanes), x)
-            with emit.loop(size) as i:
-                row = [emit.load(half_done, (i * size + j) * lanes + lane(lanes)) for j in range(size)]
-                for j, x in enumerate(_times(emit, self.transform.input, row)):
-                    emit.store(patches, at + (i * size + j) * self.step + c, x)
+            with emit.loop(size) as y:
+                row = [emit.load(half_done, (y * size + i) * lanes + lane(lanes)) for i in range(size)]
+                for i, x in enumerate(_times(emit, self.transform.input, row)):
+                    emit.store(patches, at + (y * size + i) * self.step + c, x)
 
         Sweep(self.channels, lanes).each(emit, visit)
 
