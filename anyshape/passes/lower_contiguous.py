@@ -68,6 +68,9 @@ def _store_views(module: Module, x: Instruction) -> list[Instruction] | None:
     kernel = _producer(base)[0].op
     if not (isinstance(kernel, Fused) and kernel.kind in _STORES_THROUGH_VIEWS):
         return None
+    known = base.shape.symbols.union(*(parameter.shape.symbols for parameter in module.parameters))
+    if not all(view.shape.symbols <= known for view in views):  # a size may be read back after the kernel has run
+        return None
     readers = sum(not isinstance(user.op, Result) for user in module.users[base]) + (base in module.returned)
     private = readers == 1 and all(module.uses(view) == 1 for view in views[:-1])
     return views if private and all(isinstance(view.op, Reshape | Transpose) for view in views) else None
