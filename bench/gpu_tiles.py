@@ -87,10 +87,7 @@ def expected(problem: tuple, inputs: list):
 
     n, k, epilogue, side, _ = problem
     x, w = inputs[0].float(), torch.from_numpy(weights(n, k, side)[0]).cuda().float()
-    if side:
-        y = torch.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
-    else:
-        y = x @ w.T
+    y = torch.conv2d(x.movedim(3, 1), w.movedim(3, 1), padding=1).movedim(1, 3) if side else x @ w.T
     y = y + torch.linspace(-1, 1, n, device="cuda")
     return y + inputs[1] if epilogue == "residual" else torch.nn.functional.gelu(y) if epilogue == "gelu" else y
 

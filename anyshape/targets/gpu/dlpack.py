@@ -75,7 +75,7 @@ def export(owner: object, address: int, device: tuple[int, int], dtype: DType, s
     words, dims = _Words(), (ctypes.c_int64 * len(shape))(*shape)
     _keep(held := (owner, words, dims))
     kind, code = len(shape) | type_code(dtype) << 32, _library()
-    words[:] = address, device[0] | device[1] << 32, kind, ctypes.addressof(dims), 0, 0, id(held), code["delete"]
+    words[:] = [address, device[0] | device[1] << 32, kind, ctypes.addressof(dims), 0, 0, id(held), code["delete"]]
     capsule: object = _new_capsule(ctypes.addressof(words), _NAME, code["drop"])
     return capsule
 

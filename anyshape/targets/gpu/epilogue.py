@@ -30,7 +30,7 @@ def _flow(statement: ir.Statement) -> tuple[object, set[object] | None]:
         case ir.Define(result, value) | ir.Combine(result, _, value):
             return result, {value}
         case ir.Load(result, _, offset, mask):
-            return result, {*sym.symbols(offset), mask} - {None}
+            return result, set[object](sym.symbols(offset)) | ({mask} if mask else set())
     return getattr(statement, "result", None), None
 
 
@@ -38,7 +38,7 @@ def _fetch(source: Source, body: ir.Block, name: str, parameters: list[Symbol], 
     """Add a hook for the loads of `body` that need nothing `unknown`, and return the body that reads their results."""
     fetch: ir.Block = []
     rest: ir.Block = []
-    fields = []
+    fields: list[str] = []
     for statement in body:
         made, needed = _flow(statement)
         if needed is None or not unknown.isdisjoint(needed):

@@ -32,7 +32,7 @@ class Queue:
     def __init__(self, driver: Driver, functions: list[int]) -> None:
         self.driver, self.library = driver, launcher.launcher(driver.dialect)
         self._functions = (ctypes.c_int64 * len(functions))(*functions)
-        runtime = [driver.function_address(name) for name in driver.dialect.functions.values()]
+        runtime: list[Any] = [driver.function_address(name) for name in driver.dialect.functions.values()]
         self.words = (ctypes.c_int64 * (launcher.FUNCTIONS + len(runtime)))()
         self.words[launcher.KERNELS], self.words[launcher.DEVICE] = ctypes.addressof(self._functions), driver.context
         self.words[launcher.FUNCTIONS :] = runtime
@@ -116,7 +116,7 @@ class Submitter:
         """Record the launches, and return a graph that holds them if one is due."""
         tape, self._previous = self._previous, self._tape
         self._tape, address = tape, ctypes.addressof(tape)
-        tape[: launcher.TAPE_START] = launcher.TAPE_START, 0, 0
+        tape[: launcher.TAPE_START] = [launcher.TAPE_START, 0, 0]
         self.queue.words[launcher.TAPE], frame.words[layout.LAUNCH] = address, self._record
         self._run_plan(frame)
         launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]

@@ -5,7 +5,6 @@ A hook's last index counts vectors, so that the code knows its alignment. Indice
 
 from __future__ import annotations
 
-
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim, Symbol

@@ -17,14 +17,14 @@ _POOL_BYTES = 1 << 28  # the most memory that a model keeps for outputs after th
 
 
 def on_release(owner: object, driver: Driver, release: Callable[[], None]) -> None:
-    """Run `release` when `owner` is collected. At exit, or on a device that has failed, there is nothing to give back."""
+    """Run `release` when `owner` is collected. At exit, or on a failed device, there is nothing to give back."""
 
     def guarded() -> None:
         with suppress(TargetError):
             driver.enter()
             release()
 
-    weakref.finalize(owner, guarded).atexit = False  # type: ignore[misc]
+    weakref.finalize(owner, guarded).atexit = False
 
 
 class DeviceMemory:
@@ -38,7 +38,7 @@ class PinnedMemory:
     def __init__(self, driver: Driver, size: int) -> None:
         self.size = size
         self.address = address = driver.allocate_pinned(max(size, 1))
-        self.bytes = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+        self.bytes = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
         on_release(self, driver, lambda: driver.free_pinned(address))
 
 

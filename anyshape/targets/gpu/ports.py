@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 import warnings
+from bisect import bisect
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,12 @@ from anyshape.targets import signature
 from anyshape.targets.gpu import dlpack
 from anyshape.targets.gpu.array import DeviceArray
 from anyshape.targets.gpu.driver import ALIGNMENT, Driver
+from anyshape.targets.gpu.memory import Lease
 from anyshape.targets.plan.runner import split_dims
 
 
 class Ports:
-    """One side of a model. After `locate`, `addresses` and `dims` hold the call's values as the words of a frame.
+    """One side of a model. After `scan` and `locate`, `addresses` and `dims` hold a call's values as a frame's words.
 
     Values that kernels cannot use where they lie are in `staged`: a host array, or a misaligned device address.
     """
@@ -32,7 +35,7 @@ class Ports:
         self.types = [DType.of(port.dtype) for port in ports]
         self.ranks = [len(port.dims) for port in ports]
         starts = list(accumulate(self.ranks, initial=0))
-        self.spans = [slice(8 * start, 8 * end) for start, end in zip(starts, starts[1:])]  # in bytes of `dims`
+        self.spans = [slice(8 * start, 8 * end) for start, end in pairwise(starts)]  # in bytes of `dims`
         self.addresses = (ctypes.c_int64 * len(ports))()
         self._dims = (ctypes.c_int64 * starts[-1])()
         self.dims = memoryview(self._dims).cast("B") if starts[-1] else memoryview(bytearray())
@@ -45,6 +48,7 @@ class Ports:
         self.staged: dict[int, Array | int] = {}
         self.borrowed: list[object] = []  # what keeps foreign tensors alive
         self.on_device = False
+        self._taken = 0
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -53,13 +57,33 @@ class Ports:
     def release(self) -> None:
         self.staged, self.borrowed = {}, []
 
-    def locate(self, values: Sequence[Any], exchange: dlpack.Exchange | None, stream: int) -> None:
-        values = list(values)
-        taken = self._scan(values, exchange.kind, exchange.describe, *self._scan_arguments) if exchange else 0
-        self.on_device = taken > 0
-        if taken == len(values):
+    @property
+    def on_host(self) -> bool:
+        return bool(self.staged) and not all(isinstance(x, int) for x in self.staged.values())
+
+    def sizes(self, dims: bytes) -> list[int]:
+        """The size in bytes of each value, given all their dims. A decoder's many values have few distinct shapes."""
+        keys = [dims[span] for span in self.spans]
+        elements = {key: math.prod(memoryview(key).cast("q")) for key in set(keys)}
+        return [elements[key] * dtype.size for key, dtype in zip(keys, self.types)]
+
+    def arrays(self, lease: Lease, addresses: Any, dims: bytes) -> list[DeviceArray]:
+        return [DeviceArray(lease, at, t, dims[span]) for at, t, span in zip(addresses[:], self.types, self.spans)]
+
+    def scan(self, values: Sequence[Any]) -> dlpack.Exchange | None:
+        """Take natively the values that are of the first one's type, and return its exchange API if there were any."""
+        kind: type = type(values[0]) if values else object
+        exchange = dlpack.exchange(kind)
+        self._taken = self._scan(list(values), kind, exchange.describe, *self._scan_arguments) if exchange else 0
+        self.on_device = self._taken > 0
+        return exchange if self._taken else None
+
+    def locate(self, values: Sequence[Any], stream: int) -> None:
+        """Take the values that `scan` left."""
+        if self._taken == len(values):
             return
-        driver, addresses, dims = self.driver, self.addresses[:] if taken else [-1] * len(values), self.dims
+        addresses: list[Any] = self.addresses[:] if self._taken else [-1] * len(values)
+        driver, dims = self.driver, self.dims
         for at, (value, dtype, span) in enumerate(zip(values, self.types, self.spans)):
             if addresses[at] != -1:
                 continue
@@ -113,3 +137,18 @@ class Ports:
         self.driver.copy(span.ctypes.data, tensor.address + low, span.size, stream)
         self.driver.synchronize(stream)
         return np.ascontiguousarray(np.ndarray(tensor.shape, port.dtype, span.data, -low, strides))
+
+
+def overlapped_inputs(inputs: Ports, outputs: Ports) -> set[int]:
+    """The inputs that share device memory with an output buffer. Output buffers that share memory are an error."""
+
+    def extents(side: Ports) -> list[tuple[int, int, int]]:
+        places = enumerate(zip(side.addresses[:], side.sizes(bytes(side.dims))))
+        return sorted((start, start + size, at) for at, (start, size) in places if start and size)
+
+    written = extents(outputs)
+    for (_, end, a), (start, _, b) in pairwise(written):
+        if start < end:
+            names = f"'{outputs.ports[a].name}' and '{outputs.ports[b].name}'"
+            raise InputError(f"the buffers for outputs {names} overlap")
+    return {at for start, end, at in extents(inputs) if (n := bisect(written, (end,))) and written[n - 1][1] > start}

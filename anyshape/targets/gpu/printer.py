@@ -23,7 +23,7 @@ _INT_MAX = (1 << 31) - 1
 
 
 def _is_small(x: Dim) -> bool:
-    return -_INT_MAX <= sym.lower(x) and sym.upper(x) <= _INT_MAX
+    return sym.lower(x) >= -_INT_MAX and sym.upper(x) <= _INT_MAX
 
 
 def type_name(x: Value | Variable) -> str:
@@ -201,9 +201,9 @@ class Printer:
             return None
         address = f"{self.name(pointer)} + ({self.dim(parts[1])})" if parts[1] != 0 else self.name(pointer)
         needed = min(16, lanes * pointer.dtype.size)
-        if pointer.alignment >= needed and sym.divides(needed, parts[1] * pointer.dtype.size):
-            if mask is None or mask.lanes == 1:
-                return "", address, f", {self._whole(mask)}" if mask else ""
+        aligned = pointer.alignment >= needed and sym.divides(needed, parts[1] * pointer.dtype.size)
+        if aligned and (mask is None or mask.lanes == 1):
+            return "", address, f", {self._whole(mask)}" if mask else ""
         return "_any", address, f", {self._whole(mask) if mask else 'true'}"
 
     def _statement(self, statement: ir.Statement) -> Iterable[str]:

@@ -6,7 +6,7 @@ sources of one build can also be joined into one unit.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
@@ -23,7 +23,7 @@ from anyshape.targets.gpu.printer import Printer
 
 INT_MAX = (1 << 31) - 1
 _LARGEST_PREFETCH = 1 << 16  # bytes
-_DISCONTINUOUS = ("floor", "ceil", "round", "eq", "lt", "le", "rem")
+_DISCONTINUOUS = tuple(map(ops.Pointwise, ("floor", "ceil", "round", "rem")))
 
 # A kernel's geometry is these words, and then `MAPS` descriptions of tensor maps, which come first among its arguments.
 GRID_X, GRID_Y, THREADS, SHARED, CLUSTER, MAPS = range(6)
@@ -67,9 +67,9 @@ def header(name: str) -> str:
 def _tolerates_approximation(group: Group) -> bool:
     """Whether all results are rounded to 16 bits, with nothing on the way that could magnify a small error."""
     for ins in group.body.instructions:
-        if ins.inputs and ins.inputs[-1].dtype.is_float and isinstance(ins.op, ops.Elementwise):
-            if not ins.dtype.is_float or (isinstance(ins.op, ops.Pointwise) and ins.op.name in _DISCONTINUOUS):
-                return False
+        on_floats = isinstance(ins.op, ops.Elementwise) and ins.inputs[-1].dtype.is_float
+        if on_floats and (not ins.dtype.is_float or ins.op in _DISCONTINUOUS):
+            return False
     return all(x.dtype.is_half for x in group.body.outputs)
 
 
@@ -105,37 +105,41 @@ class Source:
 
     def draft(self, body: ir.Block | str, launch: Grid, *, valid: Dim = 0, cost: Dim = 0, workspace: Dim = 0) -> Draft:
         """Finish with kernel IR as the body, or with the name of a template, which gets the hooks and tensor maps."""
-        printer, group = self.printer, self.group
-        weights = {pointer for pointer, constant in zip(group.inputs, group.constant) if constant}
-        private = () if group.kind in KERNELS else group.outputs  # those kernels' threads read each other's results
-        parameters = [f"const __grid_constant__ TensorMap {name}" for name in launch.maps]
-        for x in group.parameters:  # other inputs are not restrict, or their loads could move above wait_for_inputs
-            declared = printer.declaration(x, restrict=x in weights or x in private)
-            parameters.append(f"i64 {printer.name(x)}" if isinstance(x, Symbol) else declared)
-        lines = []
-        if isinstance(body, str):
-            fields = [f"  {printer.declaration(x)};" for x in group.parameters]
-            lines += [f"struct {self.name}_hooks {{", *fields, *(f"  {x}".rstrip() for x in self._members), "};", ""]
-            values = [printer.name(x) for x in group.parameters]
-            values = [
-                f"int({v})" if printer.declaration(x)[:4] == "int " else v for x, v in zip(group.parameters, values)
-            ]
-            hooks = f"{self.name}_hooks{{{', '.join(values)}}}"
-            statements = [f"  {body}({', '.join([hooks, *launch.maps])});"]
-        else:
-            statements = printer.block(body)
-        lines += [f"KERNEL({launch.threads}, {launch.resident})", f"{self.name}({', '.join(parameters)}) {{"]
-        for pointer, x in zip(group.inputs, group.body.parameters):
-            size = (
-                x.shape.address([dim - 1 if stride != 0 else 0 for dim, stride in zip(x.dims, x.shape.strides)]) + 1
-            ) * x.dtype.size
-            if pointer in weights and isinstance(size, int) and 0 < size <= _LARGEST_PREFETCH:
-                lines.append(f"  prefetch<{launch.threads}>({printer.name(pointer)}, {size});")
-        lines += [*statements, "}", ""]
+        hooks = self._hooks() if isinstance(body, str) else []
+        statements = [self._instantiation(body, launch)] if isinstance(body, str) else self.printer.block(body)
+        entry = [*self._signature(launch), *self._prefetches(launch), *statements, "}", ""]
         platform = "nvidia" if self.card.is_nvidia else "amd"
         parts = [f"#define WAVE {self.card.wave}\n", *map(header, ["types", platform, "common", *self.headers])]
-        parts += [f"#ifndef HAS_{name}\n#define HAS_{name}\nDECLARE_LIBM({name})\n#endif\n" for name in printer.libm]
-        geometry = (launch.blocks, launch.blocks_y, launch.threads, launch.shared, launch.cluster, len(launch.maps))
-        geometry += tuple(word for words in launch.maps.values() for word in words)
+        parts += [f"#ifndef HAS_{f}\n#define HAS_{f}\nDECLARE_LIBM({f})\n#endif\n" for f in self.printer.libm]
+        geometry: Dims = (launch.blocks, launch.blocks_y, launch.threads, launch.shared, launch.cluster)
+        geometry += (len(launch.maps), *(word for words in launch.maps.values() for word in words))
         valid = all_nonnegative(valid, INT_MAX - launch.blocks, 65535 - launch.blocks_y)
-        return Draft(self.name, "\n".join([*parts, "\n".join(lines)]), geometry, valid, cost, workspace)
+        return Draft(self.name, "\n".join([*parts, *hooks, *entry]), geometry, valid, cost, workspace)
+
+    def _hooks(self) -> list[str]:
+        members = [*(f"{self.printer.declaration(x)};" for x in self.group.parameters), *self._members]
+        return [f"struct {self.name}_hooks {{", *(f"  {line}".rstrip() for line in members), "};", ""]
+
+    def _instantiation(self, template: str, launch: Grid) -> str:
+        name, declaration = self.printer.name, self.printer.declaration
+        values = [f"int({name(x)})" if declaration(x).startswith("int ") else name(x) for x in self.group.parameters]
+        hooks = f"{self.name}_hooks{{{', '.join(values)}}}"
+        return f"  {template}({', '.join([hooks, *launch.maps])});"
+
+    def _signature(self, launch: Grid) -> list[str]:
+        """Inputs other than weights are not restrict, or their loads could move above wait_for_inputs."""
+        printer, group = self.printer, self.group
+        restricted = [pointer for pointer, constant in zip(group.inputs, group.constant) if constant]
+        restricted += () if group.kind in KERNELS else group.outputs  # those kernels' threads read each other's results
+        parameters = [f"const __grid_constant__ TensorMap {name}" for name in launch.maps]
+        for x in group.parameters:
+            parameters.append(
+                f"i64 {printer.name(x)}" if isinstance(x, Symbol) else printer.declaration(x, x in restricted)
+            )
+        return [f"KERNEL({launch.threads}, {launch.resident})", f"{self.name}({', '.join(parameters)}) {{"]
+
+    def _prefetches(self, launch: Grid) -> Iterator[str]:
+        for pointer, x, constant in zip(self.group.inputs, self.group.body.parameters, self.group.constant):
+            size = (x.shape.address([dim - 1 for dim in x.dims]) + 1) * x.dtype.size
+            if constant and isinstance(size, int) and 0 < size <= _LARGEST_PREFETCH:
+                yield f"  prefetch<{launch.threads}>({self.printer.name(pointer)}, {size});"

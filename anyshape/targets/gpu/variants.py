@@ -15,7 +15,7 @@ from anyshape.targets.gpu.source import Draft
 
 
 def variants(name: str, group: Group, card: Card, options: Options) -> list[Draft]:
-    """Each `or` leads from a faster family, which gives nothing for a problem that it cannot take, to a more general."""
+    """A family gives nothing for a problem that it cannot take, and each `or` leads on to a more general one."""
     match group.kind:
         case "pointwise" | "reduce":
             return loops.variants(name, group, card)

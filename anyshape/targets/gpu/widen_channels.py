@@ -29,8 +29,8 @@ def _fold_rows(build: Rewriter, x: Instruction, rows: int) -> Instruction:
 
 @rule(Conv)
 def widen(ins: Instruction, build: Rewriter) -> Instruction | None:
-    assert isinstance(conv := ins.op, Conv)
-    x, w = ins.inputs
+    assert isinstance(ins.op, Conv)
+    conv, (x, w) = ins.op, ins.inputs
     if not (isinstance(w.op, Constant) and x.dtype.is_float and conv.groups == 1 and conv.dilations == (1, 1)):
         return None
     outs, tall, wide, channels = w.op.value.shape

@@ -71,7 +71,7 @@ class Runner:
         self._blank = (ctypes.c_int64 * self.plan.words)()
         for at, word in header.items():
             self._blank[at] = word
-        self._blank[layout.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value
+        self._blank[layout.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value or 0
         self._blank[layout.CONSTANTS] = ctypes.addressof(self._constants)
         self._blank[layout.BLOCKS] = ctypes.addressof(self.arena.table)
         self._dims = struct.Struct(f"{sum(self.plan.input_ranks)}q")
@@ -138,7 +138,7 @@ class _Arena:
             self.version += 1
             self.blocks.pop(block, None)
             self.blocks[block] = self._allocate(size)
-            self.table[2 * block : 2 * block + 2] = self.blocks[block].address, size
+            self.table[2 * block : 2 * block + 2] = [self.blocks[block].address, size]
             return 0
         except MemoryError:
             self.failure = InputError(f"out of memory: these sizes need {size:,} bytes for intermediate tensors")

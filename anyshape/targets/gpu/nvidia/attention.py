@@ -66,7 +66,7 @@ def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
     if not (_copyable(problem.k, number) and _copyable(problem.v, number)):
         return []
     padded = (d + -d % 16, e + -e % 16)
-    drafts = []
+    drafts: list[Draft] = []
     for block in BLOCKS:
         if block.shared_bytes(*padded) > card.shared or (block.slabs > 1 and sum(padded) > 128):
             continue

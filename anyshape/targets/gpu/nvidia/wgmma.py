@@ -94,8 +94,8 @@ class _Windows:
         if 0 in strides or not _aligned(x.dtype, x.shape.offset, dims[0], *strides[1:]):
             return None
 
-        def pair(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
-            return (*values[::-1], missing)[:2]
+        def pair(values: tuple[int, ...]) -> tuple[int, ...]:
+            return (*values[::-1], 1)[:2]
 
         return _Windows(
             body.parameters.index(x),
@@ -104,7 +104,9 @@ class _Windows:
             tuple(dims),
             tuple(strides[1:]),
             (*ins.dims[1:-1][::-1], 1)[:2],
-            *(pair(values, 1) for values in (taps, conv.strides, conv.dilations)),
+            pair(taps),
+            pair(conv.strides),
+            pair(conv.dilations),
             corners=((*corners[: len(taps)][::-1], 0)[:2], (*upper[::-1], 0)[:2]),
         )
 
