@@ -85,6 +85,9 @@ def _score_function(path: list[Instruction], scale: float) -> tuple[Module, list
     value = build.parameter("score", Shape.dense(dtype, ()))
     new = {path[0]: value if scale == 1 else build(Pointwise("mul"), value, build.constant(scale, dtype))}
     for ins in path[1:]:
+        if ins.dtype == dtype and ins.op == Pointwise("div") and 1e-6 < abs(divisor := uniform_value(ins.inputs[1]) or 0) < 1e6:
+            new[ins] = build(Pointwise("mul"), new[ins.inputs[0]], build.constant(1 / divisor, ins.dtype))
+            continue
         for x in ins.inputs:
             if x not in new and (number := uniform_value(x)) is not None:
                 new[x] = build.constant(number, x.dtype)

@@ -15,9 +15,10 @@ from anyshape.targets.codegen.ir import Value
 
 _LN2_HIGH = 355 / 512  # so short that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which then stands in the low bits
+_ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, which then stands in the low bits as a biased exponent
 
 _EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668396, 0.008368797, 0.0013814459)  # on ±ln(2)/2
+_SHORT_EXP = (1.0, 0.9999997, 0.49999145, 0.1666764, 0.041898496, 0.0082902275)
 _LOG = (-0.49999988, 0.33333308, -0.25001523, 0.20003009, -0.16611104, 0.14163588, -0.13209338, 0.13004191, -0.07821093)
 _ERF = (  # erf(x)/x as a ratio of polynomials in x², up to x = 4
     (1.1283791, 0.19354568, 0.05310183, 0.0038833714, 0.0002845667, 1.9867796e-06),
@@ -40,31 +41,33 @@ def _clamp(f: Emitter, x: Value, low: float, high: float) -> Value:
     return f("min", f("max", x, low), high)
 
 
-def _exp_parts(f: Emitter, x: Value) -> tuple[Value, Value]:
-    """`exp(x)` as `y * 2**n`: `y`, and an i32 whose low nine bits are those of `n`."""
-    rounded = f("fma", x, 1 / math.log(2), _ROUNDER)
-    n = f("sub", rounded, _ROUNDER)
-    return _polynomial(f, _EXP, f("fma", n, -_LN2_LOW, f("fma", n, -_LN2_HIGH, x))), f.bitcast(rounded, DType.i32)
-
-
-def _power_of_two(f: Emitter, n: Value) -> Value:
-    return f.bitcast(f("shl", f("add", n, 127), 23), DType.f32)
+def _power_of_two(f: Emitter, biased: Value) -> Value:
+    """It is 0 for an exponent of -127."""
+    return f.bitcast(f("shl", f.bitcast(biased, DType.i32), 23), DType.f32)
 
 
 def exp(f: Emitter, x: Value) -> Value:
-    y, bits = _exp_parts(f, _clamp(f, x, -104.0, 89.0))
-    n = f("shr", f("shl", bits, 23), 23)
-    half = f("shr", n, 1)  # two steps reach both infinity and the subnormals
-    y = f("where", f("lt", x, -104.0), 0, y)  # an underflow is slow on many machines, and masks make it common
-    return f("mul", f("mul", y, _power_of_two(f, half)), _power_of_two(f, f("sub", n, half)))
+    """The power of two comes in two factors, to reach both infinity and the subnormals.
+
+    At the lower clamp one of them is 0. So a masked score causes no underflow, which is slow on many machines.
+    """
+    x = _clamp(f, x, -253 * math.log(2), 89.0)
+    rounded = f("fma", x, 1 / math.log(2), _ROUNDER)
+    n = f("sub", rounded, _ROUNDER)
+    y = _polynomial(f, _EXP, f("fma", n, -_LN2_LOW, f("fma", n, -_LN2_HIGH, x)))
+    normal = _clamp(f, rounded, _ROUNDER - 126, _ROUNDER + 127)
+    excess = f("add", f("sub", f.bitcast(rounded, DType.i32), f.bitcast(normal, DType.i32)), 127)
+    return f("mul", f("mul", y, _power_of_two(f, excess)), _power_of_two(f, normal))
 
 
 def exp_of_nonpositive(f: Emitter, x: Value) -> Value:
-    """A cheaper `exp` for a softmax. It gives 0 in place of a subnormal."""
+    """A cheaper `exp` for a softmax. Its error grows with `-x`, as that of `x` itself does, and it has no subnormals."""
     if x.dtype != DType.f32:
         return f("exp", x)
-    y, bits = _exp_parts(f, f("max", x, -88.0))  # there n = -127, whose power has all bits clear
-    return f("mul", y, _power_of_two(f, bits))
+    x = f("max", x, -127 * math.log(2))
+    rounded = f("fma", x, 1 / math.log(2), _ROUNDER)
+    y = _polynomial(f, _SHORT_EXP, f("fma", f("sub", rounded, _ROUNDER), -math.log(2), x))
+    return f("mul", y, _power_of_two(f, rounded))
 
 
 def log(f: Emitter, x: Value) -> Value:

@@ -51,6 +51,7 @@ class _Flash(ABC):
         self.dtype = group.anchor.dtype
         self.panel = Panel.of(self.dtype, self.e, machine)
         self.lanes = self.panel.lanes
+        self.wide = 2 * self.lanes  # two registers at once hide the latency of exp
         self.q_stride, self.o_stride = sym.round_up(self.d, self.lanes), sym.round_up(self.e, self.panel.width)
         self.queries = self.space.reserve(self.dtype, most_rows * self.q_stride)
         self.scores = self.space.reserve(self.dtype, HEIGHT * _KEYS)
@@ -112,15 +113,15 @@ class _Flash(ABC):
     def _score(self, lower: Lowering, block: _Block, m: Dim, row: Dim, slot: Dim) -> None:
         """Turn a row's products into scores, and find its new peak. A NaN is passed over here, and reaches the sum."""
         emit, scores = lower.emit, self.scores.pointer(lower)
-        peak = emit.variable(emit.load(self.peaks.pointer(lower), row), self.lanes)
+        peak = emit.variable(emit.load(self.peaks.pointer(lower), row), self.wide)
 
         def visit(n: Dim, mask: Mask) -> None:
             at = slot * _KEYS + n - block.first
             emit.store(scores, at, score := self.problem.score(lower, block.head, m, n, emit.load(scores, at), mask))
             emit.assign(peak, emit("where", emit("lt", old := emit.read(peak), score), score, old))
 
-        steps = _KEYS // (2 * self.lanes)
-        Sweep(self.n, self.lanes, 2).each(emit, visit, block.number * steps, (block.number + 1) * steps)
+        steps = _KEYS // self.wide
+        Sweep(self.n, self.wide).each(emit, visit, block.number * steps, (block.number + 1) * steps)
         emit.store(self.new_peaks.pointer(lower), slot, emit.combine("max", emit.read(peak)))
 
     def _weigh(self, lower: Lowering, block: _Block, row: Dim, slot: Dim) -> None:
@@ -138,9 +139,9 @@ class _Flash(ABC):
                 at = row * self.o_stride + step * lanes + lane(lanes)
                 emit.store(weighted, at, emit("mul", emit.load(weighted, at), scale))
         emit.store(peaks, row, peak)
-        total = emit.variable(emit.value(0, self.dtype), lanes)
-        with emit.loop(sym.ceildiv(block.count, lanes)) as step:
-            at = slot * _KEYS + step * lanes + lane(lanes)
+        total = emit.variable(emit.value(0, self.dtype), self.wide)
+        with emit.loop(sym.ceildiv(block.count, self.wide)) as step:
+            at = slot * _KEYS + step * self.wide + lane(self.wide)
             emit.store(scores, at, weight := exp_of_nonpositive(emit, emit("sub", emit.load(scores, at), shift)))
             emit.assign(total, emit("add", emit.read(total), weight))
         emit.store(weights, row, emit("add", emit.load(weights, row), emit.combine("add", emit.read(total))))

@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.shape import Index
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen.emitter import Mask
 from anyshape.targets.codegen.ir import Pointer, lane
 from anyshape.targets.codegen.lowering import Lowering
-from anyshape.targets.codegen.problems import Operand
+from anyshape.targets.codegen.problems import Matmul, Operand
 from anyshape.targets.cpu import intrinsics
 from anyshape.targets.cpu.tiles import Panel
 from anyshape.targets.cpu.vectors import Sweep, first_lanes, named, provided
@@ -65,6 +67,61 @@ def copy_row(
         lower.emit.store(to, at + column, x.load(lower, batch, row, first + column, mask))
 
     Sweep(count, lanes, 2 if sym.divides(2 * lanes, count) else 1).each(lower.emit, visit)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A row of A as `count` runs of `length` columns that are neighbours in memory, and so are copied together.
+
+    In a convolution a run is a tap's `channels`, or a whole row of taps where those are few, as in an image.
+    """
+
+    a: Operand
+    lanes: int
+    count: Dim
+    length: Dim
+    channels: Dim | None = None
+
+    @staticmethod
+    def of(problem: Matmul, panel: Panel, longest: int) -> Runs:
+        """A run that may be odd or joins taps is never cut, so it must not exceed `longest`."""
+        conv, (x, w) = problem.group.anchor.op, problem.group.anchor.inputs
+        channels = w.dims[-1]
+        if not isinstance(conv, ops.Conv) or not (
+            sym.divides(panel.pairing, channels) or sym.upper(channels) <= longest
+        ):
+            return Runs(problem.a, panel.lanes, 1, problem.a.columns)
+        adjoin = isinstance(x.op, ops.Parameter) and x.shape.strides[-2:] == (channels, int(channels != 1))
+        few = sym.upper(channels) < 2 * panel.lanes and sym.upper(sym.product(w.dims[-2:])) <= longest
+        cut = -2 if adjoin and few and conv.groups == 1 and conv.dilations[-1:] == (1,) else -1
+        return Runs(problem.a, panel.lanes, sym.product(w.dims[1:cut]), sym.product(w.dims[cut:]), channels)
+
+    def _from(self, k: Dim) -> Operand:
+        """The operand whose columns go on along the channels from column `k`."""
+
+        def place(batch: Dim, row: Dim, column: Dim) -> Index:
+            *outer, channel = self.a.place(batch, row, k)
+            return (*outer, channel + column)
+
+        return replace(self.a, place=place)
+
+    def copy(self, lower: Lowering, batch: Dim, m: Dim, run: Dim, first: Dim, count: Dim, to: Pointer, at: Dim) -> None:
+        emit, k, channels = lower.emit, run * self.length, self.channels
+        if channels is None or channels == self.length:
+            copy_row(lower, self.a if channels is None else self._from(k), batch, m, first, count, to, at, self.lanes)
+            return
+        found = self.a.offset(batch, m, k)
+        assert found
+        source, start = lower.group.inputs[found[0]], found[1]
+        with emit.when(inside := emit.both(*(self.a.present(lower, batch, m, k + end) for end in (0, count - 1)))):
+            Sweep(count, self.lanes).each(
+                emit, lambda i, mask: emit.store(to, at + i, emit.load(source, start + i, mask))
+            )
+        if inside:
+            with emit.otherwise(), emit.loop(count // channels, hint="tap") as tap:
+                copy_row(
+                    lower, self._from(k + tap * channels), batch, m, 0, channels, to, at + tap * channels, self.lanes
+                )
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,10 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 
-from anyshape import ops
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.shape import Index
 from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask
@@ -26,7 +24,8 @@ from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.cpu import intrinsics
-from anyshape.targets.cpu.copies import Packed, PanelCopier, copy_row
+from anyshape.targets.cpu.copies import Packed, PanelCopier, Runs
+from anyshape.targets.cpu.prefetch import fetch_for
 from anyshape.targets.cpu.schedule import Phase, Schedule, Workspace
 from anyshape.targets.cpu.tiles import HEIGHT, MicroKernel, Panel, RowTiles
 from anyshape.targets.cpu.vectors import CACHE_LINE, named, provided
@@ -101,11 +100,13 @@ class Gemm:
         self.b = Packed.of(problem.b, panel) or PanelCopier(problem.b, panel)
         layout = problem.a.layout
         self.a = layout if layout and (layout.column_stride == 1 or k == 1) and problem.a.dtype == panel.a else None
-        self.blocks = self._cut_depth()
+        most = _DEPTH // panel.a.size
+        self.runs = Runs.of(problem, panel, most // panel.pairing)
+        self.blocks = _Blocks(*((1, k) if self.a else (self.runs.count, self.runs.length)), most, panel.pairing)
         self.widest = _COLUMNS * (1 if self.a else 4) // panel.width
         self.band, self.span = self._cut_outputs()
 
-        deepest = int(min(self.blocks.most, sym.upper(k))) + panel.lanes  # a copy may write a vector too many
+        deepest = int(min(most, sym.upper(k))) + panel.lanes  # a copy may write a vector too many
         self.lda = self.a.row_stride if self.a else sym.round_up(deepest, 32) + 16  # an odd number of cache lines
         fixed = self.lda if isinstance(self.lda, int) else None
         self.micro = MicroKernel(panel, self.tiles.heights, fixed, self.blocks.multiple, isinstance(self.b, Packed))
@@ -113,14 +114,6 @@ class Gemm:
         self.a_copy = self.space.reserve(panel.a, 0 if self.a else _BAND * HEIGHT * self.lda)
         self.b_copy = self.space.reserve(panel.cell, 0 if isinstance(self.b, Packed) else deepest * panel.width)
         self.sums = self.space.reserve(panel.total, kept * HEIGHT * panel.width)
-
-    def _cut_depth(self) -> _Blocks:
-        """A convolution that copies its input does so a tap at a time, as only a tap's channels are neighbours."""
-        most, pairing, weights = _DEPTH // self.panel.a.size, self.panel.pairing, self.problem.b.ins.dims
-        pairs_fit = sym.divides(pairing, weights[-1]) or sym.upper(weights[-1]) <= most // pairing
-        if isinstance(self.problem.group.anchor.op, ops.Conv) and not self.a and pairs_fit:
-            return _Blocks(sym.product(weights[1:-1]), weights[-1], most, pairing)
-        return _Blocks(1, self.problem.a.columns, most, pairing)
 
     def _cut_outputs(self) -> tuple[Dim, Dim]:
         """The tiles in a band and the panels in a span. More tasks come of narrower spans, unless each copies A."""
@@ -189,28 +182,19 @@ class Gemm:
 
     def _copy_band(self, lower: Lowering, task: _Task, tap: Dim, taps: Dim, start: Dim, length: Dim) -> Dim:
         """Copy a block of A, and give the offset at which its row 0 would lie."""
-        emit, a, to = lower.emit, self.problem.a, self.a_copy.pointer(lower)
+        emit, to = lower.emit, self.a_copy.pointer(lower)
         top, bottom = (named(emit, "row", task.tiles.start(task.first_tile + tile)) for tile in (0, task.height))
-        with emit.loop(bottom, top, hint="m") as m, emit.loop(taps, hint="tap") as i:
-
-            def along_channels(batch: Dim, row: Dim, column: Dim) -> Index:
-                *outer, channel = a.place(batch, row, (tap + i) * self.blocks.run)
-                return (*outer, channel + column)
-
-            run = replace(a, place=along_channels) if self.blocks.taps != 1 else a
-            copy_row(lower, run, task.batch, m, start, length, to, (m - top) * self.lda + i * length, self.panel.lanes)
+        with emit.loop(bottom, top, hint="m") as m, emit.loop(taps, hint="run") as i:
+            self.runs.copy(lower, task.batch, m, tap + i, start, length, to, (m - top) * self.lda + i * length)
         return -top * self.lda
 
     def _fetch_for_epilogue(self, lower: Lowering, batch: Dim, m: Dim, rows: Dim, panel: Dim) -> None:
         """Fetch what a tile's epilogue will read and write. Its rows lie too far apart for the hardware to guess."""
+        total = ir.Value(self.panel.total)
         with lower.emit.loop(rows, hint="row") as row:
             for column in range(0, self.panel.width, CACHE_LINE // self.panel.total.size):
-                trial, n = Emitter(), panel * self.panel.width + column
-                self.problem.finish(Lowering(trial, lower.group), batch, m + row, n, ir.Value(self.panel.total))
-                known = sym.symbols(batch, m, row, n, *lower.group.sizes)
-                for access in (x for x in trial.body if isinstance(x, ir.Load | ir.Store) and x.mask is None):
-                    if sym.symbols(m, row) & sym.symbols(access.offset) and known >= sym.symbols(access.offset):
-                        lower.emit.do("prefetch", lower.emit.address(access.pointer, access.offset))
+                n = panel * self.panel.width + column
+                fetch_for(lower, partial(self.problem.finish, batch=batch, m=m + row, n=n, total=total), m + row)
 
     def _finish(self, lower: Lowering, batch: Dim, m: Dim, rows: Dim, panel: Dim, at: Dim) -> None:
         width, sums = self.panel.width, self.sums.pointer(lower)

@@ -84,12 +84,12 @@ class Panel:
         self, emit: Emitter, rows: Dim, columns: Dim, number: Dim, visit: Callable[[Dim, Dim, Mask], None]
     ) -> None:
         """Visit each row, and each vector of columns within it, of one panel of a matrix with so many columns."""
-        lanes = self.lanes
+        lanes, wide = self.lanes, self.lanes * min(self.vectors, 2)  # two registers at once hide a formula's latency
         whole = number + 1 if sym.divides(self.width, columns) else columns // self.width
         for _ in provided(emit, number, whole):
             with emit.loop(rows, hint="row") as row:
-                for start in range(0, self.width, lanes):
-                    visit(row, start + lane(lanes), None)
+                for start in range(0, self.width, wide):
+                    visit(row, start + lane(wide), None)
         for _ in provided(emit, whole, number + 1):
             rest = named(emit, "rest", columns % self.width)
             with emit.loop(rows, hint="row") as row, emit.loop(sym.ceildiv(rest, lanes)) as v:

@@ -8,10 +8,11 @@ from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.codegen.sequential import KERNELS
-from anyshape.targets.cpu import loops
 from anyshape.targets.cpu.attention import attention
 from anyshape.targets.cpu.depthwise import depthwise, is_depthwise
 from anyshape.targets.cpu.gemm import Gemm
+from anyshape.targets.cpu.loops import pointwise
+from anyshape.targets.cpu.reductions import reduce
 from anyshape.targets.cpu.schedule import Schedule
 from anyshape.targets.cpu.sequential import sequential
 from anyshape.targets.cpu.vectors import Registers
@@ -22,9 +23,9 @@ def schedules(group: Group, machine: Machine) -> list[Schedule]:
     registers = Registers.of(machine)
     match group.kind:
         case "pointwise":
-            return loops.pointwise(group, registers)
+            return pointwise(group, registers)
         case "reduce":
-            return loops.reduce(group, registers)
+            return reduce(group, registers)
         case "conv" if is_depthwise(group.anchor):
             return depthwise(group, registers)
         case "conv" if weights := transformed_weights(group.anchor):

@@ -1,0 +1,247 @@
+"""The schedules of reduce groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.shape import Index, flatten
+from anyshape.compiler.symbolic import Dim
+from anyshape.ops.reduction import identity
+from anyshape.ops.views import replaced
+from anyshape.targets.codegen.emitter import Emitter, Mask
+from anyshape.targets.codegen.frame import Frame
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.ir import Value, lane
+from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.cpu import intrinsics
+from anyshape.targets.cpu.loops import Rows, duration, innermost, pointwise, weight
+from anyshape.targets.cpu.prefetch import fetch_for
+from anyshape.targets.cpu.schedule import Buffer, Phase, Schedule, Workspace
+from anyshape.targets.cpu.vectors import CACHE_LINE, Registers, Sweep, named
+
+_EXACT_ENOUGH = 64  # the most terms that one lane adds up in fp32; longer sums go through fp64
+_LONG_ROW, _FEW_ROWS, _PARTS = 1 << 14, 32, 32  # threads share a row if it is so long, and there are fewer rows
+
+
+class _Reduction:
+    """The walks over one row of a frame, or over one of the `_PARTS` of a row."""
+
+    def __init__(self, frame: Frame, registers: Registers) -> None:
+        self.frame, lanes = frame, registers.lanes()
+        self._columns = frame.column_dims
+        self._axis = innermost(self._columns)
+        extent, across = self._columns[self._axis], sym.lower(frame.row_dims[-1]) if frame.kept else 1
+        if frame.reduces_innermost and sym.upper(extent) > 1:
+            self.rows = Rows(frame, 1)
+            self._sweep = Sweep(extent, lanes, 4 if weight(frame.group) < 32 else 2)
+        else:  # wide vectors use whole cache lines, and share the work on a window's indices
+            self.rows = Rows(frame, lanes * next((n for n in (4, 2) if across >= n * lanes), 1))
+            self._sweep = Sweep(extent, 1)
+        self._lanes = self.rows.lanes * self._sweep.lanes
+        self._kept: dict[Instruction, Buffer] = {}
+
+    def keep_costly_operands(self, space: Workspace) -> None:
+        """Have each thread keep a row of those operands, such as a softmax's exponentials, that are needed again."""
+        body, size = self.frame.group.body, sym.product(self._columns) + self._lanes
+        for x in (reduction.inputs[0] for stage in self.frame.stages for reduction in stage):
+            costly = isinstance(x.op, ops.Pointwise) and x.op.scalar.is_costly and x.dims == self.frame.dims
+            if (
+                costly
+                and self.rows.lanes == 1
+                and self._sweep.extent == sym.product(self._columns)
+                and body.uses(x) > 1
+                and _read_in_step(body, x)
+            ):
+                self._kept[x] = space.reserve(x.dtype.arithmetic, size)
+
+    def _recall(self, lower: Lowering, column: Index, done: int) -> None:
+        """Supply what the first `done` stages have kept of an element."""
+        for x in (reduction.inputs[0] for stage in self.frame.stages[:done] for reduction in stage):
+            if x in self._kept:
+                lower.given[x] = lower.emit.load(self._kept[x].pointer(lower), flatten(column, self._columns))
+
+    def _fetch(self, lower: Lowering, row: Index, columns: list[Index]) -> None:
+        """A later stage finds its row in the cache, so it is the time to fetch the outputs and the next row."""
+        frame, axis, lanes = self.frame, innermost(self.frame.row_dims), self._sweep.lanes
+        if lanes == 1 or not row or row[axis] == 0:
+            return
+        following = replaced(row, axis, sym.minimum(row[axis] + 1, frame.row_dims[axis] - 1))
+        for column in columns[:: max(CACHE_LINE // (4 * lanes), 1)]:
+            first = replaced(column, self._axis, column[self._axis] - lane(lanes))
+            fetch_for(
+                lower,
+                partial(frame.operand, reduction=frame.stages[0][0], row=following, column=first, mask=None),
+                row[axis],
+            )
+            fetch_for(
+                lower, partial(frame.store_element, row=row, column=first, mask=None), row[axis], stores_only=True
+            )
+
+    def carrier(self, reduction: Instruction) -> DType:
+        """The type of the running total."""
+        dtype, terms = reduction.dtype.arithmetic, sym.upper(sym.product(self._columns))
+        long = terms > _EXACT_ENOUGH * self._sweep.lanes * self._sweep.unroll
+        return DType.f64 if dtype == DType.f32 and _combiner(reduction) == "add" and long else dtype
+
+    @contextmanager
+    def _outer(self, emit: Emitter, part: Dim | None) -> Iterator[tuple[Index, Dim | None]]:
+        """Loop over all axes of the row but the innermost. The first of them is cut into parts, if there is one."""
+        column: list[Dim] = []
+        with ExitStack() as stack:
+            for axis, dim in enumerate(self._columns):
+                if axis == self._axis or dim == 1:
+                    column.append(0)
+                elif part is None:
+                    column.append(stack.enter_context(emit.loop(dim, hint="column")))
+                else:
+                    size = named(emit, "size", sym.ceildiv(dim, _PARTS))
+                    column.append(stack.enter_context(emit.loop(sym.minimum(dim, (part + 1) * size), part * size)))
+                    part = None
+            yield tuple(column), part
+
+    def _walk(self, emit: Emitter, part: Dim | None, visit: Callable[[list[Index], Mask], None]) -> None:
+        with self._outer(emit, part) as (column, part):
+
+            def step(indices: list[Dim], mask: Mask) -> None:
+                visit([replaced(column, self._axis, i) for i in indices], mask)
+
+            if part is None:
+                self._sweep.run(emit, step)
+                return
+            size = named(emit, "size", sym.ceildiv(self._sweep.steps, _PARTS))
+            with emit.when(emit.below(part * size, self._sweep.steps)):
+                self._sweep.run(emit, step, part * size, (part + 1) * size)
+
+    def totals(self, lower: Lowering, done: int, row: Index, live: Mask, part: Dim | None) -> list[Value]:
+        """The totals of the stage that follows the first `done`."""
+        emit, stage = lower.emit, self.frame.stages[done]
+        totals = [emit.variable(_identity(emit, x, self.carrier(x)), self._lanes) for x in stage]
+
+        def operand(reduction: Instruction, column: Index, mask: Mask) -> Value:
+            self._recall(lower, column, done)
+            value = self.frame.operand(lower, reduction, row, column, emit.both(live, mask))
+            if buffer := self._kept.get(reduction.inputs[0]):
+                emit.store(buffer.pointer(lower), flatten(column, self._columns), value)
+            return value
+
+        def visit(columns: list[Index], mask: Mask) -> None:
+            if done == 1 and part is None and mask is None:
+                self._fetch(lower, row, columns)
+            for reduction, total in zip(stage, totals):
+                terms = [operand(reduction, column, mask) for column in columns]
+                while len(terms) > 1:
+                    terms = [*terms[2:], emit(_combiner(reduction), *terms[:2])]
+                term = emit.masked(mask, terms[0], _identity(emit, reduction, terms[0].dtype))
+                emit.assign(total, emit(_combiner(reduction), emit.read(total), emit.cast(term, total.dtype)))
+
+        self._walk(emit, part, visit)
+        values = [emit.read(total) for total in totals]
+        return values if self.rows.lanes > 1 else [emit.combine(_combiner(x), y) for x, y in zip(stage, values)]
+
+    def store(self, lower: Lowering, row: Index, live: Mask, part: Dim | None) -> None:
+        def visit(columns: list[Index], mask: Mask) -> None:
+            for column in columns:
+                self._recall(lower, column, len(self.frame.stages))
+                self.frame.store_element(lower, row, column, lower.emit.both(live, mask))
+
+        with lower.emit.when(None if part is None else lower.emit.below(part, 1)):
+            self.frame.store_row(lower, row, live)
+        if self.frame.has_element_outputs:
+            self._walk(lower.emit, part, visit)
+
+
+def _read_in_step(body: Module, x: Instruction) -> bool:
+    """Whether only the element at hand of `x` is ever wanted: no view stands between it and a reduction or a store."""
+    pending, seen = [x], {x}
+    while pending:
+        for user in body.users[source := pending.pop()]:
+            stored = isinstance(user.op, ops.Reshape | ops.Transpose) and user in body.returned
+            if not (stored or isinstance(user.op, ops.Elementwise | ops.Reduce)) or isinstance(source.op, ops.View):
+                return False
+            if user not in seen and not isinstance(user.op, ops.Reduce):
+                seen.add(user)
+                pending.append(user)
+    return True
+
+
+def _combiner(reduction: Instruction) -> str:
+    assert isinstance(reduction.op, ops.Reduce)
+    return reduction.op.combiner
+
+
+def _identity(emit: Emitter, reduction: Instruction, dtype: DType) -> Value:
+    return emit.value(identity(_combiner(reduction), dtype), dtype)
+
+
+def _whole_rows(plan: _Reduction) -> Schedule:
+    plan.keep_costly_operands(space := Workspace())
+
+    def visit(lower: Lowering, row: Index, live: Mask) -> None:
+        lower.given.clear()
+        for done, stage in enumerate(plan.frame.stages):
+            for reduction, total in zip(stage, plan.totals(lower, done, row, live, None)):
+                lower.given[reduction] = lower.emit.cast(total, reduction.dtype.arithmetic)
+        plan.store(lower, row, live, None)
+
+    def write(lower: Lowering, task: Dim) -> None:
+        plan.rows.run(lower.emit, task, partial(visit, lower))
+
+    return Schedule(
+        [Phase(plan.rows.tasks, duration(plan.frame), write)], space.size, prelude=intrinsics.PREFETCH, cost=1
+    )
+
+
+def _shared_rows(plan: _Reduction, valid: Dim) -> Schedule:
+    """A phase for each stage leaves the total of each part in the workspace, where the later phases combine them.
+
+    The parts do not depend on the number of threads, so neither does the result.
+    """
+    frame, lanes, space = plan.frame, plan.rows.lanes, Workspace()
+    size = _FEW_ROWS * _PARTS * lanes
+    partials = {x: space.reserve(plan.carrier(x), size, shared=True) for stage in frame.stages for x in stage}
+
+    def write(done: int, parts: int, lower: Lowering, task: Dim) -> None:
+        emit, number, part = lower.emit, task // parts, task % parts
+
+        def visit(row: Index, live: Mask) -> None:
+            for reduction in (x for stage in frame.stages[:done] for x in stage):
+                pointer = partials[reduction].pointer(lower)
+                total = emit.variable(_identity(emit, reduction, pointer.dtype), lanes)
+                with emit.loop(_PARTS) as other:
+                    term = emit.load(pointer, (number * _PARTS + other) * lanes + lane(lanes))
+                    emit.assign(total, emit(_combiner(reduction), emit.read(total), term))
+                lower.given[reduction] = emit.cast(emit.read(total), reduction.dtype.arithmetic)
+            if done == len(frame.stages):
+                plan.store(lower, row, live, part)
+                return
+            for reduction, value in zip(frame.stages[done], plan.totals(lower, done, row, live, part)):
+                emit.store(partials[reduction].pointer(lower), task * lanes + lane(lanes), value)
+
+        plan.rows.one(emit, number, visit)
+
+    phases = []
+    for done in range(len(frame.stages) + 1):
+        walks = done < len(frame.stages) or frame.has_element_outputs
+        parts = _PARTS if walks else 1
+        phases.append(Phase(plan.rows.count * parts, duration(frame) if walks else 0, partial(write, done, parts)))
+    return Schedule(phases, space.size, suffix="_split", valid=valid)
+
+
+def reduce(group: Group, registers: Registers) -> list[Schedule]:
+    frame = Frame(group)
+    if not frame.axes:
+        return pointwise(group, registers)
+    plan = _Reduction(frame, registers)
+    shared = sym.minimum(sym.product(frame.column_dims) * plan.rows.lanes - _LONG_ROW, _FEW_ROWS - plan.rows.count)
+    if sym.provably_nonnegative(shared):
+        return [_shared_rows(plan, 0)]
+    return [
+        _whole_rows(_Reduction(frame, registers)),
+        *([_shared_rows(plan, shared)] if sym.upper(shared) >= 0 else []),
+    ]
