@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from anyshape.errors import TargetError
 from anyshape.targets.base import Kernel
 from anyshape.targets.gpu.cards import Card
 
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 ALIGNMENT = 16  # of every buffer that a kernel sees; a caller's buffer with less is staged
 
 Compiler: TypeAlias = Callable[[Card, Sequence[str]], list[bytes]]  # a binary for each source
+
+
+class OutOfMemoryError(TargetError, MemoryError):
+    """A call failed for want of memory."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ def collection_paused() -> Iterator[None]:
 class Driver(ABC):
     """One device of a vendor's runtime. Handles and addresses are ints, and stream 0 is the default stream.
 
-    A call that fails raises `TargetError`, or `MemoryError` for want of memory.
+    A call that fails raises `TargetError`, which is an `OutOfMemoryError` if that is the cause.
     """
 
     device: int

@@ -38,7 +38,9 @@ class _Worker:
         self._messages = tempfile.TemporaryFile()  # noqa: SIM115 - closed by _stop
         command = [sys.executable, "-P", str(Path(__file__).with_name("hiprtc_worker.py"))]
         try:
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._messages)
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._messages
+            )
         except OSError as error:
             raise TargetError(f"cannot start a process for hipRTC: {error}") from None
         weakref.finalize(self, _stop, self._process, self._messages, os.getpid())
@@ -60,7 +62,9 @@ class _Worker:
             self._messages.seek(0)
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             said = self._messages.read().decode(errors="replace")[:2000]
-            raise TargetError(f"{context}, hipRTC crashed ({how}); this ROCm may be too old for the card\n{said}") from None
+            raise TargetError(
+                f"{context}, hipRTC crashed ({how}); this ROCm may be too old for the card\n{said}"
+            ) from None
         if not succeeded:
             raise TargetError(f"{context}, {answer[:4000]}")
         return answer

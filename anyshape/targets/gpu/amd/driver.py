@@ -13,7 +13,7 @@ from anyshape.errors import TargetError
 from anyshape.targets.base import Kernel
 from anyshape.targets.gpu.amd.dialect import HIP, OUT_OF_MEMORY
 from anyshape.targets.gpu.cards import Card
-from anyshape.targets.gpu.driver import Captured, Driver, collection_paused
+from anyshape.targets.gpu.driver import Captured, Driver, OutOfMemoryError, collection_paused
 
 
 def open_driver(device: int, card: Card | None) -> Driver:
@@ -51,7 +51,7 @@ class HipDriver(Driver):
             raise TargetError(f"there is no AMD device {device}: this machine has {count}")
         properties = self._call("hipGetDeviceProperties", device)
         # The name may go on, as in gfx942:sramecc+:xnack-. Code that is compiled without such features suits them all.
-        self.card = bytes(properties.gcnArchName).partition(b"\0")[0].partition(b":")[0].decode()
+        self.card = properties.gcnArchName.partition(":")[0]
         self.units = properties.multiProcessorCount
         self.enter()
         self._capturing = int(self._call("hipStreamCreateWithFlags", hip.hipStreamNonBlocking))
@@ -63,7 +63,9 @@ class HipDriver(Driver):
         except (RuntimeError, ValueError) as error:  # the library lacks the function, or the bindings lack its code
             raise TargetError(f"{name}: {error}") from None
         if int(code):
-            raise (MemoryError if int(code) == OUT_OF_MEMORY else TargetError)(f"{name}: {self.explain(int(code))}")
+            raise (OutOfMemoryError if int(code) == OUT_OF_MEMORY else TargetError)(
+                f"{name}: {self.explain(int(code))}"
+            )
         return results[0] if len(results) == 1 else results
 
     def explain(self, code: int) -> str:
@@ -96,7 +98,7 @@ class HipDriver(Driver):
                 if kernel.binary not in modules:
                     modules[kernel.binary] = self._call("hipModuleLoadData", kernel.binary)
                 functions.append(int(self._call("hipModuleGetFunction", modules[kernel.binary], kernel.name.encode())))
-        except (TargetError, MemoryError):
+        except TargetError:
             unload()
             raise
         return functions, unload

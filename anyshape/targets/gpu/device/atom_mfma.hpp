@@ -6,35 +6,43 @@
 #define ANYSHAPE_ATOM
 
 typedef float Float4 __attribute__((vector_size(16)));
+typedef u32 Words4 __attribute__((vector_size(16)));
+typedef u32 Words2 __attribute__((vector_size(8)));
 typedef _Float16 Half4 __attribute__((vector_size(8)));
 typedef short Short4 __attribute__((vector_size(8)));
 
-DEVICE Float4 mfma(Vec<f16, 4> a, Vec<f16, 4> b, Float4 c) {
-  return __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Half4>(a), bit_cast<Half4>(b), c, 0, 0, 0);
+// One of the instructions that a pair of chunks takes.
+DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, f16) {
+  const Words2 x = {a[2 * piece], a[2 * piece + 1]}, y = {b[2 * piece], b[2 * piece + 1]};
+  return __builtin_amdgcn_mfma_f32_16x16x16f16(Half4(x), Half4(y), c, 0, 0, 0);
 }
-DEVICE Float4 mfma(Vec<bf16, 4> a, Vec<bf16, 4> b, Float4 c) {
-  return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Short4>(a), bit_cast<Short4>(b), c, 0, 0, 0);
+DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, bf16) {
+  const Words2 x = {a[2 * piece], a[2 * piece + 1]}, y = {b[2 * piece], b[2 * piece + 1]};
+  return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(Short4(x), Short4(y), c, 0, 0, 0);
 }
-DEVICE Float4 mfma(Vec<float, 1> a, Vec<float, 1> b, Float4 c) {
-  return __builtin_amdgcn_mfma_f32_16x16x4f32(a[0], b[0], c, 0, 0, 0);
+DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, float) {
+  return __builtin_amdgcn_mfma_f32_16x16x4f32(Float4(a)[piece], Float4(b)[piece], c, 0, 0, 0);
 }
 
 template <class T>
 struct Atom : AtomShape<T> {
   typedef AtomShape<T> Shape;
-  static constexpr int STEPS = 1, RUNS = 1, PARTS = Shape::PARTS, PIECE = sizeof(T) == 2 ? 4 : 1;
-  typedef Vec<Vec<T, PIECE>, Shape::RUN / PIECE> Fragment;
+  static constexpr int STEPS = 1, RUNS = 1, PARTS = Shape::PARTS, PIECES = sizeof(T) == 2 ? 2 : 4;
+  typedef Words4 Fragment;  // a true vector, or the compiler would split its load
   struct Sums { Float4 parts[PARTS]; };
 
   template <class Read>
-  DEVICE static Fragment left(Read read, int) { return bit_cast<Fragment>(Chunk(read(row(0), chunk(0)))); }
+  DEVICE static Fragment left(Read read, int) {
+    const Chunk& words = read(row(0), chunk(0));
+    return *reinterpret_cast<const Fragment*>(&words);
+  }
   template <class Read>
   DEVICE static Fragment right(Read read, int step) { return left(read, step); }
   DEVICE static Fragment left_of_runs(const Vec<T, Shape::RUN> (&runs)[RUNS], int) { return bit_cast<Fragment>(runs[0]); }
 
   DEVICE static void multiply(Sums& sums, const Fragment& a, const Fragment (&b)[PARTS]) {
-    UNROLL for (int piece = 0; piece < Shape::RUN / PIECE; ++piece)
-      UNROLL for (int part = 0; part < PARTS; ++part) sums.parts[part] = mfma(b[part][piece], a[piece], sums.parts[part]);
+    UNROLL for (int piece = 0; piece < PIECES; ++piece)
+      UNROLL for (int part = 0; part < PARTS; ++part) sums.parts[part] = mfma(b[part], a, piece, sums.parts[part], T());
   }
 
   DEVICE static Vec<float, Shape::RUN> run(const Sums& sums, int) { return bit_cast<Vec<float, Shape::RUN>>(sums); }

@@ -12,7 +12,7 @@ from anyshape.errors import TargetError
 from anyshape.targets.base import Kernel
 from anyshape.targets.gpu.amd.dialect import COPY_DEFAULT, HIP, OUT_OF_MEMORY
 from anyshape.targets.gpu.cards import Card
-from anyshape.targets.gpu.driver import Captured, Driver
+from anyshape.targets.gpu.driver import Captured, Driver, OutOfMemoryError
 from anyshape.targets.gpu.emulator.compiler import runtime_library
 
 _CAPTURE_STREAM, _THREAD_LOCAL = 1 << 12, 1
@@ -28,7 +28,6 @@ def _runtime() -> ctypes.CDLL:
             library = ctypes.CDLL(file.name)
         except OSError as error:
             raise TargetError(f"cannot load the emulator's runtime: {error}") from None
-    library.hipGetErrorString.restype = c_char_p
     return library
 
 
@@ -48,11 +47,12 @@ class EmulatedDriver(Driver):
 
     def __init__(self, card: Card, library: ctypes.CDLL) -> None:
         self.card, self._library = card.name, library
+        library.hipGetErrorString.restype = c_char_p
 
     def _call(self, name: str, *arguments: object) -> None:
         code = getattr(self._library, name)(*(c_void_p(x) if isinstance(x, int) else x for x in arguments))
         if code:
-            raise (MemoryError if code == OUT_OF_MEMORY else TargetError)(f"{name} failed: {self.explain(code)}")
+            raise (OutOfMemoryError if code == OUT_OF_MEMORY else TargetError)(f"{name} failed: {self.explain(code)}")
 
     def _make(self, name: str, *arguments: object) -> int:
         """Call a function whose first parameter receives a handle."""

@@ -2,7 +2,8 @@
 //
 // The matrix instructions compute D = A B + C. Each layout below answers, as AMD's documents do, which lane holds a
 // given element, and in which item of its registers. The kernels work from the other direction and share none of it.
-#include <cmath>
+// The sources are on GitHub: matrix_calculator.py in ROCm/amd_matrix_instruction_calculator for CDNA and RDNA 3, and
+// WmmaTraitsBase<gfx12_t> in ROCm/composable_kernel for RDNA 4.
 #include <cstring>
 
 // A lane's operands. The pointers are null for a lane that takes no part.

@@ -12,7 +12,7 @@ from anyshape.errors import TargetError
 from anyshape.targets.base import Kernel
 from anyshape.targets.gpu import source
 from anyshape.targets.gpu.cards import Card
-from anyshape.targets.gpu.driver import Captured, Driver, collection_paused
+from anyshape.targets.gpu.driver import Captured, Driver, OutOfMemoryError, collection_paused
 from anyshape.targets.gpu.nvidia.dialect import CudaDialect
 
 _OUT_OF_MEMORY = 2
@@ -59,7 +59,7 @@ class CudaDriver(Driver):
     def _call(self, name: str, *arguments: Any) -> Any:
         code, *results = getattr(self._cuda, name)(*arguments)
         if int(code):
-            raise (MemoryError if int(code) == _OUT_OF_MEMORY else TargetError)(f"{name}: {self.explain(int(code))}")
+            raise (OutOfMemoryError if int(code) == _OUT_OF_MEMORY else TargetError)(f"{name}: {self.explain(int(code))}")
         return results[0] if len(results) == 1 else results
 
     def explain(self, code: int) -> str:
