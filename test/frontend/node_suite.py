@@ -56,14 +56,17 @@ def cases():
         return {case.name: case for case in sorted(load_model_tests(kind="node"), key=lambda case: case.name)}
 
 
-def known_failures():
-    """The plain cases that do not pass, each with its outcome and the reason."""
-    known, heading = {}, None
+@cache
+def known_failures(target):
+    """The plain cases that do not pass on a target, each with its outcome."""
+    known, result = {}, None
     for line in Path(__file__).with_name("known_failures.txt").read_text().splitlines():
         if line.startswith(" "):
-            known[line.strip()] = heading
+            name, *kinds = line.split()
+            if not kinds or target.partition(":")[0] in kinds:
+                known[name] = result
         elif line and not line.startswith("#"):
-            heading = tuple(line.split(": ", 1))
+            result = line.partition(":")[0]
     return known
 
 
@@ -100,13 +103,13 @@ def outcome(case, target):
     return "passed", ""
 
 
-def surprises(outcomes):
+def surprises(outcomes, target):
     """The plain cases whose outcome is not the listed one."""
-    known = known_failures()
+    known = known_failures(target)
     return [
         f"{name}: {result}, but listed as {listed}. {detail}"
         for name, (result, detail) in outcomes.items()
-        if result != (listed := known.get(name, ("passed",))[0])
+        if result != (listed := known.get(name, "passed"))
     ]
 
 
@@ -119,15 +122,17 @@ def main():
     options = parser.parse_args()
     first, step = map(int, options.part.split("/"))
     plain = [case for name, case in cases().items() if is_plain(case) and re.search(options.match, name)]
-    outcomes, start = {}, time.perf_counter()
+    counts, unexpected, start = Counter(), 0, time.perf_counter()
     for case in plain[first - 1 :: step]:
         if options.verbose:
             print(case.name, flush=True)
-        outcomes[case.name] = outcome(case, options.target)
-    print(*(unexpected := surprises(outcomes)), sep="\n")
-    counts = Counter(result for result, _ in outcomes.values())
+        found = outcome(case, options.target)
+        counts[found[0]] += 1
+        for surprise in surprises({case.name: found}, options.target):
+            print(surprise, flush=True)
+            unexpected += 1
     listed = ", ".join(f"{counts[result]} {result}" for result in ("passed", "refused", "wrong", "crashed"))
-    print(f"{options.target}: of {len(outcomes)} plain cases, {listed}, in {time.perf_counter() - start:.0f} s")
+    print(f"{options.target}: of {counts.total()} plain cases, {listed}, in {time.perf_counter() - start:.0f} s")
     return 1 if unexpected else 0
 
 

@@ -66,6 +66,11 @@ def test_a_reshape_to_a_shape_that_is_an_input(target, n, shape):
         assert_same(reshaper.run([x, np.int64(shape)]), [wanted])
 
 
+def test_a_result_is_reshaped_by_a_value_that_is_read_after_it_is_made(target):
+    graph = "(float[n,6] x, int64[2] s) => (y) {e = Exp(x) t = Transpose(e) y = Reshape(t, s)}"
+    Case(graph, sizes("n s", (2, [3, -1]), (1, [2, 3]))).check(target)
+
+
 def test_a_shape_whose_product_wraps_round_to_the_right_count_is_refused(target):
     reshaper = compiled("(float[n,6] x, int64[3] s) => (y) {y = Reshape(x, s)}", target)
     with pytest.raises(InputError):

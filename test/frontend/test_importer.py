@@ -98,7 +98,8 @@ def test_shape_arithmetic_leaves_only_views():
 )
 def test_sizes_pass_through_floats(op, factor, folds, rounding):
     graph = f"""(float[n] x) => (y) <float k = {{{factor}}}>
-        {{s = Shape(x) f = Cast<to = 1>(s) g = {op}(f, k) r = {rounding}(g) t = Cast<to = 7>(r) y = ConstantOfShape(t)}}"""
+        {{s = Shape(x) f = Cast<to = 1>(s) g = {op}(f, k) r = {rounding}(g) t = Cast<to = 7>(r)
+          y = ConstantOfShape(t)}}"""
     Case(graph, sizes("n", *range(31))).check("ref")
     assert ("bind" not in mnemonics(parse(graph))) == folds
 
