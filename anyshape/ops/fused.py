@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array
-from anyshape.compiler.ir import Module
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.rewrite import rule
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Symbol
 from anyshape.ops.interpreter import Nested, evaluate_module
+from anyshape.ops.views import View, is_alias, view_chain
+
+_LONGEST_CHAIN, _MOST_SCRAMBLES = 24, 3
 
 
 @dataclass(frozen=True)
@@ -32,3 +37,21 @@ class Fused(Nested):
 
     def run(self, operands: list[Array], sizes: dict[Symbol, int]) -> list[Array]:
         return evaluate_module(self.body, operands, sizes)
+
+
+@rule(View)
+def break_chain_of_views(ins: Instruction, build: Builder) -> Instruction | None:
+    """Store a tensor part of the way along a long chain, so that every pass may take a chain to be short.
+
+    Each reshape that strides cannot describe multiplies the size of a kernel's index arithmetic.
+    """
+    views = view_chain(ins)[1]
+    if len(views) <= _LONGEST_CHAIN and (len(views) <= _MOST_SCRAMBLES or _scrambles(views) <= _MOST_SCRAMBLES):
+        return None
+    (x,), body = ins.inputs, Builder()
+    copy = body.finish([body.parameter("x0", Shape.dense(x.dtype, x.dims))])
+    return build(ins.op, build(Fused("pointwise", copy), x))
+
+
+def _scrambles(views: list[Instruction]) -> int:
+    return sum(not is_alias(view) for view in views)

@@ -20,6 +20,7 @@ from anyshape.compiler.symbolic import Dim, Expr, Symbol
 from anyshape.errors import ModelError
 from anyshape.ops import folding
 from anyshape.ops.contraction import Dot
+from anyshape.ops.fused import break_chain_of_views
 from anyshape.ops.indexing import Concat, Gather, Pad
 from anyshape.ops.pointwise import Cast, Pointwise
 from anyshape.ops.reduction import Reduce
@@ -34,7 +35,7 @@ class Tracer:
     """Builds one module. A branch or a loop's body has a tracer of its own, with the enclosing one as `outer`."""
 
     def __init__(self, outer: Tracer | None = None) -> None:
-        self.build = Rewriter([Rule((Op,), folding.fold)])
+        self.build = Rewriter([Rule((Op,), folding.fold), break_chain_of_views])
         self.outer = outer
         self.reason = ""  # who is asking, for the guards' messages
         self.equalities: Equalities = outer.equalities if outer else Equalities()

@@ -52,6 +52,10 @@ class Reshape(View):
     def result_index(self, index: Index, source: Dims) -> Index:
         return reindex(index, source, self.dims)
 
+    def regroups(self, source: Dims) -> bool:
+        """Whether it does more than add and drop axes of size 1."""
+        return [dim for dim in source if dim != 1] != [dim for dim in self.dims if dim != 1]
+
 
 @dataclass(frozen=True)
 class Transpose(View):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.pipeline import ModulePass, Pass
@@ -23,20 +21,20 @@ from anyshape.passes.simplify import simplify
 _HALVES = {"fp16": DType.f16, "bf16": DType.bf16}
 
 
-def everywhere(function: ModulePass, name: str | None = None, *, main: ModulePass | None = None) -> Pass:
-    """A pass that applies `function` to the branches and loop bodies, and `main`, or the same, to the main module."""
+def everywhere(function: ModulePass, name: str | None = None) -> Pass:
+    """A pass that applies `function` to the branches and loop bodies, and then to the main module."""
 
     def is_control(ins: Instruction) -> bool:
         return isinstance(ins.op, Control)
 
-    def visit(module: Module, apply: ModulePass = function) -> Module:
+    def visit(module: Module) -> Module:
         if any(map(is_control, module.instructions)):
             module = transform(
                 module, lambda ins, xs, build: build(ins.op.mapped(Module, visit), *xs) if is_control(ins) else None
             )
-        return apply(module)
+        return function(module)
 
-    return Pass(name or function.__name__, lambda program: program.with_main(visit(program.main, main or function)))
+    return Pass(name or function.__name__, lambda program: program.with_main(visit(program.main)))
 
 
 def fusion_pipeline(precision: str | None = None, keep_io_types: bool = True) -> list[Pass]:
@@ -44,8 +42,8 @@ def fusion_pipeline(precision: str | None = None, keep_io_types: bool = True) ->
     fusions = [fuse_attention, layout, fuse_horizontal, fuse_gemm_pointwise, fuse_reduce, fuse_pointwise]
     passes = [everywhere(step) for step in (simplify, *fusions)]
     if precision in _HALVES:
-        inner = partial(narrow, half=_HALVES[precision])
-        passes.append(everywhere(inner, "precision", main=partial(inner, keep_io_types=keep_io_types)))
+        half = _HALVES[precision]
+        passes.append(Pass("precision", lambda program: program.with_main(narrow(program.main, half, keep_io_types))))
     return passes
 
 

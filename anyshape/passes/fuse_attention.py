@@ -67,14 +67,14 @@ def _path_from_product(scores: Instruction) -> list[Instruction] | None:
     return [x for x, on_path in found.items() if on_path] if reaches(scores, 0) else None
 
 
-def _unscaled(x: Instruction, build: Rewriter) -> tuple[Instruction, float]:
-    """A matrix without the constant factor that exporters put on it, and that factor."""
+def _unscaled(x: Instruction, build: Rewriter, most: int = 3) -> tuple[Instruction, float]:
+    """A matrix without the few constant factors that exporters put on it, and their product."""
     base, views = view_chain(x)
-    if base.op in (Pointwise("mul"), Pointwise("div")) and build.uses(base) == 1:
+    if most and base.op in (Pointwise("mul"), Pointwise("div")) and build.uses(base) == 1:
         divides = base.op == Pointwise("div")
         for value, factor in [base.inputs] if divides else [base.inputs, base.inputs[::-1]]:
             if 1e-6 < abs(number := uniform_value(factor) or 0) < 1e6:
-                inner, scale = _unscaled(with_views(build, value, views), build)
+                inner, scale = _unscaled(with_views(build, value, views), build, most - 1)
                 return inner, scale / number if divides else scale * number
     return x, 1.0
 
@@ -85,7 +85,11 @@ def _score_function(path: list[Instruction], scale: float) -> tuple[Module, list
     value = build.parameter("score", Shape.dense(dtype, ()))
     new = {path[0]: value if scale == 1 else build(Pointwise("mul"), value, build.constant(scale, dtype))}
     for ins in path[1:]:
-        if ins.dtype == dtype and ins.op == Pointwise("div") and 1e-6 < abs(divisor := uniform_value(ins.inputs[1]) or 0) < 1e6:
+        if (
+            ins.dtype == dtype
+            and ins.op == Pointwise("div")
+            and 1e-6 < abs(divisor := uniform_value(ins.inputs[1]) or 0) < 1e6
+        ):
             new[ins] = build(Pointwise("mul"), new[ins.inputs[0]], build.constant(1 / divisor, ins.dtype))
             continue
         for x in ins.inputs:

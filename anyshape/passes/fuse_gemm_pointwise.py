@@ -10,6 +10,7 @@ from anyshape.ops import Cast, Elementwise, Reshape, Transpose, View
 from anyshape.passes.outline import CONTRACTIONS, Cluster, outline
 
 _LONGEST_EPILOGUE = 48
+_LONGEST_ROUTE = 6  # views, each of which may multiply the size of the index arithmetic
 
 Route: TypeAlias = tuple[View, ...]  # how an element of the anchor gets to its place in a later value
 
@@ -32,7 +33,7 @@ def _epilogue(
             continue
         sources = {x for x in ins.inputs if x in routes}
         arrivals = {routes[x] for x in sources} or {()}
-        if isinstance(ins.op, Reshape | Transpose):
+        if isinstance(ins.op, Reshape | Transpose) and max(map(len, arrivals)) < _LONGEST_ROUTE:
             routes[ins] = (*arrivals.pop(), ins.op)
         elif ins is anchor or (isinstance(ins.op, Elementwise) and len(arrivals) == 1 and ins not in taken):
             routes[ins] = arrivals.pop()

@@ -32,6 +32,7 @@ from anyshape.passes.outline import CONTRACTIONS, Cluster, outline
 
 _MAX_OPERANDS = 160  # of all members together; this bounds a kernel's code and its arguments
 _MAX_DEPTH = 60  # lowering recurses along a chain
+_RESHAPE_DEPTH = 12  # what a reshape counts for where it must divide the index, whose size it then multiplies
 _MAX_COPIES = 4  # how many different elements of one value a kernel may compute for each of its own
 
 Rows: TypeAlias = tuple[Dims, tuple[int, ...]]  # dims, and the axes among them that are reduced
@@ -76,8 +77,10 @@ class _Read:
 
     def through(self, ins: Instruction, operand: int) -> _Read:
         """The read of an operand that reading `ins` comes to."""
-        role = self.role
+        role, depth = self.role, self.depth + 1
         match ins.op:
+            case Reshape() if role in (_OTHER, _REPEATED) and ins.op.regroups(ins.inputs[0].dims):
+                depth += _RESHAPE_DEPTH
             case Elementwise() | Reshape():
                 pass
             case Broadcast(dims) if role.name in ("root", "element"):
@@ -90,7 +93,7 @@ class _Read:
                 role = _REPEATED
             case _:
                 role = _REPEATED if role == _REPEATED else _OTHER
-        return replace(self, role=role, depth=self.depth + 1)
+        return replace(self, role=role, depth=depth)
 
 
 def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:

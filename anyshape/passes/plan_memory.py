@@ -6,6 +6,7 @@ starts a new stage, with slots of its own.
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from dataclasses import replace
 from typing import TypeAlias
@@ -45,7 +46,7 @@ def plan_memory(module: Module) -> Module:
     returned = {home[x] for x in module.outputs}
     callers = {home[x] for x in module.outputs if not late & (x.shape.symbols | home[x][0].shapes[home[x][1]].symbols)}
     sizes: list[int] = []
-    free: list[int] = []
+    free: list[tuple[int, int]] = []  # the size and number of each free slot, in order
     stage_start = 0
     releases: dict[Instruction, list[int]] = defaultdict(list)
 
@@ -53,7 +54,7 @@ def plan_memory(module: Module) -> Module:
         """The smallest free slot that is large enough, or else the largest, or else a new one."""
         size = _typical_bytes(buffer[0].shapes[buffer[1]])
         if free:
-            free.remove(slot := min(free, key=lambda s: (sizes[s] < size, abs(sizes[s] - size))))
+            _, slot = free.pop(min(bisect.bisect_left(free, (size, 0)), len(free) - 1))
         else:
             slot = len(sizes)
             sizes.append(0)
@@ -71,7 +72,9 @@ def plan_memory(module: Module) -> Module:
         if ins.op.binds:
             stage_start = len(sizes)
             free.clear()
-        free.extend(slot for slot in releases.pop(ins, ()) if slot >= stage_start)
+        for slot in releases.pop(ins, ()):
+            if slot >= stage_start:
+                bisect.insort(free, (sizes[slot], slot))
         return placed
 
     return transform(module, place)

@@ -17,7 +17,8 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Instruction, Module, Parameter, Result, parameter_name
 from anyshape.compiler.shape import Shape
-from anyshape.ops import Cast, Fused, Pointwise, Reduce, View
+from anyshape.ops import Cast, Fused, Loop, Pointwise, Reduce, View
+from anyshape.ops.control import Control
 from anyshape.ops.views import view_chain
 from anyshape.passes.outline import CONTRACTIONS, Body, matrix_operands, with_views
 
@@ -42,6 +43,8 @@ def _natures(module: Module, given: Sequence[_Nature], half: DType) -> dict[Inst
                 inner = _natures(body, inputs, half)
                 found[ins] = [inner[x][0] for x in body.outputs]
                 continue
+            case Control() as op:
+                nature = _through_control(op, inputs, half)[1]
             case Result(position):
                 nature = found[ins.inputs[0]][position]
             case Constant(value) if ins.dtype == DType.f32 and value.size:
@@ -58,20 +61,36 @@ def _natures(module: Module, given: Sequence[_Nature], half: DType) -> dict[Inst
                 nature &= _Nature.ACTIVATION
             case Pointwise() if _Nature.ACTIVATION in inputs:
                 nature &= ~_Nature.SUM
-        found[ins] = [nature if ins.dtype.is_float else _Nature(0)] * len(ins.shapes)
+        found[ins] = [nature if shape.dtype.is_float else _Nature(0) for shape in ins.shapes]
     return found
+
+
+def _through_control(op: Control, operands: Sequence[_Nature], half: DType) -> tuple[list[_Nature], _Nature]:
+    """The natures of its modules' parameters, and that of its results. All stay fp32, so only a mask matters."""
+    given, carried = [nature & _Nature.HUGE for nature in operands], op.carried if isinstance(op, Loop) else 0
+    returned = given[:carried]
+    for module in op.modules:
+        found = _natures(module, given, half)
+        returned += [found[x][0] & _Nature.HUGE for x in module.outputs]
+    results = _Nature.HUGE if any(returned) else _Nature(0)
+    return [results] * carried + given[carried:], results
 
 
 class _Narrowing:
     """Keeps up to two versions of each fp32 tensor, and gives each reader the one that it should have."""
 
-    def __init__(self, module: Module, half: DType, keep_io_types: bool) -> None:
+    def __init__(self, module: Module, half: DType, keep_io_types: bool, given: Sequence[_Nature]) -> None:
         self.module, self.half, self.keep_io_types = module, half, keep_io_types
         self.build = Builder()
-        given = [_Nature(0) if keep_io_types else _Nature.ACTIVATION] * len(module.parameters)
         self.natures = _natures(module, given, half)
         self.versions: dict[tuple[Instruction, bool], Instruction] = {}
         self.wanted: set[tuple[Instruction, bool]] = set()
+        self.controls = {ins: self.control(ins) for ins in module.instructions if isinstance(ins.op, Control)}
+
+    def control(self, ins: Instruction) -> Control:
+        assert isinstance(ins.op, Control)
+        given, _ = _through_control(ins.op, [self.natures[x][0] for x in ins.inputs], self.half)
+        return ins.op.mapped(Module, lambda module: _Narrowing(module, self.half, True, given).result())
 
     def stored_narrow(self, base: Instruction) -> bool:
         return base.dtype == DType.f32 and self.natures[base][0] == _Nature.ACTIVATION
@@ -146,13 +165,17 @@ class _Narrowing:
             if isinstance(ins.op, Fused):
                 self.group(ins, results, wanted)
             else:
-                made = build.results(build.copy(ins, [self.get(x, False) for x in ins.inputs]))
+                made = build.results(build.copy(ins, [self.get(x, False) for x in ins.inputs], self.controls.get(ins)))
                 self.versions.update({(old, False): x for old, x in zip(results, made) if old})
         return build.finish([self.get(x, not self.keep_io_types) for x in module.outputs])
 
+    def result(self) -> Module:
+        """A first run learns which versions are read, and a second has each kernel write just those."""
+        self.run(set())
+        return self.run(set(self.wanted))
+
 
 def narrow(module: Module, half: DType, keep_io_types: bool = True) -> Module:
-    """A first run learns which versions are read, and a second has each kernel write just those."""
-    narrowing = _Narrowing(module, half, keep_io_types)
-    narrowing.run(set())
-    return narrowing.run(set(narrowing.wanted))
+    """Convert a main module, with its branches and loop bodies."""
+    given = [_Nature(0) if keep_io_types else _Nature.ACTIVATION] * len(module.parameters)
+    return _Narrowing(module, half, keep_io_types, given).result()
