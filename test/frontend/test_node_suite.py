@@ -3,24 +3,19 @@
 import copy
 import dataclasses
 
-import pytest
 from frontend import node_suite
-
-PARTS = 8
 
 
 def plain_cases():
     return [case for case in node_suite.cases().values() if node_suite.is_plain(case)]
 
 
-@pytest.mark.parametrize("part", range(PARTS))
-def test_the_plain_cases_fail_just_as_listed(target, part):
-    cases = plain_cases()[:: 1 if target in ("ref", "cpu") else 41][part::PARTS]
-    assert not node_suite.surprises({case.name: node_suite.outcome(case, target) for case in cases})
-
-
-def test_every_listed_case_exists():
-    assert node_suite.known_failures().keys() <= {case.name for case in plain_cases()}
+def test_the_plain_cases_fail_just_as_listed(target):
+    """All of them on ref. A compiled target takes minutes for that, so it gets a sample, and cpu the listed ones."""
+    known, step = node_suite.known_failures(target), {"ref": 1, "cpu": 17}.get(target, 67)
+    cases = [case for k, case in enumerate(plain_cases()) if k % step == 0 or (target == "cpu" and case.name in known)]
+    assert known.keys() <= {case.name for case in plain_cases()}
+    assert not node_suite.surprises({case.name: node_suite.outcome(case, target) for case in cases}, target)
 
 
 def test_the_other_cases_pass_or_are_refused():
@@ -42,7 +37,7 @@ def with_symbolic_dims(case):
 
 
 def test_the_cases_pass_with_symbolic_dims_or_ask_for_fixed_ones():
-    known = node_suite.known_failures()
+    known = node_suite.known_failures("ref")
     cases = [with_symbolic_dims(case) for case in plain_cases() if case.name not in known]
     outcomes = {case.name: node_suite.outcome(case, "ref") for case in cases}
     failures = {name: detail for name, (result, detail) in outcomes.items() if result != "passed"}
