@@ -9,28 +9,6 @@
 #ifndef ANYSHAPE_ATTENTION_MMA
 #define ANYSHAPE_ATTENTION_MMA
 
-DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
-
-template <bool TRANSPOSED>
-DEVICE Vec<u32, 4> load_matrices(const void* row) {
-  Vec<u32, 4> x;
-#define LOAD_MATRICES(how)                                                                \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(shared_address(row)))
-  if (TRANSPOSED) LOAD_MATRICES(".trans");
-  else LOAD_MATRICES("");
-  return x;
-}
-
-#define DEFINE_MMA(T)                                                                                               \
-  DEVICE void mma(T, float (&d)[4], const Vec<u32, 4>& a, u32 b0, u32 b1) {                                         \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "   \
-        "{%0, %1, %2, %3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                        \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                            \
-  }
-DEFINE_MMA(f16)
-DEFINE_MMA(bf16)
-
 // Start copying ROWS rows of WIDTH elements, padded to whole 16s, with zeros for the padding and from row `live` on.
 template <int ROWS, int WIDTH, int THREADS, class T>
 DEVICE void start_tile(T* to, const T* from, i64 stride, int live) {
@@ -39,8 +17,7 @@ DEVICE void start_tile(T* to, const T* from, i64 stride, int live) {
     const int at = thread_id() + i * THREADS, row = at / VECTORS, column = at % VECTORS * 8;
     const bool there = row < live && (WIDTH % 16 == 0 || column < WIDTH);
     if (ROWS * VECTORS % THREADS == 0 || row < ROWS)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to + row * PITCH + column)),
-                   "l"(there ? from + row * stride + column : from), "r"(there ? 16 : 0));
+      start_copy(to + row * PITCH + column, there ? from + row * stride + column : from, there);
   }
 }
 
@@ -64,7 +41,7 @@ DEVICE void attention_mma(const P p) {
       start_tile<TILE, P::D, THREADS>(to, keys + n0 * p.key_stride(), p.key_stride(), p.n() - n0);
       start_tile<TILE, P::E, THREADS>(to + TILE * K_PITCH, values + n0 * p.value_stride(), p.value_stride(), p.n() - n0);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   };
   let_next_kernel_start();
   wait_for_inputs();
@@ -86,7 +63,7 @@ DEVICE void attention_mma(const P p) {
   float sums[SLABS][2 * ES][4] = {}, peak[SLABS][2], weight[SLABS][2] = {};
   UNROLL for (int s = 0; s < SLABS; ++s) peak[s][0] = peak[s][1] = -infinity();
   for (int n0 = 0, side = 0; n0 < p.n(); n0 += TILE, side ^= 1) {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    await_copies<1>();
     barrier();
     if (n0 + key0 < p.n() && m0 + row0 < p.m()) {
       const T* const k = stages + side * STAGE + key0 * K_PITCH;

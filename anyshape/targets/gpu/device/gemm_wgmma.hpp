@@ -118,7 +118,7 @@ struct WgmmaGemm {
   }
 
   DEVICE void consume() const {
-    const int group = __shfl_sync(~0u, thread_id() / 128, 0), row0 = P::TAKE_TURNS ? 0 : group * P::ROWS;
+    const int group = warpgroup(), row0 = P::TAKE_TURNS ? 0 : group * P::ROWS;
     const int own_row = row0 + thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4, turns = P::TAKE_TURNS ? 2 : 1;
     // A thread finishes OWN vectors, DOWN of them in each column. The epilogue's other operands are fetched ahead,
     // into as many registers as are left for them.
@@ -144,9 +144,9 @@ struct WgmmaGemm {
       UNROLL for (int i = 0; i < AHEAD; ++i) fetch_element(i);
 
       float sums[SLABS][P::COLUMNS / 2];
-      if (P::TAKE_TURNS && number != first) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+      if (P::TAKE_TURNS && number != first) await_turn(group);
       multiply(sums, at, row0);
-      if (P::TAKE_TURNS && number + stride < tiles) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+      if (P::TAKE_TURNS && number + stride < tiles) give_turn(1 - group);
       await_products<0>();
       UNROLL for (int s = 0; s < SLABS; ++s) pin(sums[s]);
       release(at.stage ? at.stage - 1 : P::STAGES - 1);
@@ -205,10 +205,10 @@ DEVICE void gemm_wgmma(const P p, const TensorMap& a, const TensorMap& b) {
   if (P::PAIRED) cluster_wait();
   let_next_kernel_start();
   if (thread_id() >= Gemm::CONSUMERS) {
-    if (P::MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (P::MOVES_REGISTERS) shed_registers();
     if (thread_id() == Gemm::CONSUMERS) gemm.produce(a, b);
   } else {
-    if (P::MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (P::MOVES_REGISTERS) claim_registers();
     gemm.consume();
   }
   if (P::PAIRED) {  // the other block may still signal this one's gates

@@ -67,7 +67,13 @@ DEVICE void copy_windows(u32 to, const TensorMap& map, Gate gate, int channel, i
                ::"r"(to), "l"(&map), "r"(gate.at), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(dx), "h"(dy) : "memory");
 }
 
-// Warpgroup matrix products
+// Warpgroups. The shuffle tells the compiler that a warp's threads agree.
+
+DEVICE int warpgroup() { return __shfl_sync(~0u, thread_id() / 128, 0); }
+DEVICE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+DEVICE void give_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
+DEVICE void shed_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
 // An operand with K innermost and the 128-byte swizzle, so that groups of eight rows lie 1024 bytes apart.
 DEVICE u64 matrix_descriptor(u32 at) { return (at & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }

@@ -72,7 +72,7 @@ def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
             continue
         if drafts and sym.upper(m) <= block.queries // 2 and block.warps_n == 1:
             continue
-        source = Source(f"{name}_{block}", problem.group, card, ["attention_mma"])
+        source = Source(f"{name}_{block}", problem.group, card, ["ampere", "attention_mma"])
         source.define(
             T=problem.q.dtype,
             D=d,

@@ -1,0 +1,247 @@
+// A model of the NVIDIA instructions that our templates use, so that g++ can run them: it stands in for nvidia.hpp,
+// ampere.hpp and hopper.hpp. The layouts follow the PTX manual. A cluster's threads are fibers that poll when they wait.
+// Asynchronous operations land as late as they may, so a missing wait gives a wrong result.
+#define ANYSHAPE_PLATFORM
+#define ANYSHAPE_AMPERE
+#define ANYSHAPE_HOPPER
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <vector>
+
+#define DEVICE inline
+#define __device__
+#define __grid_constant__
+#define KERNEL(threads, blocks) void
+#define SHARED static
+#define UNROLL
+#define COPY_BYTES memcpy
+#define DECLARE_LIBM(name) inline float libm_##name(float x) { return name##f(x); }
+
+typedef std::vector<std::function<void()>> Batch;
+struct Phase { int arrivals, pending, bytes; u32 number; };
+struct Meeting { int here = 0, round = 0; };
+struct Block {
+  std::vector<char> shared;
+  std::map<u32, Phase> gates;
+  Meeting barrier, turns[2], warps[32];
+  u32 lanes[32][32][6];
+};
+struct Thread {
+  ucontext_t context;
+  int id, rank, cluster_round;
+  bool done;
+  Batch open;
+  std::deque<Batch> committed;
+};
+struct {
+  std::vector<Block> blocks;
+  Meeting cluster;
+  Thread* me;
+  ucontext_t home;
+  int first, block_y, grid, threads;
+  long events;
+  std::function<void()> kernel;
+} sim;
+
+inline Block& block() { return sim.blocks[sim.me->rank]; }
+template <class Ready> void until(Ready ready) {
+  while (!ready()) swapcontext(&sim.me->context, &sim.home);
+  ++sim.events;
+}
+inline int arrive(Meeting& m, int count) {
+  const int round = m.round;
+  if (++m.here == count) m.here = 0, ++m.round;
+  return ++sim.events, round;
+}
+inline void meet(Meeting& m, int count) { until([&, round = arrive(m, count)] { return m.round != round; }); }
+inline void commit() { sim.me->committed.push_back(std::move(sim.me->open)), sim.me->open = {}; }
+inline void drain(size_t pending) {
+  for (auto& queue = sim.me->committed; queue.size() > pending; queue.pop_front())
+    for (auto& operation : queue.front()) operation();
+}
+
+// nvidia.hpp
+
+inline int thread_id() { return sim.me->id; }
+inline int block_x() { return sim.first + sim.me->rank; }
+inline int block_y() { return sim.block_y; }
+inline int grid_x() { return sim.grid; }
+inline void barrier() { meet(block().barrier, sim.threads); }
+inline char* dynamic_shared() { return block().shared.data(); }
+inline void let_next_kernel_start() {}
+inline void wait_for_inputs() {}
+inline void prefetch_line(const void*) {}
+inline float to_f32(f16 x) { return __builtin_bit_cast(_Float16, x); }
+inline f16 to_f16(float x) { return __builtin_bit_cast(f16, _Float16(x)); }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_sqrt(float x) { return sqrtf(x); }
+inline float fast_tanh(float x) { return tanhf(x); }
+
+// Each lane offers some words, and then `read` sees those of the whole warp.
+template <class Read> void exchange(const void* mine, int bytes, Read read) {
+  const int warp = thread_id() / 32;
+  memcpy(block().lanes[warp][thread_id() % 32], mine, bytes);
+  meet(block().warps[warp], 32);
+  read(block().lanes[warp], thread_id() % 32);
+  meet(block().warps[warp], 32);
+}
+inline u32 shuffle_xor_bits(u32 x, int mask) { return exchange(&x, 4, [&](auto all, int l) { x = all[l ^ mask][0]; }), x; }
+
+#include "common.hpp"
+
+// ampere.hpp
+
+inline void start_copy(void* to, const void* from, bool there) {
+  sim.me->open.push_back([=] { there ? memcpy(to, from, 16) : memset(to, 0, 16); });
+}
+inline void commit_copies() { commit(); }
+template <int PENDING> void await_copies() { drain(PENDING); }
+
+template <bool TRANSPOSED> Vec<u32, 4> load_matrices(const void* row) {
+  Vec<u16, 8> x;
+  exchange(row, 16, [&](auto all, int l) {
+    for (int i = 0; i < 8; ++i) {
+      const int outer = l / 4, inner = l % 4 * 2 + i % 2;
+      x[i] = reinterpret_cast<u16*>(all[i / 2 * 8 + (TRANSPOSED ? inner : outer)])[TRANSPOSED ? outer : inner];
+    }
+  });
+  return bit_cast<Vec<u32, 4>>(x);
+}
+
+template <class T> void mma(T, float (&d)[4], const Vec<u32, 4>& a, u32 b0, u32 b1) {
+  const u32 mine[] = {a[0], a[1], a[2], a[3], b0, b1};
+  exchange(mine, 24, [&](auto all, int l) {
+    auto at = [&](int line, int k, int word) { return to_f32(reinterpret_cast<T*>(&all[line * 4 + k % 8 / 2][word])[k % 2]); };
+    for (int i = 0; i < 4; ++i)
+      for (int k = 0; k < 16; ++k) d[i] += at(l / 4, k, i / 2 + k / 8 * 2) * at(l % 4 * 2 + i % 2, k, 4 + k / 8);
+  });
+}
+
+// hopper.hpp
+
+struct TensorMap { i64 im2col, address, offset, type, rank, dims[5], strides[4], box[5], steps[5], lower[3], upper[3]; };
+inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
+inline u32 swizzled(u32 at) { return at ^ (at >> 7 & 7) << 4; }
+inline void prefetch_map(const TensorMap&) {}
+inline void publish_gates() {}
+inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
+inline void cluster_wait() { until([] { return sim.cluster.round != sim.me->cluster_round; }); }
+
+struct Gate {
+  u32 at;
+  Gate operator[](int i) const { return {at + 8 * i}; }
+  void change(int rank, int arrivals, int bytes) const {
+    Phase& p = sim.blocks[rank].gates.at(at);
+    p.pending -= arrivals, p.bytes += bytes, ++sim.events;
+    if (!p.pending && !p.bytes) p.pending = p.arrivals, ++p.number;
+  }
+  void init(int arrivals) const { block().shared.at(at + 7), block().gates[at] = {arrivals, arrivals, 0, 0}; }
+  void arrive() const { change(sim.me->rank, 1, 0); }
+  void arrive_in_block(int rank) const { change(rank, 1, 0); }
+  void arrive_expecting(u32 bytes) const { change(sim.me->rank, 1, bytes); }
+  void wait(u32 parity) const { until([&] { return block().gates.at(at).number % 2 != parity; }); }
+};
+
+inline void send(int rank, u32 to, Gate gate, float a, float b, float c, float d) {
+  const float four[] = {a, b, c, d};
+  memcpy(&sim.blocks[rank].shared.at(to), four, 16), gate.change(rank, 0, -16);
+}
+
+// Copy `rows` rows of 128 bytes. `step` moves the coordinates `at` on to the next row.
+template <class Step>
+void copy_rows(int rank, u32 to, const TensorMap& m, Gate gate, int rows, std::vector<i64> at, Step step) {
+  const int size = 128 / m.box[0];
+  for (int row = 0; row < rows; ++row, step(at)) {
+    i64 from = m.address + m.offset;
+    bool inside = true;
+    for (int axis = 1; axis < m.rank; ++axis)
+      from += at[axis] * m.strides[axis - 1], inside &= 0 <= at[axis] && at[axis] < m.dims[axis];
+    for (int i = 0; i < m.box[0]; ++i) {
+      char* const place = &sim.blocks[rank].shared.at(swizzled(to + row * 128 + i * size));
+      inside && at[0] + i < m.dims[0] ? memcpy(place, (char*)from + (at[0] + i) * size, size) : memset(place, 0, size);
+    }
+  }
+  gate.change(rank, 0, -128 * rows);
+}
+
+inline void copy_box(int rank, u32 to, const TensorMap& m, Gate gate, std::vector<i64> start) {
+  int rows = 1;
+  for (int axis = 1; axis < m.rank; ++axis) rows *= m.box[axis];
+  copy_rows(rank, to, m, gate, rows, start, [&](auto& at) {
+    for (int axis = 1; axis < m.rank && ++at[axis] == start[axis] + m.box[axis]; ++axis) at[axis] = start[axis];
+  });
+}
+inline void copy_tile(u32 to, const TensorMap& m, Gate gate, int x, int y, int z) { copy_box(sim.me->rank, to, m, gate, {x, y, z}); }
+template <bool PAIR> void copy_shuffled_tile(u32 to, const TensorMap& m, Gate gate, int x, int y) {
+  for (int i = 0; i <= PAIR; ++i) copy_box(PAIR ? i : sim.me->rank, to, m, gate, {x, 0, 0, 0, y});
+}
+inline void copy_windows(u32 to, const TensorMap& m, Gate gate, int channel, int x, int y, int image, u16 dx, u16 dy) {
+  copy_rows(sim.me->rank, to, m, gate, m.box[1], {channel, x + dx, y + dy, image}, [&](auto& at) {
+    if ((at[1] += m.steps[1]) - dx < m.dims[1] + m.upper[0]) return;
+    at[1] = m.lower[0] + dx;
+    if ((at[2] += m.steps[2]) - dy >= m.dims[2] + m.upper[1]) at[2] = m.lower[1] + dy, ++at[3];
+  });
+}
+
+inline int warpgroup() { return thread_id() / 128; }
+inline void await_turn(int group) { meet(block().turns[group], 256); }
+inline void give_turn(int group) { arrive(block().turns[group], 256); }
+inline void shed_registers() {}
+inline void claim_registers() {}
+inline u64 matrix_descriptor(u32 at) { return at >> 4; }
+inline void begin_products() {}
+inline void commit_products() { commit(); }
+template <int N> void pin(float (&)[N]) {}
+template <int PENDING> void await_products() {  // a warpgroup's products finish together
+  drain(PENDING);
+  meet(block().warps[16 + warpgroup()], 128);
+}
+
+template <class T, int N> void wgmma(float (&d)[N], u64 a, u64 b, int accumulate) {
+  sim.me->open.push_back([=, &d] {
+    const int t = thread_id() % 128;
+    auto at = [](u64 matrix, int row, int k) { return to_f32(*(T*)(dynamic_shared() + swizzled(matrix * 16 + row * 128 + k * sizeof(T)))); };
+    for (int i = 0; i < N; ++i) {
+      if (!accumulate) d[i] = 0;
+      for (int k = 0; k < 32 / sizeof(T); ++k) d[i] += at(a, t / 32 * 16 + t % 32 / 4 + i % 4 / 2 * 8, k) * at(b, i / 4 * 8 + t % 4 * 2 + i % 2, k);
+    }
+  });
+}
+
+struct Argument {
+  u64 word;
+  template <class T> operator T() const { return __builtin_bit_cast(T, word); }
+};
+
+// `geometry` is as in gpu/source.py. Returns false on a deadlock.
+inline bool simulate(const i64* geometry, std::function<void()> kernel) {
+  constexpr size_t STACK = 64 << 10;
+  const int cluster = geometry[4];
+  sim.grid = geometry[0], sim.threads = geometry[2], sim.kernel = kernel;
+  std::vector<Thread> threads(cluster * sim.threads);
+  std::vector<char> stacks(STACK * threads.size());
+  for (sim.block_y = 0; sim.block_y < geometry[1]; ++sim.block_y)
+    for (sim.first = 0; sim.first < sim.grid; sim.first += cluster) {
+      sim.blocks.assign(cluster, Block{std::vector<char>(geometry[3], -1)}), sim.cluster = {};
+      for (size_t i = 0; i < threads.size(); ++i) {
+        Thread& t = threads[i] = {{}, int(i % sim.threads), int(i / sim.threads)};
+        getcontext(&t.context);
+        t.context.uc_stack = {&stacks[i * STACK], 0, STACK}, t.context.uc_link = &sim.home;
+        makecontext(&t.context, [] { sim.kernel(), sim.me->done = true, ++sim.events; }, 0);
+      }
+      for (long before = -1; before != sim.events;) {
+        before = sim.events;
+        for (Thread& t : threads)
+          if (!t.done) swapcontext(&sim.home, &(sim.me = &t)->context);
+      }
+      for (Thread& t : threads)
+        if (!t.done) return false;
+    }
+  return true;
+}
