@@ -3,7 +3,8 @@
 pip install distributed
 python examples/cluster.py model.onnx results/ batch1.npz batch2.npz ...
 
-Each .npz file holds the model's inputs by name, at any shape. The cluster is local unless DASK_SCHEDULER_ADDRESS is set.
+Each .npz file holds the model's inputs by name, at any shape. DASK_SCHEDULER_ADDRESS names a cluster to use;
+without it, a local one is started.
 """
 
 import os

@@ -1,6 +1,6 @@
 """Continue a text greedily with SmolLM2-135M. The prompt and every later step, each at a new shape, share one compile.
 
-pip install huggingface_hub tokenizers
+pip install huggingface_hub "tokenizers>=1"
 python examples/generate.py smollm2.onnx "The capital of France is"
 
 The model takes input_ids, attention_mask, position_ids and then the cache, each [batch, heads, past, width]. It gives
@@ -30,7 +30,7 @@ def generate(model: anyshape.Model, prompt: list[int], count: int) -> Iterator[i
 
 
 def main(onnx_path: str, text: str) -> None:
-    tokenizer = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")).compile()
     tokens = tokenizer.encode(text).ids
     for token in generate(anyshape.compile(onnx_path), list(tokens), LONGEST):
         if token == tokenizer.token_to_id("<|im_end|>"):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from anyshape.errors import ModelError
@@ -31,12 +31,19 @@ class DType(Enum):
     f64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-        self.size = self.numpy.itemsize
+        self.size = np.dtype(name.replace("bfloat", "float")).itemsize
         self.is_float = "float" in name
         self.is_integer = "int" in name
         self.is_signed = name.startswith("int")
         self.is_half = self.is_float and self.size == 2
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is not DType.bf16:
+            return np.dtype(self.value)
+        import ml_dtypes  # only when needed: its release 0.7.0 takes two seconds to import
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> DType:

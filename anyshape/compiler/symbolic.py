@@ -266,7 +266,8 @@ def linear_in(x: Dim, atom: Atom) -> tuple[Dim, Dim] | None:
 # Division
 
 
-def _apply(function: str, args: tuple[Dim, ...], lo: Bound, hi: Bound) -> Dim:
+def applied(function: str, args: tuple[Dim, ...], lo: Bound, hi: Bound) -> Dim:
+    """A function of arguments that are known to allow no simplification."""
     if lo == hi:
         return int(lo)
     if (known := _interned.get((function, args))) is not None:
@@ -318,7 +319,7 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         return quotient
     if lower(b) < 0:
         reach = max(abs(lower(a)), abs(upper(a)))
-        return quotient + _apply("floordiv", (a, b), -reach, reach)
+        return quotient + applied("floordiv", (a, b), -reach, reach)
     if provably_within(a, b):
         return quotient
     if common := _common_factor(a, b):
@@ -328,7 +329,7 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         case Apply("floordiv", (x, inner)) if lower(inner) >= 0:
             return quotient + floordiv(x + shift * inner, inner * b)
     corners = [_floor_bound(x, y) for x in (lower(a), upper(a)) for y in (max(lower(b), 1), max(upper(b), 1))]
-    return quotient + _apply("floordiv", (a, b), min(corners), max(corners))
+    return quotient + applied("floordiv", (a, b), min(corners), max(corners))
 
 
 @_remembered
@@ -342,7 +343,7 @@ def mod(a: Dim, b: Dim) -> Dim:
     if a == 0:
         return 0
     if lower(b) < 0:
-        return _apply("mod", (a, b), lower(b) + 1, max(upper(b) - 1, 0))
+        return applied("mod", (a, b), lower(b) + 1, max(upper(b) - 1, 0))
     if provably_within(a, b):
         return a
     if common := _common_factor(a, b):
@@ -351,7 +352,7 @@ def mod(a: Dim, b: Dim) -> Dim:
     match a:
         case Apply("mod", (x, inner)) if divides(b, inner):
             return mod(x, b)
-    return _apply("mod", (a, b), 0, max(0, min(upper(b) - 1, upper(a) if lower(a) >= 0 else math.inf)))
+    return applied("mod", (a, b), 0, max(0, min(upper(b) - 1, upper(a) if lower(a) >= 0 else math.inf)))
 
 
 def ceildiv(a: Dim, b: Dim) -> Dim:
@@ -399,7 +400,7 @@ def _extreme(function: str, args: tuple[Dim, ...]) -> Dim:
             kept = [*(y for y in kept if not provably_nonnegative(sign * (y - x))), x]
     if len(kept) == 1:
         return kept[0]
-    return _apply(function, tuple(kept), pick(map(lower, kept)), pick(map(upper, kept)))
+    return applied(function, tuple(kept), pick(map(lower, kept)), pick(map(upper, kept)))
 
 
 def minimum(*args: Dim) -> Dim:
@@ -437,7 +438,7 @@ def broadcast(*args: Dim) -> Dim:
             return x
     if not kept:
         return 1
-    return _apply("broadcast", tuple(kept), min(map(lower, kept)), max(map(upper, kept)))
+    return applied("broadcast", tuple(kept), min(map(lower, kept)), max(map(upper, kept)))
 
 
 def is_one_whenever(y: Dim, x: Dim) -> bool:

@@ -67,7 +67,7 @@ def test_loading_and_running_import_neither_onnx_nor_networkx(saved):
     script = """if True:
         import sys, anyshape
         anyshape.load(sys.argv[1]).run([[[1, 2]], [[[1.0], [2.0]]]])
-        sys.exit(", ".join({"onnx", "networkx", "typer"} & sys.modules.keys()) or 0)
+        sys.exit(", ".join({"onnx", "networkx", "typer", "ml_dtypes"} & sys.modules.keys()) or 0)
     """
     subprocess.run([sys.executable, "-c", script, saved[1]], check=True)
 

@@ -9,7 +9,6 @@ from models import normal, onnx_model, tagger
 from verify import faults
 
 import anyshape
-from anyshape import ops
 from anyshape.api.model import build_of, executable_of
 from anyshape.api.recipe import Recipe
 from anyshape.frontend.registry import OPERATORS
@@ -116,7 +115,9 @@ def test_float64_shows_what_fp32_loses():
 
 def test_the_first_fp16_overflow_is_named():
     proto = onnx_model(
-        "(float[n, 8] x) => (float[n, 8] y) { first = MatMul(x, up) second = MatMul(first, up) y = MatMul(second, up) }",
+        """(float[n, 8] x) => (float[n, 8] y) {
+            first = MatMul(x, up)  second = MatMul(first, up)  y = MatMul(second, up)
+        }""",
         up=normal(8, 8) * 300,
     )
     harness, recipe, report = examined(proto, precision="fp16")

@@ -66,6 +66,7 @@ def test_a_mask_is_made_long_enough_for_the_positions_that_index_it():
     program = Program.parse("""main(ids: i64[seq], cache: f32[past], mask: i64[total]) {
         %0 = iota[past + seq](); %1 = gather[0](mask, %0); return %1 }""")
     assert all(x["total"] >= x["past"] + x["seq"] for x in swept(program))
+    assert {"seq": 1, "past": 1, "total": 2} in swept(program, 2)
 
 
 def test_generated_inputs_are_valid_at_the_first_attempt():

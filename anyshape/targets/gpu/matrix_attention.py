@@ -12,7 +12,7 @@ from anyshape.targets.gpu.matrix_gemm import CHUNK, SLAB, atom_headers
 from anyshape.targets.gpu.source import Draft, Grid, Source
 
 _LARGEST_HEAD = 128  # beyond it, a wave's queries and sums no longer fit in its registers
-_WAVES = 4
+_THREADS = 256
 
 
 def variants(name: str, problem: Attention, card: Card, options: Options) -> list[Draft]:
@@ -22,17 +22,17 @@ def variants(name: str, problem: Attention, card: Card, options: Options) -> lis
         return []
     if not (isinstance(d, int) and isinstance(e, int) and 0 < min(d, e) <= max(d, e) <= _LARGEST_HEAD):
         return []
-    lanes, slab = CHUNK // dtype.size, SLAB // dtype.size
-    key_slabs = 2 if max(d, e) <= _LARGEST_HEAD // 2 and sym.upper(n) > slab else 1  # 32 KiB of LDS at most
+    lanes, slab, waves = CHUNK // dtype.size, SLAB // dtype.size, _THREADS // card.wave
+    key_slabs = 2 if max(d, e) <= card.wave and sym.upper(n) > slab else 1  # as registers and 32 KiB of LDS allow
     k_turned, v_turned = hooks.lies_along_rows(problem.k), not hooks.lies_along_rows(problem.v)
     source = Source(f"{name}_{card.matrix}", problem.group, card, [*headers, "attention_matrix"])
-    source.define(T=dtype, D=d, E=e, WAVES=_WAVES, KEY_SLABS=key_slabs, K_TURNED=k_turned, V_TURNED=v_turned)
+    source.define(T=dtype, D=d, E=e, WAVES=waves, KEY_SLABS=key_slabs, K_TURNED=k_turned, V_TURNED=v_turned)
     source.sizes(m=m, n=n)
     source.hook(hooks.load("load_q", problem.q, lanes))
     source.hook(hooks.load("load_k", problem.k, lanes, k_turned))
     source.hook(hooks.load("load_v", problem.v, lanes, not v_turned))
     source.hook(hooks.score(problem, lanes))
     source.hook(hooks.finish_attention(problem, lanes))
-    blocks = batch * sym.ceildiv(m, 16 * _WAVES)
+    blocks = batch * sym.ceildiv(m, 16 * waves)
     cost = 3000 + sym.ceildiv(blocks, UNITS) * n * (d + e) * dtype.size // 24
-    return [source.draft("attention_matrix", Grid(blocks, _WAVES * card.wave), valid=hooks.fit(m, n), cost=cost)]
+    return [source.draft("attention_matrix", Grid(blocks, _THREADS), valid=hooks.fit(m, n), cost=cost)]

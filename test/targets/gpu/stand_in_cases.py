@@ -133,7 +133,19 @@ def test_a_model_gives_back_all_that_it_took():
 
 @pytest.mark.parametrize(
     "name",
-    ["hipSetDevice", "hipModuleLoadData", "hipMalloc", "hipHostMalloc", "hipMemcpyAsync", "hipModuleLaunchKernel", "hipStreamSynchronize", "hipStreamBeginCapture", "hipGraphInstantiateWithFlags", "hipGraphLaunch", "hipGraphExecKernelNodeSetParams"],
+    [
+        "hipSetDevice",
+        "hipModuleLoadData",
+        "hipMalloc",
+        "hipHostMalloc",
+        "hipMemcpyAsync",
+        "hipModuleLaunchKernel",
+        "hipStreamSynchronize",
+        "hipStreamBeginCapture",
+        "hipGraphInstantiateWithFlags",
+        "hipGraphLaunch",
+        "hipGraphExecKernelNodeSetParams",
+    ],
 )
 @pytest.mark.parametrize(("code", "text"), [(1, "invalid argument"), (2, "out of memory")])
 def test_a_call_that_fails_is_an_error_and_the_next_run_works(name, code, text):

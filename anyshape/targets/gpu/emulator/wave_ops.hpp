@@ -69,7 +69,8 @@ const char* multiply(const Operands* lanes, int wave) {
     float row[16] = {};
     for (int k = 0; k < Layout::K; ++k)
       for (int j = 0; j < 16; ++j) row[j] += a[i][k] * b[k][j];
-    for (int j = 0; j < 16; ++j) static_cast<float*>(lanes[Layout::d(i, j).lane].result)[Layout::d(i, j).item] += row[j];
+    for (int j = 0; j < 16; ++j)
+      static_cast<float*>(lanes[Layout::d(i, j).lane].result)[Layout::d(i, j).item] += row[j];
   }
   return nullptr;
 }

@@ -1,0 +1,72 @@
+"""These need torch and onnxscript, which are too large for the lock file."""
+
+import copy
+from importlib import metadata
+
+import pytest
+
+import anyshape
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The models that the backend makes."""
+    from anyshape.api import torch_backend
+
+    models = []
+    monkeypatch.setattr(
+        torch_backend, "compile", lambda *a, **k: models.append(anyshape.compile(*a, **k)) or models[-1]
+    )
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield models
+
+
+def compiled(function, **options):
+    installed = metadata.entry_points(group="torch_dynamo_backends", name="anyshape")
+    from anyshape.api.torch_backend import backend
+
+    return torch.compile(function, backend="anyshape" if installed else backend, dynamic=True, **options)
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = torch.nn.BatchNorm1d(24), torch.nn.Linear(24, 16)
+        self.norm.running_mean.normal_()
+
+    def forward(self, x):
+        batch, seq, _ = x.shape
+        y = self.linear(self.norm(x.reshape(batch * seq, 24))).reshape(batch, 1, seq, 16)
+        return torch.nn.functional.scaled_dot_product_attention(y, y, y) / seq, batch * seq
+
+
+def test_one_compile_serves_every_shape(compiles):
+    fast = compiled(block := Block().eval())
+    for shape in [(3, 5, 24), (2, 77, 24), (9, 4, 24)]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(fast(x), block(x), rtol=1e-4, atol=1e-5)
+    assert len(compiles) == 1 and len(compiles[0].inputs) == 1
+
+
+def test_other_weights_give_other_results(compiles):
+    first, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()), torch.randn(5, 8)
+    second = copy.deepcopy(first)
+    for module in (first, second, second):
+        torch.testing.assert_close(compiled(lambda m, x: m(x))(module, x), module(x))
+        second[0].weight.mul_(2)
+    assert len(compiles) == 3
+
+
+def test_options_bf16_and_strided_inputs(compiles):
+    x = torch.randn(6, 9).bfloat16().T
+    torch.testing.assert_close(compiled(lambda x: x.relu() * 2, options={"target": "ref"})(x), x.relu() * 2)
+    assert compiles[0].target == "ref"
+
+
+def test_a_write_to_an_input_is_refused(compiles):
+    with pytest.raises(anyshape.Error, match="writes to its inputs"):
+        compiled(lambda x: x.add_(1) * 2)(torch.ones(3, 4))
