@@ -13,6 +13,7 @@ from anyshape.ops.tracing import Tracer
 from anyshape.targets import cpu
 from anyshape.targets.base import Options
 from anyshape.targets.codegen.native import Machine, host
+from anyshape.targets.cpu import intrinsics
 from anyshape.targets.cpu.vectors import Registers
 from anyshape.verify.harness import poisoned_run
 
@@ -107,6 +108,23 @@ def test_products_of_two_inputs(dtype, turned):
     shapes = ([dims[axis] for axis in order] for dims in ([b, m, k], [b, k, n]))
     program = traced(lambda x, y: dot(x.transpose(order), y.transpose(order)), *shapes, dtype=dtype)
     check(program, (1, 1, 1, 1), (2, 0, 3, 4), (3, 9, 7, 17), (1, 801, 150, 35), (2, 33, 2, 600), (1, 777, 1, 70))
+
+
+@pytest.mark.parametrize("codes", [DType.u8, DType.i8], ids=str)
+@pytest.mark.parametrize("in_fours", [False, True])
+def test_bytes_that_differ_in_sign(codes, in_fours, monkeypatch):
+    """Machines without the instruction run the schedule for fours with a spelled-out one in its place."""
+    other, real = DType.i8 if codes == DType.u8 else DType.u8, intrinsics.add_products
+    if not (in_fours and intrinsics.multiplies_bytes(host())):
+        monkeypatch.setattr(intrinsics, "multiplies_bytes", lambda machine: in_fours and machine == host())
+        monkeypatch.setattr(intrinsics, "add_products", lambda _, *rest: real(Machine("elsewhere"), *rest))
+
+    def products(x, y, w, taps):
+        given = x.tracer(ops.Bitcast(other), y)
+        return dot(x, w), dot(x.slice(1, 0, 1599), given), conv(x.reshape([m, 16, 20, 5]), taps, stride=2)
+
+    program = traced(products, [m, 1600], [1599, 19], noise([1600, 33], other), noise([9, 3, 3, 5], other), dtype=codes)
+    check(program, (1,), (11,))
 
 
 def test_tied_embeddings_are_stored_once():
@@ -220,7 +238,7 @@ def every_schedule():
     def network(x, w, taps, codes):
         y = conv(x, w).reshape([1, m * 5, 70]) * 0.02
         y = attend(y, y, y, 0.0).softmax([2])
-        z = dot(conv(x, taps, groups=20).cast(DType.i8).reshape([m * 5, 20]), codes)
+        z = dot(conv(x, taps, groups=20).cast(DType.u8).reshape([m * 5, 20]), codes)
         return y, z
 
     whole = np.rint(noise([20, 3, 3, 1]))
@@ -240,7 +258,12 @@ def test_the_tiles_of_other_machines_are_right(registers, monkeypatch):
 @pytest.mark.parametrize(
     ("triple", "features", "elf_machine", "vector"),
     [
-        ("x86_64-unknown-linux-gnu", "avx avx2 fma f16c avx512f avx512vl avx512bw avx512dq", 62, "<16 x float>"),
+        (
+            "x86_64-unknown-linux-gnu",
+            "avx avx2 fma f16c avx512f avx512vl avx512bw avx512dq avx512vnni",
+            62,
+            "<16 x float>",
+        ),
         ("aarch64-unknown-linux-gnu", "", 183, "<4 x float>"),
     ],
     ids=["avx512", "neon"],

@@ -61,7 +61,7 @@ def exp(f: Emitter, x: Value) -> Value:
 
 
 def exp_of_nonpositive(f: Emitter, x: Value) -> Value:
-    """A cheaper `exp` for a softmax. Its error grows with `-x`, as that of `x` itself does, and it has no subnormals."""
+    """A cheaper `exp` for a softmax. It has no subnormals, and its error grows with `-x`, as that of `x` does."""
     if x.dtype != DType.f32:
         return f("exp", x)
     x = f("max", x, -127 * math.log(2))

@@ -84,7 +84,7 @@ class Runs:
 
     @staticmethod
     def of(problem: Matmul, panel: Panel, longest: int) -> Runs:
-        """A run that may be odd or joins taps is never cut, so it must not exceed `longest`."""
+        """A run that may end within a lane's group or joins taps is never cut, so it must not exceed `longest`."""
         conv, (x, w) = problem.group.anchor.op, problem.group.anchor.inputs
         channels = w.dims[-1]
         if not isinstance(conv, ops.Conv) or not (
@@ -175,11 +175,11 @@ class PanelCopier:
             with emit.loop(sym.ceildiv(depth, panel.pairing), hint="k") as k:
                 for start, mask in zip(starts, masks):
                     value = x.load(lower, batch, start + lane(lanes), first + k * panel.pairing, mask)
-                    if panel.pairing > 1:
-                        mask = emit.both(mask, emit.below(2 * k + 1, depth))
-                        odd = x.load(lower, batch, start + lane(lanes), first + 2 * k + 1, mask)
-                        low, high = (emit.cast(emit.bitcast(y, DType.u8), DType.u16) for y in (value, odd))
-                        value = emit("or", low, emit("shl", high, 8))
+                    for i in range(panel.pairing if panel.pairing > 1 else 0):
+                        live = emit.both(mask, emit.below(k * panel.pairing + i, depth)) if i else mask
+                        byte = x.load(lower, batch, start + lane(lanes), first + k * panel.pairing + i, live)
+                        part = emit("shl", emit.cast(emit.bitcast(byte, DType.u8), panel.cell), 8 * i)
+                        value = emit("or", value, part) if i else part
                     emit.store(to, at + k * panel.width + start - starts[0] + lane(lanes), value)
 
         whole = number + 1 if sym.divides(panel.width, x.rows) else x.rows // panel.width

@@ -57,7 +57,7 @@ class _Blocks:
 
     @cached_property
     def runs(self) -> Dim:
-        """How many runs a block holds: an even number where runs are odd, so that no pair straddles two blocks."""
+        """How many runs a block holds: so many that no lane's group of bytes straddles two blocks."""
         if self.taps == 1:
             return 1
         unit = 1 if sym.divides(self.pairing, self.run) else self.pairing
@@ -95,19 +95,27 @@ class Gemm:
     def __init__(self, problem: Matmul, machine: Machine) -> None:
         self.problem, self.machine = problem, machine
         _, m, n, k = problem.sizes
-        self.panel = panel = Panel.of(problem.b.dtype, n, machine)
-        self.tiles, self.panels = RowTiles.of(m), sym.ceildiv(n, panel.width)
+        self.panel = panel = Panel.of(problem.a.dtype, problem.b.dtype, n, machine)
+        self.tiles, self.panels = RowTiles.of(m, _BAND), sym.ceildiv(n, panel.width)
         self.b = Packed.of(problem.b, panel) or PanelCopier(problem.b, panel)
         layout = problem.a.layout
-        self.a = layout if layout and (layout.column_stride == 1 or k == 1) and problem.a.dtype == panel.a else None
+        whole = layout and all(sym.divides(panel.pairing, x) for x in (k, layout.row_stride))
+        self.a = (
+            layout
+            if layout and whole and (layout.column_stride == 1 or k == 1) and problem.a.dtype == panel.a
+            else None
+        )
         most = _DEPTH // panel.a.size
         self.runs = Runs.of(problem, panel, most // panel.pairing)
         self.blocks = _Blocks(*((1, k) if self.a else (self.runs.count, self.runs.length)), most, panel.pairing)
         self.widest = _COLUMNS * (1 if self.a else 4) // panel.width
         self.band, self.span = self._cut_outputs()
 
+        line = CACHE_LINE // panel.a.size
         deepest = int(min(most, sym.upper(k))) + panel.lanes  # a copy may write a vector too many
-        self.lda = self.a.row_stride if self.a else sym.round_up(deepest, 32) + 16  # an odd number of cache lines
+        self.lda = (
+            self.a.row_stride if self.a else sym.round_up(deepest, 2 * line) + line
+        )  # an odd number of cache lines
         fixed = self.lda if isinstance(self.lda, int) else None
         self.micro = MicroKernel(panel, self.tiles.heights, fixed, self.blocks.multiple, isinstance(self.b, Packed))
         self.space, kept = Workspace(), 1 if self.blocks.count == 1 else _BAND * self.widest

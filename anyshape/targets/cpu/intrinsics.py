@@ -13,7 +13,7 @@ PREFETCH = """define internal void @prefetch(i64 %at) alwaysinline {
   ret void
 }"""
 
-_MULTIPLY_ADD = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
+_PMADDWD = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
 
 
 def _shuffle(kind: str, a: str, b: str, order: list[int]) -> str:
@@ -24,25 +24,40 @@ def _function(head: str, lines: list[str]) -> str:
     return "\n  ".join([f"define internal {head} alwaysinline {{", *lines]) + "\n}"
 
 
-def multiply_pairs(machine: Machine, lanes: int, signed: bool) -> str:
-    """In each lane, the dot product of the two i16 in `a` with the two bytes in `b`. It is exact."""
-    sums, shorts, wide = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>"
+def multiplies_bytes(machine: Machine) -> bool:
+    """Whether one instruction sums four products of an unsigned and a signed byte, exactly."""
+    return "avx512vnni" in machine.features or ("avxvnni" in machine.features and "avx512bw" not in machine.features)
+
+
+def add_products(machine: Machine, lanes: int, a: DType, b: DType) -> str:
+    """To each lane of a sum, add the dot product of the numbers that fill the i32 `a` with that lane's bytes in `b`."""
+    count = 4 // a.size
+    sums, cells = f"<{lanes} x i32>", f"<{lanes} x i{8 * count}>"
+    xs, ys, wide = (f"<{count * lanes} x i{bits}>" for bits in (8 * a.size, 8, 32))
+    extend = {dtype: "sext" if dtype.is_signed else "zext" for dtype in (a, b)}
     lines = [
-        f"%bytes = bitcast <{lanes} x i16> %b to <{2 * lanes} x i8>",
-        f"%y = {'sext' if signed else 'zext'} <{2 * lanes} x i8> %bytes to {shorts}",
         f"%one = insertelement {sums} poison, i32 %a, i64 0",
         f"%all = {_shuffle(sums, '%one', 'poison', [0] * lanes)}",
-        f"%x = bitcast {sums} %all to {shorts}",
+        f"%x = bitcast {sums} %all to {xs}",
+        f"%y = bitcast {cells} %b to {ys}",
     ]
-    feature, name = _MULTIPLY_ADD[lanes]
-    if machine.is_x86 and feature in {"sse2", *machine.features}:
-        lines.append(f"%r = call {sums} @llvm.x86.{name}({shorts} %x, {shorts} %y)")
+    feature, pmaddwd = _PMADDWD[lanes]
+    if count == 4 and multiplies_bytes(machine):
+        unsigned, signed = ("%x", "%y") if b.is_signed else ("%y", "%x")
+        lines.append(
+            f"%r = call {sums} @llvm.x86.avx512.vpdpbusd.{32 * lanes}({sums} %sum, {xs} {unsigned}, {xs} {signed})"
+        )
+    elif count == 2 and machine.is_x86 and feature in {"sse2", *machine.features}:
+        lines.append(f"%shorts = {extend[b]} {ys} %y to {xs}")
+        lines += [f"%p = call {sums} @llvm.x86.{pmaddwd}({xs} %x, {xs} %shorts)", f"%r = add {sums} %sum, %p"]
     else:
-        lines += [f"%{v}.wide = sext {shorts} %{v} to {wide}" for v in "xy"]
+        lines += [f"%x.wide = {extend[a]} {xs} %x to {wide}", f"%y.wide = {extend[b]} {ys} %y to {wide}"]
         lines.append(f"%p = mul {wide} %x.wide, %y.wide")
-        lines += [f"%p{i} = {_shuffle(wide, '%p', 'poison', list(range(i, 2 * lanes, 2)))}" for i in range(2)]
-        lines.append(f"%r = add {sums} %p0, %p1")
-    return _function(f"{sums} @multiply_pairs(i32 %a, <{lanes} x i16> %b)", [*lines, f"ret {sums} %r"])
+        totals = ["%sum", *(f"%sum{i}" for i in range(1, count)), "%r"]
+        for i in range(count):
+            lines.append(f"%p{i} = {_shuffle(wide, '%p', 'poison', list(range(i, count * lanes, count)))}")
+            lines.append(f"{totals[i + 1]} = add {sums} {totals[i]}, %p{i}")
+    return _function(f"{sums} @add_products({sums} %sum, i32 %a, {cells} %b)", [*lines, f"ret {sums} %r"])
 
 
 def transpose(lanes: int, dtype: DType) -> str:

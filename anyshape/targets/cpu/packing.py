@@ -60,13 +60,15 @@ def _repeated(x: Instruction) -> Array | None:
 class _Packer:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._slab = machine, Slab()
-        self._packed: dict[ops.Constant, Array] = {}  # by the matrices, so that shared weights stay shared
+        self._packed: dict[ops.Constant, dict[Panel, Array]] = {}  # by the matrices, so that shared weights stay shared
 
-    def _panels(self, matrices: Array, like: Instruction, restore: Callable[..., Instruction], *more: Array) -> Form:
+    def _panels(self, matrices: Array, user: Instruction, restore: Callable[..., Instruction], *more: Array) -> Form:
         _, n, k = matrices.shape
-        if (key := ops.Constant(matrices[0] if len(matrices) == 1 else matrices)) not in self._packed:
-            self._packed[key] = _pack(matrices, Panel.of(like.dtype, n, self._machine), self._slab)
-        return [self._packed[key], *more], lambda build, x, *xs: restore(build, _unpack(build, x, n, k), *xs)
+        panel = Panel.of(user.inputs[0].dtype, user.inputs[1].dtype, n, self._machine)
+        forms = self._packed.setdefault(ops.Constant(matrices[0] if len(matrices) == 1 else matrices), {})
+        if panel not in forms:
+            forms[panel] = _pack(matrices, panel, self._slab)
+        return [forms[panel], *more], lambda build, x, *xs: restore(build, _unpack(build, x, n, k), *xs)
 
     def weights(self, user: Instruction, x: Instruction) -> Form | None:
         """The packed form of `x`, if it is the constant second operand of a product."""
@@ -77,18 +79,18 @@ class _Packer:
                 y = build(ops.Reshape(dims), build(ops.Transpose((0, 2, 1)), y))
                 return y if dims == x.dims else build(ops.Broadcast(x.dims), y)
 
-            return self._panels(turned.reshape(-1, *turned.shape[-2:]), x, restore)
+            return self._panels(turned.reshape(-1, *turned.shape[-2:]), user, restore)
         if isinstance(user.op, ops.Conv) and (value := constant_value(x)) is not None and value.size > 1:
             if is_depthwise(user):
                 back = ops.Transpose((value.ndim - 1, *range(value.ndim - 1)))
                 return [np.ascontiguousarray(np.moveaxis(value, 0, -1))], lambda build, y: build(back, y)
             if (winograd := Transform.suiting(user)) and np.isfinite(value).all():
-                return self._transformed(value, x, winograd)
+                return self._transformed(value, user, winograd)
             matrices = value.reshape(user.op.groups, -1, math.prod(value.shape[1:]))
-            return self._panels(matrices, x, lambda build, y: build(ops.Reshape(x.dims), y))
+            return self._panels(matrices, user, lambda build, y: build(ops.Reshape(x.dims), y))
         return None
 
-    def _transformed(self, value: Array, x: Instruction, winograd: Transform) -> Form:
+    def _transformed(self, value: Array, user: Instruction, winograd: Transform) -> Form:
         """Weights for Winograd's algorithm. A left inverse of its transform gives the taps back."""
         outputs, inputs, (points, taps) = value.shape[0], value.shape[-1], winograd.weights.shape
         matrices = (winograd.weights @ value.reshape(outputs, taps, inputs)).astype(value.dtype).reshape(1, outputs, -1)
@@ -98,16 +100,18 @@ class _Packer:
                 build(ops.Broadcast((outputs, taps, points)), inverse),
                 build(ops.Reshape((outputs, points, inputs)), y),
             )
-            return build(ops.Reshape(x.dims), build(ops.Dot(), left, right))
+            return build(ops.Reshape(value.shape), build(ops.Dot(), left, right))
 
-        return self._panels(matrices, x, restore, np.linalg.pinv(winograd.weights)[None].astype(value.dtype))
+        return self._panels(matrices, user, restore, np.linalg.pinv(winograd.weights)[None].astype(value.dtype))
 
     def table(self, user: Instruction, x: Instruction) -> Form | None:
         """The packed form of `x`, if it is an embedding table that a product has packed too."""
         value = constant_value(x) if isinstance(user.op, ops.Gather) and x.shape.rank == 2 else None
-        if value is None or ops.Constant(value) not in self._packed:
+        if value is None or not (forms := self._packed.get(ops.Constant(value))):
             return None
-        return self._panels(value[None], x, lambda build, y: build(ops.Reshape(x.dims), y))
+        return [next(iter(forms.values()))], lambda build, y: build(
+            ops.Reshape(x.dims), _unpack(build, y, *value.shape)
+        )
 
 
 def _replace_operands(

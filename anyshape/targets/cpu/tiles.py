@@ -1,7 +1,8 @@
 """The register-blocked micro-kernel that every matrix product runs on.
 
 It multiplies a few rows of A by a panel of B. A panel is a few vectors wide, and its rows follow each other in memory.
-8-bit integers are taken two along K at a time, as 16-bit pairs summed into 32 bits.
+8-bit integers are taken several along K at a time and summed into 32 bits: two, widened to 16 bits, or four where
+the machine multiplies bytes.
 """
 
 from __future__ import annotations
@@ -33,16 +34,19 @@ class Panel:
     """The form in which the micro-kernel takes a matrix B of type `source`."""
 
     source: DType
+    a: DType  # the type in which it takes A
     lanes: int
     vectors: int
 
     @staticmethod
-    def of(source: DType, columns: Dim, machine: Machine) -> Panel:
+    def of(a: DType, b: DType, columns: Dim, machine: Machine) -> Panel:
         registers = Registers.of(machine)
-        lanes, vectors = registers.lanes(source.accumulator), registers.count // 8
+        lanes, vectors = registers.lanes(b.accumulator), registers.count // 8
         while vectors > 1 and sym.upper(columns) <= lanes * vectors // 2:
             vectors //= 2
-        return Panel(source, lanes, vectors)
+        if b.size > 1:
+            return Panel(b, b.accumulator, lanes, vectors)
+        return Panel(b, a if a != b and intrinsics.multiplies_bytes(machine) else DType.i16, lanes, vectors)
 
     @property
     def width(self) -> int:
@@ -51,21 +55,16 @@ class Panel:
     @property
     def pairing(self) -> int:
         """How many neighbours along K share a lane."""
-        return 2 if self.source.size == 1 else 1
+        return self.total.size // self.a.size
 
     @property
     def total(self) -> DType:
         return self.source.accumulator
 
     @property
-    def a(self) -> DType:
-        """The type of the elements of A."""
-        return DType.i16 if self.pairing > 1 else self.total
-
-    @property
     def cell(self) -> DType:
         """The type of what a lane loads from the panel."""
-        return DType.u16 if self.pairing > 1 else self.source
+        return DType[f"u{8 * self.pairing}"] if self.pairing > 1 else self.source
 
     def packed_dims(self, columns: Dim, depth: Dim) -> Dims:
         """The dims of a whole matrix in panels."""
@@ -101,30 +100,32 @@ class Panel:
 class RowTiles:
     """Rows cut into tiles of nearly equal height, so that none is too low to keep the multipliers busy."""
 
+    rows: Dim
     count: Dim
-    least: Dim
-    taller: Dim  # how many tiles, the first ones, have one row more
 
     @staticmethod
-    def of(rows: Dim) -> RowTiles:
+    def of(rows: Dim, band: int | None = None) -> RowTiles:
+        """With `band`, the tiles also share out evenly among the fewest bands of at most so many."""
         count = sym.ceildiv(rows, HEIGHT)
-        return RowTiles(count, rows // sym.maximum(count, 1), rows % sym.maximum(count, 1))
+        bands = sym.maximum(sym.ceildiv(count, band), 1) if band else 1
+        return RowTiles(rows, sym.ceildiv(count, bands) * bands)
 
     def named(self, emit: Emitter) -> RowTiles:
-        return RowTiles(*(named(emit, "tiles", x) for x in (self.count, self.least, self.taller)))
+        return RowTiles(named(emit, "rows", self.rows), named(emit, "tiles", self.count))
 
     def start(self, tile: Dim) -> Dim:
-        return tile * self.least + sym.minimum(tile, self.taller)
+        return tile * self.rows // sym.maximum(self.count, 1)
 
     def span(self, emit: Emitter, tile: Dim) -> tuple[Dim, Dim]:
         """A tile's first row and height."""
-        height = self.least + sym.is_nonnegative(self.taller - 1 - tile)
-        return named(emit, "row", self.start(tile)), named(emit, "height", height)
+        first = named(emit, "row", self.start(tile))
+        return first, named(emit, "height", self.start(tile + 1) - first)
 
     @property
     def heights(self) -> tuple[int, ...]:
-        if isinstance(self.least, int):
-            return (self.least + 1,) * (self.taller != 0) + (max(self.least, 1),)
+        if isinstance(self.rows, int) and isinstance(self.count, int) and self.count:
+            least, taller = divmod(self.rows, self.count)
+            return (least + 1, least) if taller else (least,)
         return tuple(range(HEIGHT, 0, -1))
 
 
@@ -153,7 +154,7 @@ class MicroKernel:
     def prelude(self, machine: Machine) -> str:
         """What it calls, apart from `intrinsics.PREFETCH`."""
         panel = self.panel
-        return intrinsics.multiply_pairs(machine, panel.lanes, panel.source.is_signed) if panel.pairing > 1 else ""
+        return intrinsics.add_products(machine, panel.lanes, panel.a, panel.source) if panel.pairing > 1 else ""
 
     def function(self) -> ir.Function:
         emit, panel = Emitter(), self.panel
@@ -182,7 +183,8 @@ class MicroKernel:
                 for total, value in zip(sums, values):
                     emit.assign(total, value)
 
-            unroll = _UNROLL if height >= HEIGHT - 1 or len(self.heights) <= 2 else 1
+            common = height >= HEIGHT - 1 or len(self.heights) <= 2
+            unroll = _UNROLL if common and panel.total.is_float else 1  # LLVM would regroup integer sums, and spill
             with emit.loop(depth // unroll, hint="k") as k:
                 steps([k * unroll + u for u in range(unroll)])
             if self.multiple % (unroll * panel.pairing) and unroll > 1:
@@ -201,5 +203,5 @@ class MicroKernel:
     def _multiply(self, emit: Emitter, x: Value, y: Value, total: Value) -> Value:
         if self.panel.pairing == 1:
             return emit("fma", x, emit.cast(y, total.dtype), total)
-        emit.emit(ir.Call(products := Value(total.dtype, y.lanes), "multiply_pairs", (x, y)))
-        return emit("add", total, products)
+        emit.emit(ir.Call(result := Value(total.dtype, y.lanes), "add_products", (total, x, y)))
+        return result

@@ -107,7 +107,7 @@ class Winograd:
         self.outputs, points, self.channels = weights.dims
         assert isinstance(self.channels, int) and isinstance(points, int)
         self.transform = next(t for t in map(Transform, _POINTS) if t.patch**2 == points)
-        self.points, self.panel = points, Panel.of(DType.f32, self.outputs, machine)
+        self.points, self.panel = points, Panel.of(DType.f32, DType.f32, self.outputs, machine)
         depth = points * self.channels
         matrix = Operand(group, weights, 1, self.outputs, depth, lambda _, n, k: (n, *unflatten(k, weights.dims[1:])))
         packed = Packed.of(matrix, self.panel)
