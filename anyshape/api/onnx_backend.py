@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,11 @@ from onnx.backend import base
 from anyshape import targets
 from anyshape.api.compilation import compile
 from anyshape.api.model import Model
-from anyshape.api.specialise import compile_onnx
 from anyshape.errors import Error, InputError, TargetError
 from anyshape.frontend import NeedsValues, import_model
 
 _TARGETS = {"CPU": "cpu", "CUDA": "gpu", "GPU": "gpu"}
+_OPTIONS = ("dims", "input_dims", "precision", "keep_io_types", "threads")
 
 
 class BackendRep(base.BackendRep):
@@ -56,12 +55,8 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
         target, index = _target(device)
-        target = options.get("target", target)
-        passed = {name: options[name] for name in ("precision", "keep_io_types", "threads") if name in options}
-        build = partial(compile, target=target, device=index, **passed)
-        return BackendRep(
-            compile_onnx(model, build, target=target, dims=options.get("dims"), input_dims=options.get("input_dims"))
-        )
+        passed = {name: options[name] for name in _OPTIONS if name in options}  # onnx's runner adds some of its own
+        return BackendRep(compile(model, options.get("target", target), device=index, **passed))
 
     @classmethod
     def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:

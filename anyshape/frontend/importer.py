@@ -197,7 +197,8 @@ class Scope:
         stored = {x.name for x in graph.initializer}
         fits = len(inputs) <= len(names) and stored.issuperset(names[len(inputs) :])
         node.check(fits, f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
-        inner = replace(self, tracer=tracer, values=dict(zip(names, inputs)), outer=outer)
+        sequences = dict(self.sequences) if tracer is self.tracer else {}  # only tensors can be captured
+        inner = replace(self, tracer=tracer, values=dict(zip(names, inputs)), outer=outer, sequences=sequences)
         before = tracer.build.nodes, tracer.reason
         outputs = inner.run_graph(graph, needed_nodes(graph.node, [y.name for y in graph.output], inner.values))
         tracer.build.nodes, tracer.reason = before

@@ -104,4 +104,7 @@ def _checked(proto: onnx.ModelProto, what: str) -> onnx.ModelProto:
         raise ModelError(f"{what} is not a valid ONNX model, or is cut short: it names no opset")
     if not proto.graph.output:
         raise ModelError(f"{what} has no outputs")
+    for port in (*proto.graph.input, *proto.graph.output):
+        if not isinstance(port.name, str):  # protobuf hands over as bytes what it cannot decode
+            raise ModelError(f"{what} is not a valid ONNX model: the name {port.name!r} is not UTF-8")
     return proto

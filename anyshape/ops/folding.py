@@ -138,11 +138,12 @@ def _fold_symbolic(ins: Instruction, operands: list[Array]) -> Array | None:
 
 def _rounded_ratio(ins: Instruction) -> Array | None:
     """`floor(size / k)` and its kin, which exporters compute in floats. Floats are exact here below 2²⁴."""
+    divide: Callable[[Dim, Dim], Dim | None]
     match ins:
         case Instruction(Pointwise("floor" | "ceil" as rounding), [Instruction(Pointwise(name), [a, b])]):
-            pass
+            divide = sym.floordiv if rounding == "floor" else sym.ceildiv
         case Instruction(Cast(DType.i32 | DType.i64), [Instruction(Pointwise(name), [a, b])]) if a.dtype.is_float:
-            rounding = "trunc"
+            divide = _truncating_quotient
         case _:
             return None
     if name not in ("mul", "div") or a.dtype not in _HOLDS_SIZES:
@@ -155,7 +156,6 @@ def _rounded_ratio(ins: Instruction) -> Array | None:
     if down > 256:  # a factor such as 0.7 is not what it seems, and the product is rounded
         return None
     up, down = (up, down) if name == "mul" else (down, up)
-    divide = {"floor": sym.floordiv, "ceil": sym.ceildiv, "trunc": _truncating_quotient}[rounding]
     return np.array([divide(size * up, down) for size in sizes.flat], object).reshape(sizes.shape)
 
 

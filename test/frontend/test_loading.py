@@ -114,8 +114,9 @@ def test_external_data_needs_the_path(tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
         (b"<!doctype html><title>Not found</title>", "not a valid ONNX model"),
         (parse(LINEAR).SerializeToString()[:3000], "cut short"),
+        (parse("(float[n] name) => (name) {}").SerializeToString().replace(b"name", b"n\xffme"), "is not UTF-8"),
     ],
-    ids=["missing", "empty", "pointer", "text", "cut"],
+    ids=["missing", "empty", "pointer", "text", "cut", "bytes"],
 )
 def test_explains_a_bad_file(content, complaint, tmp_path):
     path = tmp_path / "model.onnx"

@@ -76,6 +76,18 @@ CASES = {
             z = com.microsoft.MatMulNBits<K = 40, N = 6, bits = 4, block_size = 16>(x, w, ws, wz, "", wb)}""",
         TOKENS,
     ),
+    "statically quantised ops": Case(
+        """(uint8[b,4,s,3] x, uint8[3] k, uint8[s,4] m, uint8[5,4] w, int32[5] wc) => (a, p, g, l, v, c, y, q)
+           <float u = {0.0213}, float t = {0.00731}, float o = {0.03371}, uint8 z = {120}, uint8 e = {99}>
+           {a = com.microsoft.QLinearAdd(x, u, z, k, t, e, o, z) p = com.microsoft.QLinearMul(x, u, z, k, t, e, o, z)
+            g = com.microsoft.QLinearSigmoid(x, u, z, t, e)
+            l = com.microsoft.QLinearLeakyRelu<alpha = 0.2>(x, u, z, o, e)
+            v = com.microsoft.QLinearGlobalAveragePool<channels_last = 0>(x, u, z, o, e)
+            c = com.microsoft.QLinearConcat<axis = 1>(o, e, x, u, z, x, t, e)
+            y = com.microsoft.QGemm<transB = 1>(m, u, z, w, t, e, wc)
+            q = com.microsoft.QGemm<transB = 1, alpha = 0.5>(m, u, z, w, t, e, wc, o, z)}""",
+        TOKENS,
+    ),
     "dynamically quantised product": Case(
         """(float[b,s,8] x, uint8[8,3] w, uint8 wz, float[3] wb) => (y) <float k = {0.01}>
            {y = com.microsoft.DynamicQuantizeMatMul(x, w, k, wz, wb)}""",
@@ -87,6 +99,19 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_onnxruntime(name, target):
     CASES[name].check(target)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = com.microsoft.MatMulNBits<K = 2000, N = 1024, bits = 4, block_size = 32>(x, w, ws)",
+        "d = DequantizeLinear<block_size = 32>(wd, ws) y = Gemm<transB = 1>(x, d)",
+    ],
+)
+def test_large_blocked_weights_are_decoded_on_import(body):
+    ports = "float[2,2000] x, uint8[1024,63,16] w, int8[1024,2000] wd, float[1024,63] ws"
+    made = [ins.op.mnemonic for ins in anyshape.parse_onnx(parse(f"({ports}) => (y) {{{body}}}")).main.instructions]
+    assert made == ["constant", "dot"]
 
 
 def test_an_option_that_is_not_supported_is_refused():

@@ -37,7 +37,7 @@ def _rounded(node: Node, x: Tensor, code: int) -> Tensor:
     largest, saturates = float(limits.max), node.flag("saturate", True) or limits.bits < 8
     reach = largest if saturates else 2 * largest
     x = x.apply("max", -reach).apply("min", reach)
-    binade = node.tracer(Bitcast(DType.f32), node.tracer(Bitcast(DType.u32), x) & 0x7F800000)
+    binade = x.tracer(Bitcast(DType.f32), x.tracer(Bitcast(DType.u32), x) & 0x7F800000)
     step = binade.apply("max", float(limits.smallest_normal)) * float(limits.eps)
     y = (x / step).apply("round") * step
     overflow = y * math.inf if code == onnx.TensorProto.FLOAT8E5M2 else math.nan

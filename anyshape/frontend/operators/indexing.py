@@ -17,7 +17,7 @@ def _indices(node: Node, x: Tensor) -> Tensor:
     return x.cast(DType.i64)
 
 
-def take(x: Tensor, axis: int, position: int) -> Tensor:
+def take(x: Tensor, axis: int, position: sym.Dim) -> Tensor:
     """`x[..., position, ...]` for a position that is known to be in range."""
     return x.slice(axis, position, 1).squeeze(axis)
 

@@ -84,7 +84,9 @@ def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
         dims = [node.tracer.equalities.resolve(dim) for dim in x.dims]
         for dim in dims:
             if not isinstance(dim, int):
-                node.tracer.require(sym.is_zero(dim - 1), "==", 0, f"with no axes given, {dim} must not be 1")
+                node.tracer.require(
+                    sym.is_zero(dim - 1), "==", 0, f"which has no axes and so needs {dim} fixed if it is 1"
+                )
         chosen = tuple(axis for axis, dim in enumerate(dims) if dim == 1)
     return x.squeeze(*chosen)
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from onnx import TensorProto
 
 from anyshape.compiler import symbolic as sym
@@ -11,37 +14,56 @@ from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import clamp
 from anyshape.frontend.operators.conversion import convert, integer_range
 from anyshape.frontend.operators.convolution import add_bias, convolve
-from anyshape.frontend.operators.layout import merge_axes
+from anyshape.frontend.operators.layout import merge_axes, split_axis
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.frontend.tensors import carrier_of, code_of, type_name, typed
-from anyshape.ops.tracing import Tensor
+from anyshape.ops.tracing import Tensor, Tracer
 from anyshape.ops.views import replaced
+
+Elementwise = Callable[..., Tensor]
 
 
 def _is_zero(x: Tensor | None) -> bool:
     return x is None or ((value := x.value) is not None and not value.any())
 
 
-def by_block(parameter: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
-    """A parameter that has an element for each block along an axis, with one for each element of `x`."""
-    blocks = sym.ceildiv(x.dims[axis], block)
-    parameter = parameter.assume(replaced(x.dims, axis, blocks), "the dims of a blocked scale or zero point")
-    repeated = parameter.unsqueeze(axis + 1).broadcast((*parameter.dims[: axis + 1], block, *x.dims[axis + 1 :]))
-    repeated = merge_axes(repeated, axis, axis + 2)
-    return repeated if repeated.dims == x.dims else repeated.slice(axis, 0, x.dims[axis])
+def in_blocks(function: Elementwise, axis: int, block: int, x: Tensor, *parameters: Tensor) -> Tensor:
+    """`function` of `x` and parameters that have one element for each block along an axis."""
+    size, blocks, zeros = x.dims[axis], sym.ceildiv(x.dims[axis], block), (0,) * x.rank
+    dims = replaced(x.dims, axis, blocks)
+    whole = split_axis(x.pad(zeros, replaced(zeros, axis, blocks * block - size)), axis, blocks, block)
+    spread = [p.assume(dims, "the dims of a blocked scale or zero point").unsqueeze(axis + 1) for p in parameters]
+    y = merge_axes(function(whole, *spread), axis, axis + 2)
+    return y if y.dims == x.dims else y.slice(axis, 0, size)
 
 
-def _spread(node: Node, parameter: Tensor, x: Tensor) -> Tensor:
-    """A scale or zero point, ready to broadcast against `x`."""
-    if parameter.elements == 1:
-        return parameter.reshape([])
+def _lined_up(node: Node, function: Elementwise, x: Tensor, *parameters: Tensor) -> Tensor:
+    """`function` of `x` and its scale and zero point, which are for the tensor, for an axis or for blocks."""
+    if parameters[0].elements == 1:
+        return function(x, *(p.reshape([]) for p in parameters))
     axis = x.axis(node.integer("axis", 1))
     if node.integer("block_size", 0):
-        return by_block(parameter, x, axis, node.positive("block_size"))
-    return node.of_rank(parameter, "a scale or zero point", 1).reshape(replaced((1,) * x.rank, axis, parameter.dims[0]))
+        return in_blocks(function, axis, node.positive("block_size"), x, *parameters)
+    return function(x, *(p.reshape(replaced((1,) * x.rank, axis, p.elements)).broadcast(x.dims) for p in parameters))
 
 
-def _saturated(x: Tensor, zero_point: Tensor | None, code: int) -> Tensor:
+def decoded(function: Elementwise, *operands: Tensor) -> Tensor:
+    """`function` of its operands. For weights only the result is kept, since each step is as large as it."""
+    values, scratch = [x.value for x in operands], Tracer()
+    if all(value is not None for value in values):
+        result = function(*map(scratch.constant, values)).value
+        if result is not None:
+            return operands[0].tracer.constant(result)
+    return function(*operands)
+
+
+def dequantized(dtype: DType, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    y = x.cast(dtype.arithmetic)
+    y = y if zero_point is None or _is_zero(zero_point) else y - zero_point.cast(y.dtype)
+    return (y * scale.cast(y.dtype)).cast(dtype)
+
+
+def saturated(x: Tensor, zero_point: Tensor | None, code: int) -> Tensor:
     """Scaled floats as integers of the given ONNX type."""
     if not carrier_of(code).is_integer:
         raise ModelError(f"a result of type {type_name(code)} is not supported")
@@ -55,29 +77,29 @@ def _saturated(x: Tensor, zero_point: Tensor | None, code: int) -> Tensor:
 def quantize(node: Node, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     code = node.integer("output_dtype", 0) or TensorProto.UINT8 if zero_point is None else code_of(zero_point)
     precision = node.dtype("precision", scale.dtype if x.dtype in (scale.dtype, DType.i32) else DType.f32)
-    y = x.cast(precision) / _spread(node, scale, x).cast(precision).broadcast(x.dims)
-    offset = None if zero_point is None else _spread(node, zero_point, x)
-    if carrier_of(code).is_integer:
-        return _saturated(y, offset, code)
-    return convert(node, y if offset is None else y + offset.cast(precision).broadcast(x.dims), code)
+
+    def quantized(x: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
+        y = x.cast(precision) / scale.cast(precision)
+        if carrier_of(code).is_integer:
+            return saturated(y, offset, code)
+        return convert(node, y if offset is None else y + offset.cast(precision), code)
+
+    return typed(_lined_up(node, quantized, *filter(None, (x, scale, zero_point))), code)
 
 
 @operator("DequantizeLinear")
 @operator("DequantizeLinear", domain=MICROSOFT)
 def dequantize(node: Node, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    dtype = node.dtype("output_dtype", scale.dtype)
-    y = x.cast(dtype.arithmetic)
-    if zero_point is not None and not _is_zero(zero_point):
-        y = y - _spread(node, zero_point, x).cast(y.dtype).broadcast(x.dims)
-    return (y * _spread(node, scale, x).cast(y.dtype).broadcast(x.dims)).cast(dtype)
+    function = partial(dequantized, node.dtype("output_dtype", scale.dtype))
+    return decoded(partial(_lined_up, node, function), *filter(None, (x, scale, zero_point)))
 
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     low, high = (x.reduce(end, range(x.rank)).reshape([]).apply(end, 0) for end in ("min", "max"))
     scale = high.apply("eq", low).where(1, (high - low) / 255)
-    zero_point = _saturated(-low / scale, None, TensorProto.UINT8)
-    return [_saturated(x / scale, zero_point, TensorProto.UINT8), scale, zero_point]
+    zero_point = saturated(-low / scale, None, TensorProto.UINT8)
+    return [saturated(x / scale, zero_point, TensorProto.UINT8), scale, zero_point]
 
 
 def _by_row(parameter: Tensor) -> Tensor:
@@ -102,7 +124,7 @@ def matmul_integer(
     return y.squeeze(*[-2] * (a.rank == 1), *[-1] * (b.rank == 1))
 
 
-def _rescaled(y: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) -> Tensor:
+def rescaled(y: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) -> Tensor:
     """An integer product in floats."""
     a_scale, b_scale = (x.reshape([]) if x.elements == 1 else x for x in (a_scale.widen(), b_scale.widen()))
     factor = _by_row(a_scale) * b_scale
@@ -115,8 +137,8 @@ def qlinear_matmul(
     node: Node, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
     y_scale: Tensor, y_zero: Tensor,
 ) -> Tensor:  # fmt: skip
-    y = _rescaled(matmul_integer(node, a, b, a_zero, b_zero), a_scale, b_scale, y_scale)
-    return _saturated(y, y_zero.reshape([]), code_of(y_zero))
+    y = rescaled(matmul_integer(node, a, b, a_zero, b_zero), a_scale, b_scale, y_scale)
+    return saturated(y, y_zero.reshape([]), code_of(y_zero))
 
 
 def _integer_convolution(node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None, w_zero: Tensor | None) -> Tensor:
@@ -143,53 +165,5 @@ def qlinear_conv(
     node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor,
     y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    y = _rescaled(add_bias(_integer_convolution(node, x, w, x_zero, w_zero), bias), x_scale, w_scale, y_scale)
-    return _saturated(y, y_zero.reshape([]), code_of(y_zero)).moveaxis(-1, 1)
-
-
-@operator("MatMulIntegerToFloat", domain=MICROSOFT)
-def matmul_integer_to_float(
-    node: Node, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor,
-    a_zero: Tensor | None = None, b_zero: Tensor | None = None, bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    return add_bias(_rescaled(matmul_integer(node, a, b, a_zero, b_zero), a_scale, b_scale), bias).cast(a_scale.dtype)
-
-
-@operator("DynamicQuantizeMatMul", domain=MICROSOFT)
-def dynamic_quantize_matmul(
-    node: Node, a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
-    codes, a_scale, a_zero = dynamic_quantize(node, a)
-    return matmul_integer_to_float(node, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
-
-
-def _unpacked(node: Node, x: Tensor, bits: int) -> Tensor:
-    """The codes in bytes along the last axis, the lowest bits first."""
-    node.check(x.dtype == DType.u8 and bits in (2, 4, 8), f"cannot unpack {bits}-bit codes from {x}")
-    if bits == 8:
-        return x
-    parts = [(x.apply("shr", shift) & ((1 << bits) - 1)).unsqueeze(-1) for shift in range(0, 8, bits)]
-    return merge_axes(node.tracer.concat(parts, -1), x.rank - 1, x.rank + 1)
-
-
-@operator("MatMulNBits", domain=MICROSOFT, limits="the weights are decoded to floats; no prepacked weights")
-def matmul_n_bits(
-    node: Node, a: Tensor, b: Tensor, scales: Tensor,
-    zero_points: Tensor | None = None, groups: Tensor | None = None, bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    node.check(not node.flag("weight_prepacked"), "prepacked weights are not supported")
-    columns, inner, block, bits = *map(node.positive, ("N", "K", "block_size")), node.positive("bits", 4)
-    blocks = sym.ceildiv(inner, block)
-    codes = _unpacked(node, b.reshape([columns, blocks * block * bits // 8]), bits).slice(1, 0, inner)
-
-    def spread(x: Tensor) -> Tensor:
-        x = x.reshape([columns, blocks]).cast(a.dtype.arithmetic)
-        return by_block(x, codes, 1, block) if groups is None else x.gather(1, groups.reshape([inner]))
-
-    if zero_points is not None and zero_points.dtype == DType.u8:
-        zero_points = _unpacked(node, zero_points.reshape([columns, sym.ceildiv(blocks * bits, 8)]), bits)
-        zero_points = zero_points.slice(1, 0, blocks)
-    w = (codes.cast(a.dtype.arithmetic) - (1 << bits - 1 if zero_points is None else spread(zero_points))) * spread(
-        scales
-    )
-    return add_bias(a.dot(w.cast(a.dtype).transpose([1, 0])), bias).cast(a.dtype)
+    y = rescaled(add_bias(_integer_convolution(node, x, w, x_zero, w_zero), bias), x_scale, w_scale, y_scale)
+    return saturated(y, y_zero.reshape([]), code_of(y_zero)).moveaxis(-1, 1)

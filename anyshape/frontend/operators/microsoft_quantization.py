@@ -1,0 +1,118 @@
+"""The ops that onnxruntime's quantiser puts in its own domain."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.frontend.node import Node
+from anyshape.frontend.operators.activation import leaky_relu
+from anyshape.frontend.operators.convolution import add_bias
+from anyshape.frontend.operators.layout import merge_axes
+from anyshape.frontend.operators.quantization import (
+    decoded,
+    dequantized,
+    dynamic_quantize,
+    in_blocks,
+    matmul_integer,
+    rescaled,
+    saturated,
+)
+from anyshape.frontend.registry import MICROSOFT, operator
+from anyshape.frontend.tensors import code_of
+from anyshape.ops.tracing import Tensor
+
+_real = partial(dequantized, DType.f32)
+
+
+def _requantized(y: Tensor, like: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+    return saturated(y / scale.reshape([]), zero_point and zero_point.reshape([]), code_of(like))
+
+
+@operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def qlinear_binary(
+    node: Node, a: Tensor, a_scale: Tensor, a_zero: Tensor | None, b: Tensor, b_scale: Tensor, b_zero: Tensor | None,
+    y_scale: Tensor, y_zero: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    y = _real(a, a_scale, a_zero).apply(node.op_type.removeprefix("QLinear").lower(), _real(b, b_scale, b_zero))
+    return _requantized(y, a, y_scale, y_zero)
+
+
+@operator("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool", domain=MICROSOFT)
+def qlinear_unary(
+    node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None = None
+) -> Tensor:
+    y = _real(x, x_scale, x_zero)
+    if node.op_type == "QLinearGlobalAveragePool":
+        y = y.mean(range(1, x.rank - 1) if node.flag("channels_last") else range(2, x.rank))
+    else:
+        y = y.apply("sigmoid") if node.op_type == "QLinearSigmoid" else leaky_relu(node, y)
+    return _requantized(y, x, y_scale, y_zero)
+
+
+@operator("QLinearConcat", domain=MICROSOFT)
+def qlinear_concat(node: Node, y_scale: Tensor, y_zero: Tensor, *triples: Tensor) -> Tensor:
+    node.check(bool(triples) and len(triples) % 3 == 0, "each tensor needs a scale and a zero point")
+    parts = [_real(*triples[k : k + 3]) for k in range(0, len(triples), 3)]
+    return _requantized(node.tracer.concat(parts, node.integer("axis")), y_zero, y_scale, y_zero)
+
+
+@operator("QGemm", domain=MICROSOFT)
+def qgemm(
+    node: Node, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
+    c: Tensor | None = None, y_scale: Tensor | None = None, y_zero: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    a, b = (x.transpose([1, 0]) if node.flag(name) else x for x, name in ((a, "transA"), (b, "transB")))
+    y = matmul_integer(node, a, b, a_zero, b_zero)
+    y = rescaled(y if c is None else y + c.broadcast(y.dims), a_scale * node.number("alpha", 1.0), b_scale, y_scale)
+    return y if y_zero is None else saturated(y, y_zero.reshape([]), code_of(y_zero))
+
+
+@operator("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    node: Node, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor,
+    a_zero: Tensor | None = None, b_zero: Tensor | None = None, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    return add_bias(rescaled(matmul_integer(node, a, b, a_zero, b_zero), a_scale, b_scale), bias).cast(a_scale.dtype)
+
+
+@operator("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    node: Node, a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    codes, a_scale, a_zero = dynamic_quantize(node, a)
+    return matmul_integer_to_float(node, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _unpacked(node: Node, x: Tensor, bits: int) -> Tensor:
+    """The codes in bytes along the last axis, the lowest bits first."""
+    node.check(x.dtype == DType.u8, f"packed codes must be bytes, but are {x}")
+    if bits == 8:
+        return x
+    parts = [(x.apply("shr", shift) & ((1 << bits) - 1)).unsqueeze(-1) for shift in range(0, 8, bits)]
+    return merge_axes(x.tracer.concat(parts, -1), x.rank - 1, x.rank + 1)
+
+
+@operator("MatMulNBits", domain=MICROSOFT, limits="the weights are decoded to floats; no prepacked weights")
+def matmul_n_bits(
+    node: Node, a: Tensor, b: Tensor, scales: Tensor,
+    zero_points: Tensor | None = None, groups: Tensor | None = None, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    node.check(not node.flag("weight_prepacked"), "prepacked weights are not supported")
+    columns, inner, block, bits = *map(node.positive, ("N", "K", "block_size")), node.positive("bits", 4)
+    node.check(bits in (2, 4, 8), f"codes have 2, 4 or 8 bits, not {bits}")
+    blocks = sym.ceildiv(inner, block)
+
+    def weights(b: Tensor, scales: Tensor, zeros: Tensor, order: Tensor | None = None) -> Tensor:
+        codes = _unpacked(node, b.reshape([columns, blocks * block * bits // 8]), bits).slice(1, 0, inner)
+        if zeros.dtype == DType.u8:
+            zeros = _unpacked(node, zeros.reshape([columns, sym.ceildiv(blocks * bits, 8)]), bits).slice(1, 0, blocks)
+        parameters = [x.reshape([columns, blocks]) for x in (scales, zeros)]
+        if order is None:
+            return in_blocks(partial(dequantized, a.dtype), 1, block, codes, *parameters)
+        return dequantized(a.dtype, codes, *(x.gather(1, order.reshape([inner])) for x in parameters))
+
+    zero_points = zero_points or node.tracer.full([columns, blocks], 2 ** (bits - 1), DType.f32)
+    w = decoded(weights, *filter(None, (b, scales, zero_points, groups)))
+    return add_bias(a.dot(w.transpose([1, 0])), bias).cast(a.dtype)
