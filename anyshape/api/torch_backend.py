@@ -52,7 +52,7 @@ class _CapturedGraph:
         self._results = [node.meta.get("example_value") if hasattr(node, "meta") else node for node in returned]
 
     def run(self, *given: Any) -> list[Any]:
-        arguments = [np.array(x.item())[()] if at in self._floats else x for at, x in enumerate(given)]
+        arguments: list[Any] = [np.array(x.item())[()] if at in self._floats else x for at, x in enumerate(given)]
         constants = [arguments[at] for at in self._constants]
         key = tuple(
             (x.data_ptr(), 0 if x.is_inference() else x._version) if torch.is_tensor(x) else x for x in constants
@@ -93,7 +93,7 @@ class _CapturedGraph:
                 raise ModelError("the graph writes to its inputs or buffers, which anyshape never does")
             torch.onnx.export(program, (), path := Path(folder, "graph.onnx"), dynamo=True, verbose=False)
             device = next((x.device for x in (*inputs, *self._results) if torch.is_tensor(x)), torch.device("cpu"))
-            where = {"target": "gpu", "device": device.index} if device.type == "cuda" else {"target": "cpu"}
+            where: dict[str, Any] = {"target": "gpu" if device.type == "cuda" else "cpu", "device": device.index or 0}
             return compile(path, **where | self._options)
 
 

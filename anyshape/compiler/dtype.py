@@ -39,11 +39,9 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is not DType.bf16:
-            return np.dtype(self.value)
-        import ml_dtypes  # only when needed: its release 0.7.0 takes two seconds to import
-
-        return np.dtype(ml_dtypes.bfloat16)
+        if self is DType.bf16:
+            import ml_dtypes  # noqa: F401 - it teaches NumPy the name; late, as its release 0.7.0 takes seconds to import
+        return np.dtype(str(self.value))
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> DType:
