@@ -79,7 +79,9 @@ def variants(name: str, group: Group, card: Card) -> list[Draft]:
         team = min(max(_power_of_two(-(-count // _REGISTER_VECTORS)), min(_power_of_two(count), 16)), most)
         choices = [(team, -(-count // team) if count <= 2 * _REGISTER_VECTORS * team else None)]
     else:
-        choices = [(16, 2), (card.wave, _REGISTER_VECTORS), (256, _REGISTER_VECTORS), (most, None)]
+        # Each element has a mask, which at wave 64 takes two of the hundred scalar registers.
+        held = min(_REGISTER_VECTORS, 16 // columns.lanes) if card.wave == 64 else _REGISTER_VECTORS
+        choices = [(16, min(held, 2)), (card.wave, held), (256, held), (most, None)]
     drafts = []
     for rank, (team, unrolled) in enumerate(choices):
         source = Source(name if len(choices) == 1 else f"{name}_v{rank}", group, card)

@@ -67,6 +67,8 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
     drafts = []
     for tiling in [smallest, *(x for x in larger if _is_useful(x, problem))]:
         slabs, (waves_m, waves_n) = tiling.slabs, tiling.waves
+        if not (problem.a.layout and problem.b.layout):  # each load then needs registers for indices and masks
+            slabs = min(slabs, 2)
         while slabs > 1 and sym.upper(depth) <= slabs // 2:
             slabs //= 2
         source = Source(f"{name}_{headers[-1][5:]}_{tiling.side}", problem.group, card, [*headers, "gemm_matrix"])

@@ -30,8 +30,8 @@ int live_allocations() { return device_memory.size() + pinned_memory.size() + ev
 
 // The fields of a hipKernelNodeParams, as the runtime reads them.
 void read_node_params(const KernelNodeParams* p, long* out) {
-  for (long x : {long(p->block.x), long(p->block.y), long(p->block.z), long(p->extra), long(p->function), long(p->grid.x),
-                 long(p->grid.y), long(p->grid.z), long(p->arguments), long(p->shared)})
+  for (long x : {long(p->block.x), long(p->block.y), long(p->block.z), long(p->extra), long(p->function),
+                 long(p->grid.x), long(p->grid.y), long(p->grid.z), long(p->arguments), long(p->shared)})
     *out++ = x;
 }
 

@@ -11,10 +11,13 @@
 #endif
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, blocks) extern "C" __global__ __attribute__((amdgpu_flat_work_group_size(threads, threads))) void
+#define KERNEL(threads, blocks) \
+  extern "C" __global__ __attribute__((amdgpu_flat_work_group_size(threads, threads))) void
 #define SHARED __shared__
 #define COPY_BYTES __builtin_memcpy
 #define UNROLL _Pragma("unroll")
+// For a loop that reads LDS. Given all of its steps at once, the compiler starts every load first, and spills.
+#define UNROLL_SPARINGLY _Pragma("unroll 2")
 #define DECLARE_LIBM(name)                                               \
   extern "C" __device__ float __ocml_##name##_f32(float);                \
   extern "C" __device__ double __ocml_##name##_f64(double);              \
@@ -32,6 +35,15 @@ DEVICE void barrier() {
 }
 DEVICE u32 shuffle_xor_bits(u32 x, int lanes) {
   return __builtin_amdgcn_ds_bpermute(4 * (thread_id() % WAVE ^ lanes), x);
+}
+
+// `x` is computed by here, and nothing later starts before. That bounds the registers that loads can take.
+template <class T>
+DEVICE void complete(T& x) {
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(x));
+  __builtin_amdgcn_sched_barrier(0);
+#endif
 }
 
 // A kernel starts only when the one before it has finished, so there is nothing to overlap.

@@ -38,17 +38,20 @@ struct Atom : AtomShape<T> {
   }
   template <class Read>
   DEVICE static Fragment right(Read read, int step) { return left(read, step); }
-  DEVICE static Fragment left_of_runs(const Vec<T, Shape::RUN> (&runs)[RUNS], int) { return bit_cast<Fragment>(runs[0]); }
+  DEVICE static Fragment left_of_runs(const Vec<T, Shape::RUN> (&runs)[RUNS], int) {
+    return bit_cast<Fragment>(runs[0]);
+  }
 
   DEVICE static void multiply(Sums& sums, const Fragment& a, const Fragment (&b)[PARTS]) {
     UNROLL for (int piece = 0; piece < PIECES; ++piece)
-      UNROLL for (int part = 0; part < PARTS; ++part) sums.parts[part] = mfma(b[part], a, piece, sums.parts[part], T());
+      UNROLL for (int part = 0; part < PARTS; ++part)
+        sums.parts[part] = mfma(b[part], a, piece, sums.parts[part], T());
   }
 
   DEVICE static Vec<float, Shape::RUN> run(const Sums& sums, int) { return bit_cast<Vec<float, Shape::RUN>>(sums); }
   DEVICE static int row(int) { return Shape::lane() % 16; }
   DEVICE static int chunk(int) { return Shape::lane() / 16; }
-  DEVICE static int column(u32 row) { return PARTS == 1 ? row : row / 32 * 32 + row % 16 / 4 * 8 + row % 32 / 16 * 4 + row % 4; }
+  DEVICE static int column(u32 i) { return PARTS == 1 ? i : i / 32 * 32 + i % 16 / 4 * 8 + i % 32 / 16 * 4 + i % 4; }
   DEVICE static int place(u32 n) { return PARTS == 1 ? n : n / 32 * 32 + n % 8 / 4 * 16 + n % 32 / 8 * 4 + n % 4; }
 };
 

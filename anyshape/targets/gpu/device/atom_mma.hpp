@@ -1,4 +1,5 @@
-// NVIDIA's mma.sync, from sm_80 on: m16n8k16 for fp16 and bf16, and m16n8k8 for tf32. tiles.hpp says what an atom offers.
+// NVIDIA's mma.sync, from sm_80 on: m16n8k16 for fp16 and bf16, and m16n8k8 for tf32.
+// tiles.hpp says what an atom offers.
 #ifndef ANYSHAPE_ATOM
 #define ANYSHAPE_ATOM
 
@@ -39,7 +40,8 @@ struct Atom : AtomShape<T> {
   }
 
   DEVICE static void multiply(Sums& sums, const Fragment& a, const Fragment (&b)[Shape::PARTS]) {
-    UNROLL for (int i = 0; i < COLUMNS / 8; ++i) mma(sums.eighths[i], a, b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1], T());
+    UNROLL for (int i = 0; i < COLUMNS / 8; ++i)
+      mma(sums.eighths[i], a, b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1], T());
   }
 
   DEVICE static Vec<float, RUN> run(const Sums& sums, int r) {
@@ -49,7 +51,7 @@ struct Atom : AtomShape<T> {
   }
   DEVICE static int row(int r) { return Shape::lane() / 4 + 8 * r; }
   DEVICE static int chunk(int) { return Shape::lane() % 4; }
-  DEVICE static int column(u32 row) { return row / COLUMNS * COLUMNS + row % 8 / 2 * RUN + row % COLUMNS / 8 * 2 + row % 2; }
+  DEVICE static int column(u32 i) { return i / COLUMNS * COLUMNS + i % 8 / 2 * RUN + i % COLUMNS / 8 * 2 + i % 2; }
   DEVICE static int place(u32 n) { return n / COLUMNS * COLUMNS + n % RUN / 2 * 8 + n % COLUMNS / RUN * 2 + n % 2; }
 
   // The instruction itself would cut the low bits off, and so bias every product towards zero.

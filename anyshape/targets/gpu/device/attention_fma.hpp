@@ -40,7 +40,7 @@ DEVICE void attention_fma(const P p) {
     fill_tile<EV>(v, [&](int row, int vector) { return p.load_v(batch, n0 + row, vector); });
     barrier();
     float scores[EACH] = {}, highest = peak;
-    for (int d = 0; d < DV; ++d) {
+    UNROLL_SPARINGLY for (int d = 0; d < DV; ++d) {
       const Vec<float, 4> x = q[query][d];
       UNROLL for (int i = 0; i < EACH; ++i) LANES(4) scores[i] += x[lane] * k[member + 16 * i][d][lane];
     }
@@ -57,7 +57,8 @@ DEVICE void attention_fma(const P p) {
     UNROLL for (int i = 0; i < OWN; ++i) {
       if (member + 16 * i >= EV) break;
       LANES(4) sums[i][lane] *= decay;
-      for (int key = 0; key < KEYS; ++key) LANES(4) sums[i][lane] += weights[query][key] * v[key][member + 16 * i][lane];
+      UNROLL_SPARINGLY for (int key = 0; key < KEYS; ++key)
+        LANES(4) sums[i][lane] += weights[query][key] * v[key][member + 16 * i][lane];
     }
   }
   weight = team_reduce<Add, 16, 1, 256>(weight);

@@ -14,6 +14,36 @@
 DECLARE_LIBM(exp)
 #endif
 
+// A wave's queries, as the fragments of each step. They stay in registers, unless they would take more than 32.
+template <class Core, int SLABS, int ROWS, bool IN_LDS = (SLABS * Core::STEPS * sizeof(typename Core::Fragment) > 128)>
+struct Queries {
+  typename Core::Fragment held[SLABS * Core::STEPS];
+
+  template <class Load>
+  DEVICE void fill(Load load) {
+    UNROLL for (int at = 0; at < SLABS * Core::STEPS; ++at)
+      held[at] = Core::left([&](int row, int i) { return load(row, at / Core::STEPS * 4 + i); }, at % Core::STEPS);
+  }
+  DEVICE auto fragment(int at) const { return held[at]; }
+};
+
+template <class Core, int SLABS, int ROWS>
+struct Queries<Core, SLABS, ROWS, true> {
+  DEVICE static auto reader(int slab) {
+    SHARED Tile<ROWS, SLABS> tile;
+    return tile.reader(u32(thread_id()) / WAVE * 16, slab);
+  }
+
+  // The block must pass a barrier between this and the first fragment.
+  template <class Load>
+  DEVICE void fill(Load load) {
+    UNROLL for (int slab = 0; slab < SLABS; ++slab)
+      UNROLL for (int r = 0; r < Core::RUNS; ++r)
+        reader(slab)(Core::row(r), Core::chunk(r)) = load(Core::row(r), 4 * slab + Core::chunk(r));
+  }
+  DEVICE auto fragment(int at) const { return Core::left(reader(at / Core::STEPS), at % Core::STEPS); }
+};
+
 template <class P>
 DEVICE void attention_matrix(const P p) {
   typedef typename P::T T;
@@ -33,17 +63,17 @@ DEVICE void attention_matrix(const P p) {
   const auto exponential = [](float x) { return sizeof(T) == 2 ? fast_exp(x) : libm_exp(x); };
   const auto accumulate = [](auto& sums, const auto& left, auto& tile, int first, int slab, int step) {
     typename Core::Fragment right[Core::PARTS];
-    UNROLL for (int part = 0; part < Core::PARTS; ++part) right[part] = Core::right(tile.reader(first + 16 * part, slab), step);
+    UNROLL for (int part = 0; part < Core::PARTS; ++part)
+      right[part] = Core::right(tile.reader(first + 16 * part, slab), step);
     Core::multiply(sums, left, right);
+    if constexpr (WAVE == 32)  // RDNA has half of CDNA's registers, and larger fragments
+      UNROLL for (int part = 0; part < Core::PARTS; ++part) complete(sums.parts[part]);
   };
   let_next_kernel_start();
   wait_for_inputs();
 
-  typename Core::Fragment q[D_SLABS * STEPS];
-  UNROLL for (int at = 0; at < D_SLABS * STEPS; ++at) {
-    const auto read = [&](int row, int chunk) { return bit_cast<Chunk>(p.load_q(batch, m0 + row, at / STEPS * 4 + chunk)); };
-    q[at] = Core::left(read, at % STEPS);
-  }
+  Queries<Core, D_SLABS, QUERIES> q;
+  q.fill([&](int row, int chunk) { return bit_cast<Chunk>(p.load_q(batch, m0 + row, chunk)); });
   float peak = -infinity(), weight = 0;
   typename Core::Sums sums[E_SLABS] = {};
   next_k.fetch(0, 0, load_k);
@@ -63,7 +93,7 @@ DEVICE void attention_matrix(const P p) {
     UNROLL for (int slab = 0; slab < P::KEY_SLABS; ++slab) {
       typename Core::Sums products = {};
       UNROLL for (int at = 0; at < D_SLABS * STEPS; ++at)
-        accumulate(products, q[at], k[side], slab * COLUMNS, at / STEPS, at % STEPS);
+        accumulate(products, q.fragment(at), k[side], slab * COLUMNS, at / STEPS, at % STEPS);
       UNROLL for (int r = 0; r < RUNS; ++r) {
         scores[slab][r] = p.score(batch, m, u32(n0) / RUN + 4 * slab + Core::chunk(r), Core::run(products, r));
         LANES(RUN) highest = maximum(highest, scores[slab][r][lane]);

@@ -64,7 +64,7 @@ DEVICE void gemm_fma(const P p) {
     next_b.put(b[side]);
     barrier();
     if (k0 + DEPTH < p.k()) fetch(k0 + DEPTH);
-    UNROLL for (int k = 0; k < DEPTH; ++k) {
+    UNROLL_SPARINGLY for (int k = 0; k < DEPTH; ++k) {
       Vec<Sum, 4> left[SQUARES], right[SQUARES];
       UNROLL for (int s = 0; s < SQUARES; ++s) {
         left[s] = load<4>(&a[side][k][64 * s + row]);

@@ -7,6 +7,7 @@
 #define SHARED __shared__
 #define COPY_BYTES memcpy
 #define UNROLL _Pragma("unroll")
+#define UNROLL_SPARINGLY UNROLL
 #define DECLARE_LIBM(name)                                 \
   DEVICE float libm_##name(float x) { return name##f(x); } \
   DEVICE double libm_##name(double x) { return name(x); }

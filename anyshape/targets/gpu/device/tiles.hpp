@@ -39,11 +39,11 @@ struct Tile {
 
   DEVICE Chunk& at(u32 row, u32 slab, u32 chunk) {
     const u32 side = (0x6996 >> row % 16 ^ slab) & 1;  // the parity of the row's four low bits
-    return chunks[(slab * ROWS + row / 2 * 2 + side) * 4 + (chunk ^ row / 2 % 4)];
+    return (chunks + (row / 2 * 2 + side) * 4 + (chunk ^ row / 2 % 4))[slab * ROWS * 4];
   }
   // What an atom reads through: 16 rows from `first`, which is a multiple of 16.
   DEVICE auto reader(int first, int slab) {
-    return [=](int row, int chunk) -> const Chunk& { return (&at(row, slab, chunk))[4 * first]; };
+    return [=](int row, int chunk) -> Chunk& { return (&at(row, slab, chunk))[4 * first]; };
   }
 };
 

@@ -13,7 +13,6 @@ Machine machine;
 #define __builtin_amdgcn_workgroup_size_x() machine.threads
 #define __builtin_amdgcn_grid_size_x() (machine.blocks_x * machine.threads)
 #define __builtin_amdgcn_fence(order, scope)
-#define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_s_barrier() machine.barrier()
 
 // The hardware's approximations take and give no subnormal numbers.
