@@ -39,10 +39,10 @@ CASES = {
 TOLERANCE = 1e-4  # relative L2 error against onnxruntime, for the float models
 
 # Each runs in a new process, with the arguments as `path`, `threads` and `saved`, and leaves its figure in `seconds`.
-COMPILE = (
-    "import anyshape; start = now(); model = anyshape.compile(path, 'cpu'); seconds = now() - start; model.save(saved)"
-)
-LOAD = "import anyshape; start = now(); model = anyshape.load(saved, threads=threads); seconds = now() - start; run = model.run"
+COMPILE = """import anyshape; start = now()
+model = anyshape.compile(path, 'cpu'); seconds = now() - start; model.save(saved)"""
+LOAD = """import anyshape; start = now()
+model = anyshape.load(saved, threads=threads); seconds = now() - start; run = model.run"""
 PEER = """import onnxruntime as o; options = o.SessionOptions(); options.intra_op_num_threads = threads; start = now()
 session = o.InferenceSession(path, options); seconds = now() - start; run = lambda x: session.run(None, x)"""
 AROUND = """import json, sys, numpy; from time import perf_counter as now

@@ -107,7 +107,17 @@ def test_products_of_two_inputs(dtype, turned):
     order = [0, 2, 1] if turned else [0, 1, 2]
     shapes = ([dims[axis] for axis in order] for dims in ([b, m, k], [b, k, n]))
     program = traced(lambda x, y: dot(x.transpose(order), y.transpose(order)), *shapes, dtype=dtype)
-    check(program, (1, 1, 1, 1), (2, 0, 3, 4), (3, 9, 7, 17), (1, 801, 150, 35), (2, 33, 2, 600), (1, 777, 1, 70))
+    check(
+        program,
+        (1, 1, 1, 1),
+        (2, 0, 3, 4),
+        (3, 9, 7, 17),
+        (1, 801, 150, 35),
+        (2, 33, 2, 600),
+        (1, 777, 1, 70),
+        (2, 99, 1, 2100),
+        (2, 45, 9, 1),
+    )
 
 
 @pytest.mark.parametrize("codes", [DType.u8, DType.i8], ids=str)
@@ -125,6 +135,11 @@ def test_bytes_that_differ_in_sign(codes, in_fours, monkeypatch):
 
     program = traced(products, [m, 1600], [1599, 19], noise([1600, 33], other), noise([9, 3, 3, 5], other), dtype=codes)
     check(program, (1,), (11,))
+
+
+def test_products_with_a_vector():
+    program = traced(lambda x, y, w: (x @ y.transpose([1, 0]), x @ w), [m, 70], [n, 70], noise([70, 1]))
+    assert "_dots" in kernel_names(check(program, (1, 1), (1, 900), (901, 1), (2, 3)))
 
 
 def test_tied_embeddings_are_stored_once():
@@ -158,11 +173,14 @@ def test_convolutions_by_taps(channels, weights, options, dtype):
     assert reads_packed_weights(check(program, (1, 1, 1), (2, 9, 14), (1, 31, 29), (0, 4, 4)))
 
 
-@pytest.mark.parametrize(("channels", "multiplier", "stride"), [(64, 1, 1), (13, 1, 2), (9, 2, 1)])
-def test_depthwise_convolutions(channels, multiplier, stride):
-    weights = noise([channels * multiplier, 3, 3, 1])
-    program = traced(lambda x, w: conv(x, w, stride, groups=channels), [b, m, n, channels], weights)
-    check(program, (1, 1, 1), (2, 19, 24))
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs", "stride"), [(64, 1, 1, 1), (13, 1, 1, 2), (9, 1, 2, 1), (32, 4, 4, 1), (3, 5, 8, 2)]
+)
+def test_depthwise_and_narrow_groups(groups, inputs, outputs, stride):
+    weights = noise([groups * outputs, 3, 3, inputs])
+    program = traced(lambda x, w: conv(x, w, stride, groups=groups), [b, m, n, groups * inputs], weights)
+    (launch,) = check(program, (1, 1, 1), (2, 19, 24)).launches
+    assert outputs > 1 or "insertelement <8 x float> %" not in launch.kernels[0].source  # no weight is gathered
 
 
 @pytest.mark.parametrize(("channels", "outputs", "pad"), [(21, 37, 1), (64, 32, 0), (272, 260, 2)])
@@ -209,11 +227,28 @@ def test_pointwise_chains_broadcasts_and_transposed_outputs():
     check(program, (1, 1, 1), (2, 0, 3), (3, 5, 7), (2, 130, 67), (1, 3, 9001))
 
 
+@pytest.mark.parametrize("dtype", [DType.f32, DType.i32, DType.u8], ids=str)
+def test_inputs_that_lie_the_other_way(dtype):
+    program = traced(lambda x, y: y.apply("max", x.transpose([1, 2, 0])), [n, b, m], [b, m, 1], dtype=dtype)
+    copy = traced(lambda x: x.transpose([0, 2, 1]).slice(1, 0, m // 2), [b, n, m], dtype=dtype)
+    for each in (program, copy):
+        check(each, (1, 1, 1), (2, 0, 3), (3, 16, 32), (2, 35, 301))
+
+
 @pytest.mark.parametrize("axes", [[2], [1], [0, 2], [0, 1, 2]], ids=str)
 def test_reductions_along_and_across_rows(axes):
     program = traced(lambda x: (x.softmax(axes), x.reduce("max", axes)), [b, m, n])
     sizes = (1, 1, 1), (2, 0, 3), (2, 3, 0), (3, 37, 70), (1, 2, 40001), (2, 20001, 9), (90, 2, 301)
     assert "_split" in kernel_names(check(program, *sizes))
+
+
+def test_short_rows_and_strided_windows():
+    def pooled(x):
+        padded = x.pad([0, 1], [0, 1], -np.inf)
+        return x.tracer(ops.Window(1, (n + 1) // 2, 3, stride=2), padded).reduce("max", [2])
+
+    check(traced(pooled, [m, n]), (1, 1), (3, 17), (2, 112))
+    check(traced(lambda x: x.softmax([1]) + x.slice(1, 2, 3, -1), [m, 3]), (1,), (8,), (1001,))
 
 
 @pytest.mark.parametrize("shape", [(1, 1 << 22), (40, 1 << 17), (1 << 20, 3)], ids=str)

@@ -141,6 +141,31 @@ def test_strided_and_masked_accesses(stride):
     assert result.tolist() == [1, -1, 1 + stride, -1, 1 + 2 * stride, -1, -1, -1, 0, 0, 0, 0, 5, 5, 5, 0, 6]
 
 
+@pytest.mark.parametrize("pattern", [lambda i: 2 * i, lambda i: 7 - i, lambda i: i // 4 * 4 + 1, lambda i: 50 * i])
+@pytest.mark.parametrize("live", [0, 5, 8])
+def test_lanes_at_fixed_distances(pattern, live):
+    emit, count, lane = Emitter(), Symbol("count"), ir.lane(8)
+    x, out = ir.Pointer(DType.i32), ir.Pointer(DType.i32, writable=True)
+    emit.store(out, 3 * lane, emit.load(x, pattern(lane) + count, mask := emit.below(lane, count)), mask)
+    run(emit, [x, out, count], np.arange(400, dtype=np.int32), result := np.full(24, -1, np.int32), live)
+    assert result.tolist() == [y for i in range(8) for y in (pattern(i) + live if i < live else -1, -1, -1)]
+
+
+def test_what_may_fault_stays_under_its_condition_when_code_leaves_loops():
+    emit, n, out = Emitter(), Symbol("n"), ir.Pointer(DType.i64, writable=True)
+    nowhere = emit.locate(0, DType.i64, writable=False)
+    with emit.loop(3) as i:
+        with emit.when(emit("lt", 0, n)):
+            emit.store(out, i, emit("div", emit.load(nowhere, 0), n))
+        with emit.loop(n):
+            emit.store(out, i, emit.load(nowhere, 1))
+        emit.store(out, i, i + n)
+        emit.break_if(emit("eq", n, 0))
+        emit.store(out, i, emit.load(nowhere, 2))
+    run(emit, [out, n], result := np.full(3, -1), 0)
+    assert result.tolist() == [0, -1, -1]
+
+
 @pytest.mark.parametrize("optimize", [True, False])
 def test_control_flow_and_calls(optimize):
     inner, x = Emitter(), ir.Value(DType.i64)

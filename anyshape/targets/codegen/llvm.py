@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 
 import numpy as np
 
@@ -16,10 +16,21 @@ from anyshape.ops.scalar import SCALARS
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.llvm_math import EXPANSIONS
-from anyshape.targets.codegen.llvm_text import Operand, Writer, constant, element_type, global_name, mangled, sequence
+from anyshape.targets.codegen.llvm_text import (
+    Operand,
+    Writer,
+    constant,
+    element_type,
+    global_name,
+    listed,
+    mangled,
+    vector_type,
+)
 
 _INSTRUCTIONS = ("floor", "ceil", "sqrt", "round")  # the rows of the maths library that machines have built in
 _ZEROS = "@anyshape.zeros = private constant [1024 x i8] zeroinitializer, align 64"
+_NEAR = 1 << 30
+_LONGEST_STRETCH = 4  # in vectors
 _I64 = (-1 << 63, (1 << 63) - 1)
 
 
@@ -42,6 +53,11 @@ def _expansion(name: str, dtype: DType, lanes: int) -> tuple[str, DType, dict[st
     return function.name, result.dtype, needed
 
 
+@lru_cache(maxsize=1024)
+def _distances(x: Dim, lane: Symbol) -> list[Dim]:
+    return [sym.substitute(x, {lane: number}) for number in range(int(lane.hi) + 1)]
+
+
 def _stored_type(dtype: DType) -> str:
     return "i8" if dtype == DType.bool else element_type(dtype)
 
@@ -55,6 +71,7 @@ class _Printer(Writer):
         self._allocas: list[str] = []
         self._operands: dict[ir.Value | ir.Variable | ir.Pointer, Operand] = {}
         self._dims: ChainMap[Dim, Operand] = ChainMap()
+        self._indices: dict[ir.Value, Dim] = {}
         self._depths: dict[Symbol, int] = {}
         self._exits: list[str] = []
 
@@ -105,9 +122,14 @@ class _Printer(Writer):
 
     def _statement(self, statement: ir.Statement) -> None:
         match statement:
+            case ir.Compute(result, "lt" | "le" as name, (a, b)) if result.lanes > 1 and (
+                holds := self._ordered(name, a, b)
+            ):
+                self._set(result, holds)
             case ir.Compute(result, name, operands):
                 self._set(result, self._compute(name, operands[-1].dtype, result.dtype, *map(self._get, operands)))
             case ir.Evaluate(result, dim):
+                self._indices[result] = dim
                 self._set(result, self._dim(dim))
             case ir.Load(result, pointer, offset, mask):
                 x = self._load(pointer, offset, self._get(mask) if mask else None)
@@ -235,13 +257,7 @@ class _Printer(Writer):
     def _library(self, name: str, *xs: Operand) -> Operand:
         """Call the C maths library, a lane at a time."""
         element, lanes = xs[0].element, xs[0].lanes
-        if lanes == 1:
-            return self.call(name, element, 1, *xs)
-        result = Operand("poison", element, lanes)
-        for i in range(lanes):
-            y = self.call(name, element, 1, *(self.make(f"extractelement {x}, i64 {i}", element) for x in xs))
-            result = self.make(f"insertelement {result}, {y}, i64 {i}", element, lanes)
-        return result
+        return self.assemble([self.call(name, element, 1, *(self.extract(x, i) for x in xs)) for i in range(lanes)])
 
     # Indices
 
@@ -255,7 +271,7 @@ class _Printer(Writer):
     def _evaluate(self, x: sym.Expr) -> Operand:
         if isinstance(x, Symbol):
             assert ir.is_lane(x), f"the symbol {x} has no value here"
-            return sequence(0, int(x.hi) + 1, "i64")
+            return listed(range(int(x.hi) + 1), "i64")
         if isinstance(x, Apply):
             unsigned = x.function in ("floordiv", "mod") and all(map(sym.provably_nonnegative, x.args))
             return self.index_function(x.function, [self._dim(arg) for arg in x.args], unsigned=unsigned)
@@ -277,9 +293,12 @@ class _Printer(Writer):
 
     # Memory
 
-    def _address(self, pointer: ir.Pointer, offset: Dim) -> Operand:
+    def _address(self, pointer: ir.Pointer, offset: Dim, base: Dim = 0) -> Operand:
         """A pointer, or a vector of them. It may lie outside the buffer, where a mask is false."""
-        address, shift = self._operands[pointer], sym.terms(offset).get((), 0)
+        address, shift = (
+            self._address(pointer, base) if base != 0 else self._operands[pointer],
+            sym.terms(offset).get((), 0),
+        )
         for part in (offset - shift, shift):
             if part != 0:
                 step = self._dim(part)
@@ -287,58 +306,106 @@ class _Printer(Writer):
                 address = self.make(text, "ptr", max(address.lanes, step.lanes))
         return address
 
-    def _walk(self, offset: Dim) -> tuple[int, Dim | None, Dim]:
-        """An offset's lanes and, if it is `start + step * lane` with a uniform start, the step and the start."""
-        varying = [s for s in sym.symbols(offset) if ir.is_lane(s) or self._dim(s).lanes > 1]
+    def _walk(self, x: Dim) -> tuple[Dim, list[Dim]] | None:
+        """`x` as a uniform start and each lane's uniform distance from it, unless the lanes depend on data."""
+        varying = [s for s in sym.symbols(x) if ir.is_lane(s) or self._dim(s).lanes > 1]
         if not varying:
-            return 1, 1, offset
-        line = sym.linear_in(offset, varying[0]) if len(varying) == 1 and ir.is_lane(varying[0]) else None
-        step, start = line or (None, offset)
-        return self._dim(varying[0]).lanes, step, start
+            return x, [0]
+        if len(varying) > 1 or not ir.is_lane(lane := varying[0]):
+            return None
+        start = sym.polynomial({term: c for term, c in sym.terms(x).items() if lane not in sym.symbols(*term)})
+        if sym.symbols(x - start) != {lane} and not sym.linear_in(x, lane):
+            return None
+        return start, _distances(x - start, lane)
+
+    def _ordered(self, name: str, *values: ir.Value) -> Operand | None:
+        """Compare two indices in 32-bit lanes, if the lanes of their difference lie fixed distances apart."""
+        small: dict[ir.Value, Dim] = {
+            x: int(x.number) for x in values if isinstance(x, ir.Literal) and abs(x.number) < _NEAR
+        }
+        a, b = (small.get(x, self._indices.get(x)) for x in values)
+        if a is None or b is None:
+            return None
+        start, steps = self._walk(b - a - (name == "lt")) or (0, [])
+        if len(steps) <= 1 or not all(isinstance(step, int) and abs(step) < _NEAR for step in steps):
+            return None
+        near = self.intrinsic("smin", self.intrinsic("smax", self._dim(-start), constant(-_NEAR)), constant(_NEAR))
+        return self.binary("icmp sge", listed(steps, "i32"), self.convert("trunc", near, "i32"))
+
+    def _read(self, pointer: ir.Pointer, address: Operand, lanes: int) -> Operand:
+        element = _stored_type(pointer.dtype)
+        text = f"load {vector_type(element, lanes)}, {address}, align {pointer.dtype.size}"
+        return (
+            self.effect(text, element, lanes) if pointer.writable else self.make(text, element, lanes, may_fault=True)
+        )
+
+    def _masked(self, kind: str, pointer: ir.Pointer, address: Operand, mask: Operand | None, x: Operand) -> Operand:
+        """A load or a gather, whose dead lanes get `x`, or a store or a scatter of `x`."""
+        name = f"llvm.masked.{kind}.{mangled(x.element, x.lanes)}.{mangled('ptr', address.lanes)}"
+        access = address, constant(pointer.dtype.size, "i32"), self.splat(mask or constant(1, "i1"), x.lanes)
+        if kind in ("load", "gather"):
+            return self.invoke(name, x.element, x.lanes, *access, x)
+        return self.invoke(name, "void", 1, x, *access)
 
     def _load(self, pointer: ir.Pointer, offset: Dim, mask: Operand | None) -> Operand:
-        element, (lanes, step, start) = _stored_type(pointer.dtype), self._walk(offset)
-        zero = self.splat(constant(0, element), lanes)
+        zero = constant(0, _stored_type(pointer.dtype))
 
-        def masked(kind: str, address: Operand) -> Operand:
-            name = f"llvm.masked.{kind}.{mangled(element, lanes)}.{mangled('ptr', address.lanes)}"
-            live = self.splat(mask or constant(1, "i1"), lanes)
-            return self.invoke(name, element, lanes, address, constant(pointer.dtype.size, "i32"), live, zero)
+        def gathered() -> Operand:
+            address = self._address(pointer, offset)
+            return self._masked("gather", pointer, address, mask, self.splat(zero, address.lanes))
 
         def contiguous() -> Operand:
             address = self._address(pointer, start)
-            if mask and mask.lanes > 1 and lanes > 1:
-                return masked("load", address)
+            if mask and mask.lanes > 1 and len(steps) > 1:
+                return self._masked("load", pointer, address, mask, self.splat(zero, len(steps)))
             if mask:  # reading zeros from elsewhere needs no branch
                 self.globals["anyshape.zeros"] = _ZEROS
                 address = self.select(self.any(mask), address, Operand("@anyshape.zeros", "ptr"))
-            text = f"load {zero.type}, {address}, align {pointer.dtype.size}"
-            x = (
-                self.effect(text, element, lanes)
-                if pointer.writable
-                else self.make(text, element, lanes, may_fault=True)
-            )
+            x = self._read(pointer, address, len(steps))
             return self.select(mask, x, 0) if mask and mask.lanes > 1 else x
 
-        def gathered() -> Operand:
-            return masked("gather", self._address(pointer, offset))
+        def spaced() -> Operand:
+            if mask:
+                return self._branch(self.all(mask), lambda: self._spaced(pointer, start, steps), gathered)
+            return self._spaced(pointer, start, steps)
 
-        if step is None or isinstance(step, int):
-            return contiguous() if step == 1 else gathered()
-        return self._branch(self.binary("icmp eq", self._dim(step), 1), contiguous, gathered)
+        if not (walk := self._walk(offset)):
+            return gathered()
+        start, steps = walk
+        if steps == list(range(len(steps))):
+            return contiguous()
+        if isinstance(steps[1], int):
+            return spaced()
+        return self._branch(self.binary("icmp eq", self._dim(steps[1]), 1), contiguous, spaced)
+
+    def _spaced(self, pointer: ir.Pointer, start: Dim, steps: list[Dim]) -> Operand:
+        """Read lanes that lie close together as one stretch, and others one by one. Both beat a gather."""
+        fixed = [step for step in steps if isinstance(step, int)]
+        if fixed == steps and (span := max(fixed) - min(fixed) + 1) <= _LONGEST_STRETCH * len(steps):
+            stretch = self._read(pointer, self._address(pointer, start + min(fixed)), span)
+            return self.shuffle(stretch, [step - min(fixed) for step in fixed])
+        return self.assemble([self._read(pointer, self._address(pointer, step, start), 1) for step in steps])
 
     def _store(self, pointer: ir.Pointer, offset: Dim, x: Operand, mask: Operand | None) -> None:
-        lanes, step, start = self._walk(offset)
-        if mask and (mask.lanes == 1 or lanes == x.lanes == 1):
+        start, steps = self._walk(offset) or (0, [])
+
+        def write(y: Operand, step: Dim) -> None:
+            self.do(f"store {y}, {self._address(pointer, step, start)}, align {pointer.dtype.size}")
+
+        def scattered() -> None:
+            address, *values = self.spread(self._address(pointer, offset), x)
+            self._masked("scatter", pointer, address, mask, *values)
+
+        if mask and (mask.lanes == 1 or len(steps) == x.lanes == 1):
             self._branch(self.any(mask), lambda: self._store(pointer, offset, x, None), lambda: None)
-            return
-        contiguous = step == 1 and lanes >= x.lanes
-        x = self.splat(x, max(lanes, x.lanes))
-        address = self._address(pointer, start) if contiguous else self.splat(self._address(pointer, offset), x.lanes)
-        if contiguous and not mask:
-            self.do(f"store {x}, {address}, align {pointer.dtype.size}")
-            return
-        name = f"llvm.masked.{'store' if contiguous else 'scatter'}.{mangled(x.element, x.lanes)}"
-        live = self.splat(mask or constant(1, "i1"), x.lanes)
-        alignment = constant(pointer.dtype.size, "i32")
-        self.invoke(f"{name}.{mangled('ptr', address.lanes)}", "void", 1, x, address, alignment, live)
+        elif len(steps) < x.lanes:
+            scattered()
+        elif steps == list(range(len(steps))) and mask:
+            self._masked("store", pointer, self._address(pointer, start), mask, self.splat(x, len(steps)))
+        elif steps == list(range(len(steps))):
+            write(self.splat(x, len(steps)), 0)
+        elif mask:
+            self._branch(self.all(mask), lambda: self._store(pointer, offset, x, None), scattered)
+        else:
+            for number, step in enumerate(steps):
+                write(self.extract(x, number), step)

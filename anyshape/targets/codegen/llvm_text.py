@@ -69,8 +69,8 @@ def constant(number: int | float, element: str = "i64") -> Operand:
     return Operand(str((int(number) + half) % (2 * half) - half), element)
 
 
-def sequence(start: int, count: int, element: str) -> Operand:
-    return Operand(f"<{', '.join(f'{element} {start + i}' for i in range(count))}>", element, count)
+def listed(numbers: Sequence[object], element: str) -> Operand:
+    return Operand(f"<{', '.join(f'{element} {number}' for number in numbers)}>", element, len(numbers))
 
 
 @dataclass
@@ -206,15 +206,26 @@ class Writer:
     def any(self, mask: Operand) -> Operand:
         return mask if mask.lanes == 1 else self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", "i1", 1, mask)
 
-    def halves(self, x: Operand) -> tuple[Operand, Operand]:
-        def part(start: int) -> Operand:
-            if x.lanes == 2:
-                return self.make(f"extractelement {x}, i64 {start}", x.element)
-            order = sequence(start, x.lanes // 2, "i32")
-            return self.make(f"shufflevector {x}, {x.type} poison, {order}", x.element, order.lanes)
+    def all(self, mask: Operand) -> Operand:
+        return mask if mask.lanes == 1 else self.call(f"llvm.vector.reduce.and.v{mask.lanes}i1", "i1", 1, mask)
 
+    def extract(self, x: Operand, lane: int) -> Operand:
+        return x if x.lanes == 1 else self.make(f"extractelement {x}, i64 {lane}", x.element)
+
+    def assemble(self, xs: Sequence[Operand]) -> Operand:
+        result = Operand("poison", xs[0].element, len(xs)) if len(xs) > 1 else xs[0]
+        for lane, x in enumerate(xs if len(xs) > 1 else ()):
+            result = self.make(f"insertelement {result}, {x}, i64 {lane}", x.element, len(xs))
+        return result
+
+    def shuffle(self, x: Operand, order: Sequence[int]) -> Operand:
+        if 1 in (x.lanes, len(order)):
+            return self.splat(self.extract(x, order[0]), len(order))
+        return self.make(f"shufflevector {x}, {x.type} poison, {listed(order, 'i32')}", x.element, len(order))
+
+    def halves(self, x: Operand) -> tuple[Operand, Operand]:
         assert x.lanes % 2 == 0
-        return part(0), part(x.lanes // 2)
+        return self.shuffle(x, range(x.lanes // 2)), self.shuffle(x, range(x.lanes // 2, x.lanes))
 
     # The scalar table
 

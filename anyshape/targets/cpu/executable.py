@@ -18,17 +18,15 @@ from anyshape.targets.cpu.cores import usable_cores
 from anyshape.targets.cpu.memory import Block, address_of
 from anyshape.targets.cpu.pool import MAX_THREADS, shared_pool
 from anyshape.targets.plan import layout
-from anyshape.targets.plan.runner import Runner
+from anyshape.targets.plan.runner import Frame, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
 
 class CpuExecutable(Executable):
-    """Calls that overlap in time each take a runner, with an arena of its own, so no call waits for another."""
+    """Calls that overlap in time each take a caller, with an arena of its own, so no call waits for another."""
 
     def __init__(self, build: Build, threads: int | None) -> None:
-        assert build.plan
-        self._build, self._plan = build, build.plan
-        self._inputs, self._outputs = build.program.inputs, build.program.outputs
+        self._build = build
         self.units = min(threads or usable_cores(), MAX_THREADS)
         self._libraries = [Library(kernel.binary) for kernel in build.kernels]
         pool = shared_pool()
@@ -43,77 +41,106 @@ class CpuExecutable(Executable):
         self._constants = [
             np.require(x.value, requirements=["C", "A"]) for x in layout.stored_constants(build.program.main)
         ]
-        self._idle = [self._new_runner()]
+        self._idle = [self._new_caller()]
 
-    def _new_runner(self) -> tuple[Runner, ctypes.c_int32]:
-        fault = ctypes.c_int32()
-        header = self._header | {layout.FAULT: ctypes.addressof(fault)}
-        return Runner(self._build, header, list(map(address_of, self._constants)), Block), fault
+    def _new_caller(self) -> _Caller:
+        return _Caller(self._build, self._header, list(map(address_of, self._constants)))
+
+    def _take(self) -> _Caller:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._new_caller()
 
     def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
         if stream is not None:
             raise InputError("the cpu target has no streams: leave `stream` out")
-        arrays = list(map(signature.host_array, self._inputs, inputs))
+        caller = self._take()
         try:
-            taken = self._idle.pop()
-        except IndexError:
-            taken = self._new_runner()
-        try:
-            return self._run(*taken, arrays, out)
+            return caller.run(inputs, out)
         except MemoryError as error:
             raise InputError(f"out of memory for the outputs: {error}") from None
         finally:
-            self._idle.append(taken)
-
-    def _run(self, runner: Runner, fault: ctypes.c_int32, inputs: list[Array], out: Sequence[Any] | None) -> list[Any]:
-        plan, frame = self._plan, runner.frame(runner.pack([x.shape for x in inputs]))
-        if frame.attached is None:
-            shapes = runner.output_shapes(frame)
-            frame.attached = [(0 if late else x, y.dtype) for x, y, late in zip(shapes, self._outputs, plan.late)]
-        if out is None:
-            outputs = [np.empty(shape, dtype) for shape, dtype in frame.attached]
-        else:
-            wanted = zip(self._outputs, out, frame.attached, plan.late)
-            outputs = [
-                np.empty(0) if late else signature.output_array(y, x, shape) for y, x, (shape, _), late in wanted
-            ]
-            inputs = self._apart(inputs, outputs)
-        frame.words[layout.HEADER : layout.HEADER + len(inputs) + len(outputs)] = list(
-            map(address_of, inputs + outputs)
-        )
-        fault.value = 0
-        status = runner.run_plan(frame.address)
-        if fault.value:
-            raise runner.fault(fault.value)
-        if status:
-            raise runner.error(status, frame)
-        for at, shape in enumerate(runner.output_shapes(frame) if plan.reads_back else ()):
-            if plan.late[at]:
-                port = self._outputs[at]
-                outputs[at] = (
-                    np.empty(shape, port.dtype) if out is None else signature.output_array(port, out[at], shape)
-                )
-                ctypes.memmove(address_of(outputs[at]), frame.words[plan.outputs_at + at], outputs[at].nbytes)
-        return outputs
-
-    def _apart(self, inputs: list[Array], outputs: list[Array]) -> list[Array]:
-        """Kernels count on no output sharing memory with anything else, so copy the inputs that one overlaps."""
-        for (a, x), (b, y) in combinations(zip(self._outputs, outputs), 2):
-            if np.may_share_memory(x, y):
-                raise InputError(f"the buffers for outputs '{a.name}' and '{b.name}' overlap")
-        return [x.copy() if any(np.may_share_memory(x, y) for y in outputs) else x for x in inputs]
+            self._idle.append(caller)
 
     def profile(self, inputs: Sequence[Any]) -> list[Timing]:
-        arrays, watch = list(map(signature.host_array, self._inputs, inputs)), Stopwatch(self._header[layout.LAUNCH])
-        runner, fault = taken = self._idle.pop() if self._idle else self._new_runner()
+        caller, watch = self._take(), Stopwatch(self._header[layout.LAUNCH])
         try:
-            with watch.standing_in(runner.frame(runner.pack([x.shape for x in arrays]))):
-                self._run(runner, fault, arrays, None)
+            arrays = list(map(signature.host_array, caller.runner.inputs, inputs))
+            caller.measure([x.shape for x in arrays])
+            with watch.standing_in(caller.frame):
+                caller.run(arrays, None)
         finally:
-            self._idle.append(taken)
+            self._idle.append(caller)
         return watch.timings
 
     def poison(self) -> None:
-        for runner, _ in self._idle:
-            for number, block in runner.arena.blocks.items():
-                ctypes.memset(block.address, 0xFF, runner.arena.table[2 * number + 1])
+        for arena in (caller.runner.arena for caller in self._idle):
+            for number, block in arena.blocks.items():
+                ctypes.memset(block.address, 0xFF, arena.table[2 * number + 1])
+
+
+class _Caller:
+    """Serves one call at a time. A small model takes less time than `run` itself, so that does as little as it can."""
+
+    frame: Frame
+
+    def __init__(self, build: Build, header: dict[int, int], constants: Sequence[int]) -> None:
+        self._fault = ctypes.c_int32()
+        self.runner = Runner(build, header | {layout.FAULT: ctypes.addressof(self._fault)}, constants, Block)
+        self._shapes: list[tuple[int, ...]] | None = None  # of the inputs for which `frame` is
+
+    def measure(self, shapes: list[tuple[int, ...]]) -> None:
+        runner, self._shapes = self.runner, None
+        self.frame = runner.frame(runner.pack(shapes))
+        self._words = self.frame.bytes.cast("q")
+        self._results = [
+            (None if late else shape, port.dtype)
+            for shape, port, late in zip(runner.output_shapes(self.frame), runner.outputs, runner.plan.late)
+        ]
+        self._shapes = shapes
+
+    def run(self, inputs: Sequence[Any], out: Sequence[Any] | None) -> list[Array]:
+        runner, arrays, shapes = self.runner, [], []
+        for port, x in zip(runner.inputs, inputs):
+            if type(x) is not np.ndarray or x.dtype is not port.dtype or not x.flags.carray:
+                x = signature.host_array(port, x)
+            arrays.append(x)
+            shapes.append(x.shape)
+        if shapes != self._shapes:
+            self.measure(shapes)
+        if out is None:
+            for shape, dtype in self._results:
+                arrays.append(np.empty(0 if shape is None else shape, dtype))
+        else:
+            arrays = self._with_buffers(arrays, out)
+        for at, x in enumerate(arrays, layout.HEADER):
+            self._words[at] = address_of(x)
+        self._fault.value = 0
+        status = runner.run_plan(self.frame.address)
+        if word := self._fault.value:
+            raise runner.fault(word)
+        if status:
+            raise runner.error(status, self.frame)
+        outputs = arrays[len(shapes) :]
+        if runner.plan.reads_back:
+            self._collect_late(outputs, out)
+        return outputs
+
+    def _with_buffers(self, inputs: list[Array], out: Sequence[Any]) -> list[Array]:
+        """Kernels count on no output sharing memory with anything else, so an input that one overlaps is copied."""
+        ports = self.runner.outputs
+        outputs = [signature.output_array(port, x, shape) for port, x, (shape, _) in zip(ports, out, self._results)]
+        for (a, x), (b, y) in combinations(zip(ports, outputs), 2):
+            if np.may_share_memory(x, y):
+                raise InputError(f"the buffers for outputs '{a.name}' and '{b.name}' overlap")
+        return [x.copy() if any(np.may_share_memory(x, y) for y in outputs) else x for x in inputs] + outputs
+
+    def _collect_late(self, outputs: list[Array], out: Sequence[Any] | None) -> None:
+        """Copy the outputs whose sizes depend on data out of the arena."""
+        plan = self.runner.plan
+        for at, (port, shape) in enumerate(zip(self.runner.outputs, self.runner.output_shapes(self.frame))):
+            if plan.late[at]:
+                y = np.empty(shape, port.dtype) if out is None else signature.output_array(port, out[at], shape)
+                ctypes.memmove(address_of(y), self._words[plan.outputs_at + at], y.nbytes)
+                outputs[at] = y

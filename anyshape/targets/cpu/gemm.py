@@ -140,7 +140,9 @@ class Gemm:
         tasks = batch * sym.ceildiv(self.tiles.count, self.band) * sym.ceildiv(self.panels, self.span)
         time = batch * (m + 4) * self.panels * (k + 16) * self.panel.vectors // 6
         prelude = [intrinsics.PREFETCH, self.micro.prelude(self.machine), self.b.prelude]
-        return Schedule([Phase(tasks, time, self._write)], self.space.size, [self.micro.function()], "\n".join(prelude))
+        return Schedule(
+            [Phase(tasks, time, self._write)], self.space.size, [self.micro.function()], "\n".join(prelude), cost=1
+        )
 
     def _decode(self, emit: Emitter, number: Dim) -> _Task:
         tiles, band, span = self.tiles.named(emit), named(emit, "band", self.band), named(emit, "span", self.span)

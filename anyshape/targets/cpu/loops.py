@@ -7,6 +7,7 @@ from functools import partial
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
+from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.shape import Dims, Index, unflatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.views import replaced
@@ -35,19 +36,40 @@ def innermost(dims: Dims) -> int:
     return max((axis for axis, dim in enumerate(dims) if dim != 1), default=len(dims) - 1)
 
 
+def is_read_in_step(body: Module, x: Instruction) -> bool:
+    """Whether only the element at hand of `x` is ever wanted: no view stands between it and a reduction or a store."""
+    pending, seen = [x], {x}
+    while pending:
+        for user in body.users[source := pending.pop()]:
+            stored = isinstance(user.op, ops.Reshape | ops.Transpose) and user in body.returned
+            if not (stored or isinstance(user.op, ops.Elementwise | ops.Reduce)) or isinstance(source.op, ops.View):
+                return False
+            if user not in seen and not isinstance(user.op, ops.Reduce):
+                seen.add(user)
+                pending.append(user)
+    return True
+
+
+def widened(lanes: int, extent: Dim, times: int = 2) -> int:
+    """Vectors of several registers hide a formula's latency and share the work on indices, if the axis fills them."""
+    while times > 1 and isinstance(extent, int) and extent % (times * lanes) and extent < 8 * times * lanes:
+        times //= 2
+    return times * lanes
+
+
 class Rows:
     """A frame's rows, cut into tasks. With several `lanes`, vectors run across the rows, along their innermost axis."""
 
-    def __init__(self, frame: Frame, lanes: int, unroll: int = 1) -> None:
+    def __init__(self, frame: Frame, lanes: int) -> None:
         self._dims = frame.row_dims
         self._axis = innermost(self._dims)
         extent = self._dims[self._axis] if self._dims and lanes > 1 else 1
-        self._sweep = Sweep(extent, 1 if extent == 1 else lanes, unroll if extent != 1 else 1)
+        self._sweep = Sweep(extent, 1 if extent == 1 else lanes)
         self.lanes = self._sweep.lanes
         self._outer = self._dims if extent == 1 else replaced(self._dims, self._axis, 1)
         self.count = sym.product(self._outer) * sym.ceildiv(extent, self.lanes)
 
-        step = self.lanes * self._sweep.unroll * sym.maximum(sym.product(frame.column_dims), 1)
+        step = self.lanes * sym.maximum(sym.product(frame.column_dims), 1)
         transposes = not frame.axes and extent != 1 and self._gathers(frame)
         self._steps = sym.maximum((_STRIP if transposes else _TASK) // step, 1)
         self._strips = sym.ceildiv(self._sweep.steps, self._steps)
@@ -74,7 +96,7 @@ class Rows:
 
     def one(self, emit: Emitter, number: Dim, visit: Callable[[Index, Mask], None]) -> None:
         """Visit one of the `count` rows, or vectors of rows."""
-        sweep = Sweep(self._sweep.extent, self.lanes)
+        sweep = self._sweep
         row, step = unflatten(number // sweep.steps, self._outer), named(emit, "step", number % sweep.steps)
         if self.lanes == 1:
             visit(row, None)
@@ -84,7 +106,8 @@ class Rows:
 
 def pointwise(group: Group, registers: Registers) -> list[Schedule]:
     frame = Frame(group)
-    rows = Rows(frame, registers.lanes(), 2 if weight(group) < 8 else 1)
+    extent = frame.dims[innermost(frame.dims)] if frame.dims else 1
+    rows = Rows(frame, widened(registers.lanes(), extent))
 
     def write(lower: Lowering, task: Dim) -> None:
         rows.run(lower.emit, task, partial(frame.store_row, lower))

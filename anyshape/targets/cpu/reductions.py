@@ -9,7 +9,7 @@ from functools import partial
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Index, flatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.reduction import identity
@@ -20,11 +20,12 @@ from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value, lane
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.cpu import intrinsics
-from anyshape.targets.cpu.loops import Rows, duration, innermost, pointwise, weight
+from anyshape.targets.cpu.loops import Rows, duration, innermost, is_read_in_step, pointwise, weight, widened
 from anyshape.targets.cpu.prefetch import fetch_for
 from anyshape.targets.cpu.schedule import Buffer, Phase, Schedule, Workspace
 from anyshape.targets.cpu.vectors import CACHE_LINE, Registers, Sweep, named
 
+_MOST_UNROLLED = 4  # taps of a window, along its last axis
 _EXACT_ENOUGH = 64  # the most terms that one lane adds up in fp32; longer sums go through fp64
 _LONG_ROW, _FEW_ROWS, _PARTS = 1 << 14, 32, 32  # threads share a row if it is so long, and there are fewer rows
 
@@ -36,13 +37,15 @@ class _Reduction:
         self.frame, lanes = frame, registers.lanes()
         self._columns = frame.column_dims
         self._axis = innermost(self._columns)
-        extent, across = self._columns[self._axis], sym.lower(frame.row_dims[-1]) if frame.kept else 1
-        if frame.reduces_innermost and sym.upper(extent) > 1:
+        extent = self._columns[self._axis]
+        across = frame.row_dims[innermost(frame.row_dims)] if frame.kept else 1
+        too_short = sym.upper(extent) < min(lanes, sym.upper(across))
+        if frame.reduces_innermost and sym.upper(extent) > 1 and not too_short:
             self.rows = Rows(frame, 1)
-            self._sweep = Sweep(extent, lanes, 4 if weight(frame.group) < 32 else 2)
-        else:  # wide vectors use whole cache lines, and share the work on a window's indices
-            self.rows = Rows(frame, lanes * next((n for n in (4, 2) if across >= n * lanes), 1))
-            self._sweep = Sweep(extent, 1)
+            self._sweep = Sweep(extent, widened(lanes, extent), 2 if weight(frame.group) < 32 else 1)
+        else:
+            self.rows = Rows(frame, lanes if frame.reduces_innermost else widened(lanes, across, 4))
+            self._sweep = Sweep(extent, 1, extent if isinstance(extent, int) and 0 < extent <= _MOST_UNROLLED else 1)
         self._lanes = self.rows.lanes * self._sweep.lanes
         self._kept: dict[Instruction, Buffer] = {}
 
@@ -56,7 +59,7 @@ class _Reduction:
                 and self.rows.lanes == 1
                 and self._sweep.extent == sym.product(self._columns)
                 and body.uses(x) > 1
-                and _read_in_step(body, x)
+                and is_read_in_step(body, x)
             ):
                 self._kept[x] = space.reserve(x.dtype.arithmetic, size)
 
@@ -154,20 +157,6 @@ class _Reduction:
             self.frame.store_row(lower, row, live)
         if self.frame.has_element_outputs:
             self._walk(lower.emit, part, visit)
-
-
-def _read_in_step(body: Module, x: Instruction) -> bool:
-    """Whether only the element at hand of `x` is ever wanted: no view stands between it and a reduction or a store."""
-    pending, seen = [x], {x}
-    while pending:
-        for user in body.users[source := pending.pop()]:
-            stored = isinstance(user.op, ops.Reshape | ops.Transpose) and user in body.returned
-            if not (stored or isinstance(user.op, ops.Elementwise | ops.Reduce)) or isinstance(source.op, ops.View):
-                return False
-            if user not in seen and not isinstance(user.op, ops.Reduce):
-                seen.add(user)
-                pending.append(user)
-    return True
 
 
 def _combiner(reduction: Instruction) -> str:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from anyshape.compiler import symbolic as sym
 from anyshape.errors import ModelError
 from anyshape.targets.base import Kernel
+from anyshape.targets.codegen.frame import Frame
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.codegen.sequential import KERNELS
 from anyshape.targets.cpu.attention import attention
-from anyshape.targets.cpu.depthwise import depthwise, is_depthwise
 from anyshape.targets.cpu.gemm import Gemm
+from anyshape.targets.cpu.gemv import vector_products
+from anyshape.targets.cpu.grouped import has_narrow_groups, narrow_groups
 from anyshape.targets.cpu.loops import pointwise
 from anyshape.targets.cpu.reductions import reduce
 from anyshape.targets.cpu.schedule import Schedule
 from anyshape.targets.cpu.sequential import sequential
+from anyshape.targets.cpu.transposition import transposition
 from anyshape.targets.cpu.vectors import Registers
 from anyshape.targets.cpu.winograd import Winograd, transformed_weights
 
@@ -23,14 +27,17 @@ def schedules(group: Group, machine: Machine) -> list[Schedule]:
     registers = Registers.of(machine)
     match group.kind:
         case "pointwise":
-            return pointwise(group, registers)
+            return [turned] if (turned := transposition(Frame(group), registers)) else pointwise(group, registers)
         case "reduce":
             return reduce(group, registers)
-        case "conv" if is_depthwise(group.anchor):
-            return depthwise(group, registers)
+        case "conv" if has_narrow_groups(group.anchor, registers):
+            return narrow_groups(group, registers)
         case "conv" if weights := transformed_weights(group.anchor):
             return [Winograd(group, weights, machine).schedule()]
-        case "dot" | "conv":
+        case "dot":
+            thin = vector_products(problem := Matmul.of(group), registers)
+            return [x for x in thin if sym.provably_nonnegative(x.valid)] or [Gemm(problem, machine).schedule(), *thin]
+        case "conv":
             return [Gemm(Matmul.of(group), machine).schedule()]
         case "attention":
             return attention(group, machine)
