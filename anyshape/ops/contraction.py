@@ -75,7 +75,7 @@ class Conv(Op):
             reach = zip(tap, self.dilations, self.strides, positions)
             window = x[:, *(slice(k * dilation, k * dilation + n * step, step) for k, dilation, step, n in reach)]
             rows = window.reshape(y.size // w.shape[0], self.groups, ins).transpose(1, 0, 2)
-            weights = w[:, *tap].reshape(self.groups, outs, ins).transpose(0, 2, 1)
+            weights = w[concrete((slice(None), *tap))].reshape(self.groups, outs, ins).transpose(0, 2, 1)
             y += (rows @ weights).transpose(1, 0, 2).reshape(y.shape)
         return y
 

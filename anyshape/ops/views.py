@@ -6,7 +6,7 @@ A view's shape says where its elements lie in its input's buffer. Inside a kerne
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Reshape(View):
         return x.reshaped(self.dims) or Shape.dense(x.dtype, self.dims)
 
     def evaluate(self, x: Array) -> Array:
-        return cast(Array, x.reshape(concrete(self.dims)))
+        return x.reshape(concrete(self.dims))
 
     def source_index(self, index: Index, source: Dims) -> Index:
         return reindex(index, self.dims, source)
@@ -155,7 +155,7 @@ class Window(View):
     def evaluate(self, x: Array) -> Array:
         count, size, stride, dilation = concrete((self.count, self.size, self.stride, self.dilation))
         taps = np.arange(count)[:, None] * stride + np.arange(size) * dilation
-        return np.moveaxis(np.take(x, taps, self.axis), self.axis + 1, -1)
+        return np.asarray(np.moveaxis(np.take(x, taps, self.axis), self.axis + 1, -1))
 
     def source_index(self, index: Index, source: Dims) -> Index:
         return replaced(index[:-1], self.axis, index[self.axis] * self.stride + index[-1] * self.dilation)

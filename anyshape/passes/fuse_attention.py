@@ -10,8 +10,8 @@ from anyshape.compiler.shape import Dims, Shape
 from anyshape.ops import Attention, Broadcast, Cast, Dot, Elementwise, Pointwise, Reduce, Reshape, Transpose
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.views import view_chain
-from anyshape.passes import simplify
 from anyshape.passes.outline import with_views
+from anyshape.passes.simplify import RULES as SIMPLIFICATIONS
 
 _WIDEST_HEAD = 256  # a row of the output stays in registers
 _LONGEST_SCORE = 24  # instructions between the product and the softmax
@@ -81,7 +81,7 @@ def _unscaled(x: Instruction, build: Rewriter, most: int = 3) -> tuple[Instructi
 
 def _score_function(path: list[Instruction], scale: float) -> tuple[Module, list[Instruction]]:
     """The path as a function of one product, and the tensors that are its other arguments."""
-    build, extras, dtype = Builder(), [], path[0].dtype
+    build, extras, dtype = Builder(), list[Instruction](), path[0].dtype
     value = build.parameter("score", Shape.dense(dtype, ()))
     new = {path[0]: value if scale == 1 else build(Pointwise("mul"), value, build.constant(scale, dtype))}
     for ins in path[1:]:
@@ -125,4 +125,4 @@ def attention(ins: Instruction, build: Rewriter) -> Instruction | None:
 
 
 def fuse_attention(module: Module) -> Module:
-    return rewrite(module, [*simplify.RULES, attention])
+    return rewrite(module, [*SIMPLIFICATIONS, attention])

@@ -9,7 +9,7 @@ from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
 from anyshape.compiler.shape import Dims
 from anyshape.ops import Concat, Elementwise, Gather, Pad, Reduce, Slice, Transpose, Window
-from anyshape.passes import simplify
+from anyshape.passes.simplify import RULES as SIMPLIFICATIONS
 
 
 def _unpermuted(values: Dims, transpose: Transpose) -> Dims:
@@ -51,4 +51,4 @@ def sink_below_axis_op(ins: Instruction, build: Rewriter) -> Instruction | None:
 
 
 def layout(module: Module) -> Module:
-    return rewrite(module, [*simplify.RULES, sink_below_elementwise, sink_below_axis_op])
+    return rewrite(module, [*SIMPLIFICATIONS, sink_below_elementwise, sink_below_axis_op])

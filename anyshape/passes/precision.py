@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Flag, auto
 
-import ml_dtypes
 import numpy as np
 
 from anyshape.compiler.builder import Builder
@@ -23,6 +22,7 @@ from anyshape.ops.views import view_chain
 from anyshape.passes.outline import CONTRACTIONS, Body, matrix_operands, with_views
 
 _SMALLEST_WEIGHT = 4096  # elements; biases and scales are smaller, and stay exact
+_LARGEST = {DType.f16: (2 - 2**-10) * 2.0**15, DType.bf16: (2 - 2**-7) * 2.0**127}
 _BOUNDED = tuple(map(Pointwise, ("exp", "sigmoid", "tanh", "erf", "sin", "cos")))
 
 
@@ -48,7 +48,7 @@ def _natures(module: Module, given: Sequence[_Nature], half: DType) -> dict[Inst
             case Result(position):
                 nature = found[ins.inputs[0]][position]
             case Constant(value) if ins.dtype == DType.f32 and value.size:
-                limit = float(ml_dtypes.finfo(half.numpy).max)
+                limit = _LARGEST[half]
                 if not -limit <= value.min() <= value.max() <= limit and (abs(value[np.isfinite(value)]) > limit).any():
                     nature = _Nature.HUGE
                 elif value.size > _SMALLEST_WEIGHT and sum(dim > 1 for dim in value.shape) > 1:

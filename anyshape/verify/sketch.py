@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, overload
 
 import numpy as np
 import onnx
@@ -46,8 +46,7 @@ class Term:
         return len(self.dims)
 
     def _operator(self, op: str, other: Term | float) -> Term:
-        y: Term = self.sketch.node(op, self, other)
-        return y
+        return self.sketch.node(op, self, other)
 
     def __add__(self, other: Term | float) -> Term:
         return self._operator("Add", other)
@@ -74,17 +73,21 @@ class Term:
         return self if dtype == self.dtype else self.sketch.Cast(self, to=_code(dtype))
 
     def transpose(self, *order: int) -> Term:
-        y: Term = self.sketch.Transpose(self, perm=order)
-        return y
+        return self.sketch.Transpose(self, perm=order)
 
     def size(self, axis: int) -> Term:
         """One dim, as a vector of one element."""
-        y: Term = self.sketch.Shape(self, start=axis % self.rank, end=axis % self.rank + 1)
-        return y
+        return self.sketch.Shape(self, start=axis % self.rank, end=axis % self.rank + 1)
 
     def reshape(self, *sizes: Term | int) -> Term:
-        y: Term = self.sketch.Reshape(self, self.sketch.vector(*sizes), allowzero=1)
-        return y
+        return self.sketch.Reshape(self, self.sketch.vector(*sizes), allowzero=1)
+
+
+class _Op(Protocol):
+    @overload
+    def __call__(self, *arguments: Argument, results: None = None, **attributes: Any) -> Term: ...
+    @overload
+    def __call__(self, *arguments: Argument, results: int, **attributes: Any) -> list[Term]: ...
 
 
 class Sketch:
@@ -100,10 +103,13 @@ class Sketch:
         self._graph = onnx.GraphProto(name="main")
         self._scope = Scope(Model(ModelFile(self.model([]))), Tracer(), {"": OPSET})
 
-    def __getattr__(self, op: str) -> Callable[..., Any]:
+    def __getattr__(self, op: str) -> _Op:
         if not op[0].isupper():
             raise AttributeError(op)
-        return partial(self.node, op)
+        return partial(self._node, op)
+
+    def node(self, op: str, *arguments: Argument, **attributes: Any) -> Term:
+        return self.__getattr__(op)(*arguments, results=None, **attributes)
 
     def input(self, *dims: Dim | str, dtype: DType | None = None, name: str = "x") -> Term:
         name, dtype = f"{name}{next(self._numbers)}", dtype or self.dtype
@@ -114,38 +120,35 @@ class Sketch:
         return Term(self, name, dtype, sizes)
 
     def constant(self, value: object, dtype: DType | None = None) -> Term:
-        y: Term = self.Constant(value=onnx.numpy_helper.from_array(np.asarray(value, (dtype or self.dtype).numpy)))
-        return y
+        return self.Constant(value=onnx.numpy_helper.from_array(np.asarray(value, (dtype or self.dtype).numpy)))
 
     def weight(self, *dims: int, dtype: DType | None = None, terms: int = 1) -> Term:
         """A random constant, of a size that keeps a sum of so many `terms` near 1."""
         if (dtype := dtype or self.dtype).is_float:
             return self.constant(self._random.standard_normal(dims) / max(terms, 1) ** 0.5, dtype)
-        return self.constant(
-            self._random.integers(max(dtype.lowest, -9), min(dtype.highest, 9), dims, endpoint=True), dtype
-        )
+        lowest, highest = int(max(dtype.lowest, -9)), int(min(dtype.highest, 9))
+        return self.constant(self._random.integers(lowest, highest, dims, endpoint=True), dtype)
 
     def vector(self, *sizes: Term | int) -> Term:
         if all(isinstance(size, int) for size in sizes):
             return self.constant(sizes, DType.i64)
-        y: Term = self.Concat(*([size] if isinstance(size, int) else size for size in sizes), axis=0)
-        return y
+        return self.Concat(*([size] if isinstance(size, int) else size for size in sizes), axis=0)
 
-    def node(self, op: str, *arguments: Argument, results: int = 1, **attributes: Any) -> Any:
-        """The node's result, or a list if it has several `results`."""
+    def _node(self, op: str, *arguments: Argument, results: int | None = None, **attributes: Any) -> Any:
+        """The node's result, or a list of so many `results`."""
         dtype = next((x.dtype for x in reversed(arguments) if isinstance(x, Term)), self.dtype)
         inputs = [
             x if x is None or isinstance(x, Term) else self.constant(x, DType.i64 if isinstance(x, Sequence) else dtype)
             for x in arguments
         ]
-        names = [f"v{next(self._numbers)}" for _ in range(results)]
+        names = [f"v{next(self._numbers)}" for _ in range(results or 1)]
         proto = helper.make_node(op, [x.name if x else "" for x in inputs], names, f"{op}_{names[0]}", **attributes)
         made = self._scope.run_graph(
             onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in names]), [proto]
         )
         self._graph.node.append(proto)
         terms = [Term(self, name, y.dtype, y.dims) for name, y in zip(names, made)]
-        return terms if results > 1 else terms[0]
+        return terms if results else terms[0]
 
     def subgraph(
         self, draw: Callable[..., Sequence[Term]], *inputs: tuple[DType, Sequence[Dim | str]]

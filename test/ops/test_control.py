@@ -48,7 +48,8 @@ CASES = {
     "a_state_shrinks_by_its_data": Case(
         f"""(float[n] x) => (float[?] left, float[?] peaks) {{
             yes = Constant<value = bool {{1}}>()
-            left, peaks = Loop("", yes, x) <body = g ({CONTROLS}, float[?] rest) => (bool on, float[?] less, float peak) {{
+            left, peaks = Loop("", yes, x) <body = g ({CONTROLS}, float[?] rest)
+                => (bool on, float[?] less, float peak) {{
                 peak = ReduceMax<keepdims = 0>(rest) below = Less(rest, peak) less = Compress(rest, below)
                 count = Size(less) two = Constant<value = int64 {{2}}>() on = Greater(count, two)
             }}>
@@ -67,7 +68,8 @@ CASES = {
     "the_trip_count_is_equated_with_a_size": Case(
         f"""(float[n] x, float last) => (float[?, ?] y) {{
             yes = Constant<value = bool {{1}}>() axes = Constant<value = int64[1] {{0}}>()
-            counts = Loop("", yes) <body = g ({CONTROLS}) => (bool on, float f) {{ f = Cast<to = 1>(i) on = Less(f, last) }}>
+            counts = Loop("", yes) <body = g ({CONTROLS})
+                => (bool on, float f) {{ f = Cast<to = 1>(i) on = Less(f, last) }}>
             a = Unsqueeze(counts, axes) b = Unsqueeze(x, axes) y = Concat<axis = 0>(a, b)
         }}""",
         sizes("n last", (4, 3), (1, 0)),
@@ -82,7 +84,8 @@ CASES = {
     ),
     "lstm_with_everything": Case(
         """(float[t, 3, 4] x, float[2, 20, 4] w, float[2, 20, 5] wr, float[2, 40] wb, int32[3] lengths,
-            float[2, 3, 5] h0, float[2, 3, 5] c0, float[2, 15] wp) => (float[?, ?, ?, ?] y, float[?, ?, ?] h, float[?, ?, ?] c) {
+            float[2, 3, 5] h0, float[2, 3, 5] c0, float[2, 15] wp)
+                => (float[?, ?, ?, ?] y, float[?, ?, ?] h, float[?, ?, ?] c) {
             y, h, c = LSTM<hidden_size = 5, direction = "bidirectional", clip = 1.5,
                 activations = ["HardSigmoid", "Tanh", "Softsign", "Sigmoid", "LeakyRelu", "Tanh"],
                 activation_alpha = [0.3, 0.1], activation_beta = [0.4]>(x, w, wr, wb, lengths, h0, c0, wp)
@@ -106,7 +109,8 @@ CASES = {
         for flag, when in enumerate(["early", "late"])
     },
     "suppression": Case(
-        """(float[b, n, 4] boxes, float[b, 3, n] scores, int64[1] most, float[1] overlap, float[1] least) => (int64[?, 3] y) {
+        """(float[b, n, 4] boxes, float[b, 3, n] scores, int64[1] most, float[1] overlap, float[1] least)
+            => (int64[?, 3] y) {
             y = NonMaxSuppression(boxes, scores, most, overlap, least)
         }""",
         sizes(
@@ -182,7 +186,8 @@ def test_layers_of_unequal_shapes_are_an_error(target):
 
 def test_a_bad_index_in_a_loop_is_an_error(target):
     graph = f"""(float[n] x, int64 trips) => (float[?] y) {{
-        y = Loop(trips, "") <body = g ({CONTROLS}) => (bool on, float item) {{ on = Identity(going) item = Gather(x, i) }}>
+        y = Loop(trips, "") <body = g ({CONTROLS})
+            => (bool on, float item) {{ on = Identity(going) item = Gather(x, i) }}>
     }}"""
     model, x = anyshape.compile(parse(graph), target), np.arange(3, dtype=np.float32)
     with pytest.raises(anyshape.Error, match="Gather"):

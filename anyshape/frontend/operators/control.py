@@ -75,9 +75,10 @@ def _branches(node: Node, condition: Dim) -> list[Tensor]:
         symbols.append(tracer.fresh_symbol("size"))
         return symbols[-1]
 
-    dims = []
+    names = ", ".join(sorted(symbol.name for symbol in sym.symbols(condition)))
+    dims, hint = [], f", and the choice depends on {names}, which is not fixed"
     for a, b in zip(*outputs):
-        node.check((a.dtype, a.rank) == (b.dtype, b.rank), f"one branch gives {a} and the other {b}")
+        node.check((a.dtype, a.rank) == (b.dtype, b.rank), f"one branch gives {a} and the other {b}{hint}")
         dims.append(tuple(map(common, a.dims, b.dims)))
     operands = list(sides[0].captured | sides[1].captured)
     for side in sides:

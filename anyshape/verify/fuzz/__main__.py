@@ -1,15 +1,15 @@
 """The fuzzer's command."""
 
 import argparse
+import multiprocessing
 import sys
-import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from anyshape.errors import Error
 from anyshape.targets.base import PRECISIONS
-from anyshape.verify.fuzz.campaign import SHAPES, judge
-from anyshape.verify.fuzz.graphs import random_model
+from anyshape.verify.fuzz.campaign import SHAPES, Campaign
 
 
 def seed_range(text: str) -> range:
@@ -27,23 +27,19 @@ def main() -> int:
     parser.add_argument("--against", choices=["ref", "onnxruntime"], default="ref")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each failing model there, for anyshape verify")
     parser.add_argument("--verbose", action="store_true", help="print every seed, before it runs")
-    options, start, counts, shapes = parser.parse_args(), time.monotonic(), Counter[str](), 0
-    for seed in options.seeds:
-        if time.monotonic() - start > options.seconds:
-            break
-        if options.verbose:
-            print(f"seed {seed}", flush=True)
-        verdict = judge(seed, options.target, options.precision, options.against, options.shapes)
-        counts[verdict.outcome] += 1
-        shapes += verdict.shapes
-        if verdict.outcome == "FAILED" or (options.verbose and verdict.detail):
-            print(f"seed {seed} {verdict.outcome}\n{verdict.detail}\n", flush=True)
-        if verdict.outcome == "FAILED" and options.save:
-            options.save.mkdir(parents=True, exist_ok=True)
-            (options.save / f"{seed}.onnx").write_bytes(random_model(seed).SerializeToString())
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share the seeds")
+    options = vars(parser.parse_args())
+    seeds, jobs = options.pop("seeds"), options.pop("jobs")
+    campaign = Campaign(**options)
+    if jobs > 1:
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+            verdicts = [x for part in pool.map(campaign.run, (seeds[job::jobs] for job in range(jobs))) for x in part]
+    else:
+        verdicts = campaign.run(seeds)
+    counts = Counter(verdict.outcome for verdict in verdicts)
     listed = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-    seeds = f"seeds {options.seeds.start}:{options.seeds.start + counts.total()}"
-    print(f"{options.target} against {options.against}, {seeds}: {listed}; {shapes} shapes matched")
+    shapes = sum(verdict.shapes for verdict in verdicts)
+    print(f"{campaign.target} against {campaign.against}, {len(verdicts)} graphs: {listed}; {shapes} shapes matched")
     return 1 if counts["FAILED"] else 0
 
 

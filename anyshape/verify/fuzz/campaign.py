@@ -1,17 +1,21 @@
-"""Judging one random graph."""
+"""Judging random graphs."""
 
 from __future__ import annotations
 
+import time
 import traceback
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from anyshape.api.compilation import parse_onnx
 from anyshape.api.model import Model
 from anyshape.api.recipe import Recipe
+from anyshape.compiler.dtype import DType
 from anyshape.errors import InputError, TargetError
-from anyshape.verify.fuzz.graphs import random_model
+from anyshape.verify.fuzz.graphs import random_bounds, random_model
 from anyshape.verify.harness import Harness, Trial
 from anyshape.verify.references import Reference
+from anyshape.verify.sizes import estimate
 
 SHAPES = 8
 _EFFORT = 4 * 10**6  # for one shape, in the reference's nanoseconds
@@ -26,6 +30,35 @@ class Verdict:
     shapes: int = 0
 
 
+@dataclass(frozen=True)
+class Campaign:
+    """The command's options, but for the seeds."""
+
+    target: str
+    precision: str | None
+    against: str
+    shapes: int
+    seconds: float
+    save: Path | None
+    verbose: bool
+
+    def run(self, seeds: range) -> list[Verdict]:
+        """Judge seeds until the time is up, printing each failure as it is found."""
+        start, verdicts = time.monotonic(), []
+        for seed in seeds:
+            if time.monotonic() - start > self.seconds:
+                break
+            if self.verbose:
+                print(f"seed {seed}", flush=True)
+            verdicts.append(verdict := judge(seed, self.target, self.precision, self.against, self.shapes))
+            if verdict.outcome == "FAILED" or (self.verbose and verdict.detail):
+                print(f"seed {seed} {verdict.outcome}\n{verdict.detail}\n", flush=True)
+            if verdict.outcome == "FAILED" and self.save:
+                self.save.mkdir(parents=True, exist_ok=True)
+                (self.save / f"{seed}.onnx").write_bytes(random_model(seed).SerializeToString())
+        return verdicts
+
+
 def judge(seed: int, target: str, precision: str | None = None, against: str = "ref", shapes: int = SHAPES) -> Verdict:
     """Compile a seed's graph once, and compare it with a reference at several shapes."""
     recipe = Recipe.of(target, precision)
@@ -36,7 +69,8 @@ def judge(seed: int, target: str, precision: str | None = None, against: str = "
 
 
 def _judge(seed: int, recipe: Recipe, against: str, shapes: int) -> Verdict:
-    program = parse_onnx(source := random_model(seed))
+    bounds = random_bounds(source := random_model(seed), seed)
+    program = parse_onnx(source, dims=bounds)
     try:
         reference = Reference.named(against, program, source)
     except TargetError as error:
@@ -47,17 +81,29 @@ def _judge(seed: int, recipe: Recipe, against: str, shapes: int) -> Verdict:
         report = harness.sweep(model, shapes)
     except InputError as error:
         return Verdict("with no valid input", str(error))
-    if failures := [trial for trial in report.failures if not _is_unstable(harness, model, trial)]:
-        return Verdict("FAILED", str(failures[0]))
-    if report.failures:
-        return Verdict("ill-conditioned", str(report.failures[0]))
-    return Verdict("passed", shapes=sum(not trial.refusal for trial in report.trials))
+    trials = [trial for trial in report.trials if not trial.refusal]
+    if against == "onnxruntime":  # it answers 0 for a mean of nothing, and has faults of its own on empty tensors
+        trials = [
+            trial for trial in trials if all(estimate(x.shape.elements, trial.sizes) for x in program.main.walk())
+        ]
+    differing = [trial for trial in trials if trial.faults]
+    if failures := [trial for trial in differing if not _is_unstable(harness, model, trial, recipe.options.precision)]:
+        return Verdict("FAILED", str(failures[0]) + "".join(f" --dim {k}={lo}:{hi}" for k, (lo, hi) in bounds.items()))
+    if differing:
+        return Verdict("ill-conditioned", str(differing[0]))
+    return Verdict("passed" if trials else "beyond the reference", shapes=len(trials))
 
 
-def _is_unstable(harness: Harness, model: Model, trial: Trial) -> bool:
-    """Whether the outputs that differ are ones that rounding alone moves as far: the reference in float64 shows it."""
+def _is_unstable(harness: Harness, model: Model, trial: Trial, precision: str | None) -> bool:
+    """Whether rounding alone moves the outputs that differ about as far.
+
+    The reference shows that by running again in float64, on inputs rounded to the precision if there is one.
+    """
     if trial.error:
         return False
-    usual, wide = (Reference.named(name, harness.program).run(trial.inputs) for name in ("ref", "float64"))
-    pairs = zip(trial.differences, harness.differences(usual, wide, model.outputs))
+    coarse = {None: DType.f32, "bf16": DType.bf16}.get(precision, DType.f16).numpy
+    rounded = [x.astype(coarse) if x.dtype == DType.f32.numpy else x for x in trial.inputs]
+    usual = Reference.named("ref", harness.program).run(trial.inputs)
+    other = Reference.named("float64", harness.program).run(rounded)
+    pairs = zip(trial.differences, harness.differences(usual, other, model.outputs))
     return all(noise.fault or 0 < found.rms < 8 * noise.rms for found, noise in pairs if found.fault)

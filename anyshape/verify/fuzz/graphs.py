@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+
 import onnx
 
 from anyshape.compiler.dtype import DType
@@ -9,6 +11,15 @@ from anyshape.errors import ModelError
 from anyshape.verify.fuzz.moves import MOVES, Unsuitable
 from anyshape.verify.fuzz.pool import Pool
 from anyshape.verify.sketch import Term
+
+
+def random_bounds(model: onnx.ModelProto, seed: int) -> dict[str, tuple[int, int]]:
+    """Bounds for some of a model's symbols. They let more be proved, and so change the code."""
+    chooser = random.Random(seed)
+    names = sorted({dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim} - {""})
+    return {
+        name: chooser.choice([(0, 9), (1, 4), (1, 70), (2, 33), (8, 300)]) for name in names if chooser.random() < 0.3
+    }
 
 
 def random_model(seed: int) -> onnx.ModelProto:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
@@ -12,6 +12,9 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.ops.views import replaced
 from anyshape.verify.fuzz.pool import Pool
 from anyshape.verify.sketch import Sketch, Term
+
+Made: TypeAlias = Term | Sequence[Term]
+Make: TypeAlias = Callable[[Pool, Sketch, Term], Made]
 
 _FAR = (1 << 63) - 1
 
@@ -24,7 +27,7 @@ class Unsuitable(Exception):
 class Move:
     """`exact` says that it rounds nothing. `floats` and `rank` are the least that it asks of its value."""
 
-    make: Callable[[Pool, Sketch, Term], Term | Sequence[Term]]
+    make: Make
     weight: float
     exact: bool
     floats: bool
@@ -34,7 +37,7 @@ class Move:
 MOVES: list[Move] = []
 
 
-def move(weight: float, *, exact: bool = False, floats: bool = False, rank: int = 0) -> Callable[[Any], None]:
+def move(weight: float, *, exact: bool = False, floats: bool = False, rank: int = 0) -> Callable[[Make], None]:
     return lambda make: MOVES.append(Move(make, weight, exact, floats, rank))
 
 
@@ -62,7 +65,7 @@ def _factor(p: Pool, dims: Sequence[Dim], dtype: DType, terms: Dim) -> Term:
 
 
 @move(7, floats=True)
-def function(p: Pool, g: Sketch, x: Term) -> Any:
+def function(p: Pool, g: Sketch, x: Term) -> Made:
     if p.chance(0.25):
         return g.node(p.pick(["Log", "Sqrt", "Reciprocal"]), g.Abs(x) + 0.5)
     if p.chance(0.15):
@@ -71,7 +74,7 @@ def function(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(4, exact=True)
-def sign_or_bound(p: Pool, g: Sketch, x: Term) -> Any:
+def sign_or_bound(p: Pool, g: Sketch, x: Term) -> Made:
     if x.dtype == DType.bool:
         return g.Not(x) if p.chance(0.3) else g.node(p.pick(["And", "Or", "Xor"]), x, p.partner(x))
     if p.chance(0.5) or x.dtype == DType.u8:
@@ -80,7 +83,7 @@ def sign_or_bound(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(14)
-def arithmetic(p: Pool, g: Sketch, x: Term) -> Any:
+def arithmetic(p: Pool, g: Sketch, x: Term) -> Made:
     x = _numeric(x)
     y = p.partner(x) if p.chance(0.8) else g.constant(p.pick([0, 1, 1, 2, 3]), x.dtype)
     if p.chance(0.15):
@@ -89,12 +92,12 @@ def arithmetic(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(3, exact=True)
-def choose(p: Pool, g: Sketch, x: Term) -> Any:
+def choose(p: Pool, g: Sketch, x: Term) -> Made:
     return g.Where(p.partner(x, DType.bool), *p.pick([(x, y := p.partner(x, exact=p.is_exact(x))), (y, x)]))
 
 
 @move(3, exact=True)
-def jump(p: Pool, g: Sketch, x: Term) -> Any:
+def jump(p: Pool, g: Sketch, x: Term) -> Made:
     need(p.is_exact(x) and x.dtype != DType.bool)
     if x.dtype.is_float and p.chance(0.4):
         return (
@@ -104,7 +107,7 @@ def jump(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(4, exact=True)
-def cast(p: Pool, g: Sketch, x: Term) -> Any:
+def cast(p: Pool, g: Sketch, x: Term) -> Made:
     if x.dtype.is_float:
         return x.cast(p.pick([g.dtype, DType.f32, DType.f32, DType.f64, *[DType.f16] * p.chance(0.3)]))
     if p.chance(0.3):
@@ -113,7 +116,7 @@ def cast(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(2, rank=1)
-def position(p: Pool, g: Sketch, x: Term) -> Any:
+def position(p: Pool, g: Sketch, x: Term) -> Made:
     x, axis = _numeric(x), _axis(p, x)
     count = g.Squeeze(x.size(axis))
     line = g.Range(g.constant(p.pick([0, 2]), DType.i64), count, 1) if p.chance(0.2) else g.Range(0, count, 1)
@@ -125,12 +128,12 @@ def position(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(8, exact=True, rank=2)
-def transpose(p: Pool, g: Sketch, x: Term) -> Any:
+def transpose(p: Pool, g: Sketch, x: Term) -> Made:
     return x.transpose(*p.random.sample(range(x.rank), x.rank))
 
 
 @move(8, exact=True)
-def reshape(p: Pool, g: Sketch, x: Term) -> Any:
+def reshape(p: Pool, g: Sketch, x: Term) -> Made:
     kin = [y for y in p.values if y.dims != x.dims and y.rank and sym.product(y.dims) == sym.product(x.dims)]
     if kin and p.chance(0.3):
         return g.Reshape(x, g.Shape(p.pick(kin)), allowzero=1)
@@ -144,11 +147,13 @@ def reshape(p: Pool, g: Sketch, x: Term) -> Any:
         sizes[axis : axis + 2] = [x.size(axis) * x.size(axis + 1)]
     else:
         p.random.shuffle(sizes)
+    if p.chance(0.2):
+        sizes[p.random.randrange(len(sizes))] = -1
     return x.reshape(*sizes)
 
 
 @move(3, exact=True)
-def repeat(p: Pool, g: Sketch, x: Term) -> Any:
+def repeat(p: Pool, g: Sketch, x: Term) -> Made:
     if x.rank and p.chance(0.25):
         return g.Tile(x, [p.pick([1, 1, 2, 3]) for _ in x.dims])
     x = x if 1 in x.dims else g.Unsqueeze(x, [p.random.randint(0, x.rank)])
@@ -156,7 +161,7 @@ def repeat(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(5, exact=True, rank=1)
-def cut(p: Pool, g: Sketch, x: Term) -> Any:
+def cut(p: Pool, g: Sketch, x: Term) -> Made:
     axes = p.some(x.rank)
     if sym.divides(2, x.dims[axes[0]]) and p.chance(0.4):
         return g.Split(x, axis=axes[0], num_outputs=2, results=2)
@@ -177,7 +182,7 @@ def cut(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(4, exact=True, rank=1)
-def concat(p: Pool, g: Sketch, x: Term) -> Any:
+def concat(p: Pool, g: Sketch, x: Term) -> Made:
     axis = _axis(p, x)
     sizes = [p.pick([x.dims[axis], p.dim()]) for _ in range(p.pick([1, 1, 2]))]
     parts = [x, *(p.like(replaced(x.dims, axis, size), x.dtype, exact=p.is_exact(x)) for size in sizes)]
@@ -185,7 +190,7 @@ def concat(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(2, exact=True, rank=1)
-def pad(p: Pool, g: Sketch, x: Term) -> Any:
+def pad(p: Pool, g: Sketch, x: Term) -> Made:
     if x.rank > 1 and p.chance(0.2):
         return g.Trilu(x, upper=int(p.chance(0.5)))
     mode = p.pick(["constant", "constant", "edge", "reflect"])
@@ -194,7 +199,7 @@ def pad(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(3, exact=True, rank=1)
-def gather(p: Pool, g: Sketch, x: Term) -> Any:
+def gather(p: Pool, g: Sketch, x: Term) -> Made:
     axis = _axis(p, x)
     if p.chance(0.3):
         return g.GatherElements(x, p.indices(replaced(x.dims, axis, p.dim()), x.dims[axis]), axis=axis)
@@ -205,14 +210,14 @@ def gather(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(7, rank=1)
-def reduce(p: Pool, g: Sketch, x: Term) -> Any:
+def reduce(p: Pool, g: Sketch, x: Term) -> Made:
     x = _numeric(x)
     names = ["Sum", "Max", "Min", *["Mean", "Mean", "L2"] * x.dtype.is_float]
     return g.node(f"Reduce{p.pick(names)}", x, p.some(x.rank), keepdims=int(p.chance(0.7)))
 
 
 @move(5, floats=True, rank=1)
-def normalise(p: Pool, g: Sketch, x: Term) -> Any:
+def normalise(p: Pool, g: Sketch, x: Term) -> Made:
     if p.chance(0.5):
         return g.node(p.pick(["Softmax", "LogSoftmax"]), x, axis=_axis(p, x))
     if p.chance(0.5):
@@ -221,7 +226,7 @@ def normalise(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(1.5, floats=True, rank=3)
-def pool(p: Pool, g: Sketch, x: Term) -> Any:
+def pool(p: Pool, g: Sketch, x: Term) -> Made:
     taps = [p.pick([2, 3]) for _ in x.dims[2:]]
     strides, pads = [p.pick([1, 2]) for _ in taps], [p.pick([0, 1]) for _ in taps * 2]
     return g.node(p.pick(["MaxPool", "AveragePool"]), x, kernel_shape=taps, strides=strides, pads=pads)
@@ -231,8 +236,10 @@ def pool(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(9, rank=1)
-def dot(p: Pool, g: Sketch, x: Term) -> Any:
-    need(x.dtype.is_float or x.dtype in (DType.i32, DType.i64))
+def dot(p: Pool, g: Sketch, x: Term) -> Made:
+    if x.dtype in (DType.i8, DType.u8):
+        return g.MatMulInteger(x, p.like([x.dims[-1], p.dim()], p.pick([DType.i8, DType.u8])))
+    x = _numeric(x)
     batch = [1 if p.chance(0.3) else dim for dim in x.dims[:-2]] if p.chance(0.4) else []
     if x.rank > 1 and p.chance(0.2):
         return _factor(p, [*batch, p.dim(), x.dims[-2]], x.dtype, x.dims[-2]) @ x
@@ -242,7 +249,7 @@ def dot(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(3, floats=True, rank=2)
-def attention(p: Pool, g: Sketch, x: Term) -> Any:
+def attention(p: Pool, g: Sketch, x: Term) -> Made:
     keys, batch = p.pick([x.dims[-2], p.dim()]), [1 if p.chance(0.15) else dim for dim in x.dims[:-2]]
     scores = g.Tanh(x) * 0.5 @ p.like([*batch, x.dims[-1], keys], x.dtype)
     for _ in range(p.pick([0, 1, 1, 2])):
@@ -254,7 +261,7 @@ def attention(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(7, floats=True, rank=3)
-def conv(p: Pool, g: Sketch, x: Term) -> Any:
+def conv(p: Pool, g: Sketch, x: Term) -> Made:
     channels = x.dims[1]
     need(isinstance(channels, int) and 0 < channels <= 128)
     assert isinstance(channels, int)
@@ -263,20 +270,22 @@ def conv(p: Pool, g: Sketch, x: Term) -> Any:
         p.pick([1, 2]) if groups == channels > 1 else p.static(),
         [p.pick([1, 1, 2, 3, 3]) for _ in x.dims[2:]],
     )
-    geometry = {"strides": [p.pick([1, 1, 2]) for _ in taps], "pads": [p.random.randint(0, k // 2) for k in taps * 2]}
+    strides, pads = [p.pick([1, 1, 2]) for _ in taps], [p.random.randint(0, k // 2) for k in taps * 2]
     terms = channels // groups * sym.product(taps)
     if p.chance(0.15):
-        return g.ConvTranspose(x, _factor(p, [channels, width, *taps], x.dtype, terms), group=groups, **geometry)
+        return g.ConvTranspose(
+            x, _factor(p, [channels, width, *taps], x.dtype, terms), group=groups, strides=strides, pads=pads
+        )
     w = _factor(p, [groups * width, channels // groups, *taps], x.dtype, terms)
     bias = p.like([groups * width], x.dtype) if p.chance(0.5) else None
-    return g.Conv(x, w, bias, group=groups, dilations=[p.pick([1, 1, 1, 2]) for _ in taps], **geometry)
+    return g.Conv(x, w, bias, group=groups, dilations=[p.pick([1, 1, 1, 2]) for _ in taps], strides=strides, pads=pads)
 
 
 # Ops that are not plain data flow
 
 
 @move(1, rank=1)
-def accumulate(p: Pool, g: Sketch, x: Term) -> Any:
+def accumulate(p: Pool, g: Sketch, x: Term) -> Made:
     x, axis = _numeric(x), _axis(p, x)
     if p.chance(0.5):
         return g.CumSum(x, g.constant(axis, DType.i64), exclusive=int(p.chance(0.3)), reverse=int(p.chance(0.3)))
@@ -286,7 +295,7 @@ def accumulate(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(1.5, exact=True, rank=1)
-def rank(p: Pool, g: Sketch, x: Term) -> Any:
+def rank(p: Pool, g: Sketch, x: Term) -> Made:
     need(p.is_exact(x) and x.dtype != DType.bool)
     axis = _axis(p, x)
     if p.chance(0.5):
@@ -295,13 +304,13 @@ def rank(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(0.7, exact=True, rank=1)
-def compress(p: Pool, g: Sketch, x: Term) -> Any:
+def compress(p: Pool, g: Sketch, x: Term) -> Made:
     axis = _axis(p, x)
     return g.Compress(x, p.like([x.dims[axis]], DType.bool), axis=axis)
 
 
 @move(0.7, rank=1)
-def branch(p: Pool, g: Sketch, x: Term) -> Any:
+def branch(p: Pool, g: Sketch, x: Term) -> Made:
     x, axis = _numeric(x), _axis(p, x)
     other, condition = p.partner(x), x.size(axis) > 4 if p.chance(0.5) else p.like([], DType.bool)
     need(other.rank <= x.rank)
@@ -310,7 +319,7 @@ def branch(p: Pool, g: Sketch, x: Term) -> Any:
 
 
 @move(0.7, floats=True, rank=1)
-def loop(p: Pool, g: Sketch, x: Term) -> Any:
+def loop(p: Pool, g: Sketch, x: Term) -> Made:
     other, grows = p.like(x.dims, x.dtype), p.chance(0.3)
     count = g.Squeeze(g.Min(x.size(_axis(p, x)), 3))
 

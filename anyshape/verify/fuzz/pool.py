@@ -52,11 +52,11 @@ class Pool:
         return self.values[-1 - min(int(self.random.expovariate(0.7)), len(self.values) - 1)]
 
     def add(self, y: Term, exact: bool) -> bool:
-        """Keep a value, unless it is too large to be quick."""
+        """Keep a value, unless it is too large to be quick. One that is empty at every size is seldom kept."""
         if not exact and y.dtype.is_float:
             self._inexact.add(y)
         elements = sym.product(y.dims)
-        fits = y.rank <= _MOST_RANK
+        fits = y.rank <= _MOST_RANK and (elements != 0 or self.chance(0.1))
         if fits := fits and sym.evaluate(elements, dict.fromkeys(sym.symbols(elements), _TYPICAL)) <= _MOST_ELEMENTS:
             self.values.append(y)
         return fits
@@ -74,9 +74,16 @@ class Pool:
         return self.sketch.input(dim).size(0)
 
     def fresh(self, dims: Sequence[Dim], dtype: DType) -> Term:
-        """A new weight or input. Along a dim that no input can have, it repeats."""
+        """A new weight or input, which repeats along a dim that no input can have, or a value that needs no memory."""
+        if dims and self.chance(0.15):
+            g, last = self.sketch, self.sketch.vector(self.size(dims[-1]))
+            line = g.Range(0, g.Squeeze(last), 1) if self.chance(0.5) else g.constant(self.pick([0, 1, 2]), DType.i64)
+            line = line if dtype == DType.i64 else g.Mod(line, 3).cast(dtype)
+            return g.Expand(line, g.vector(*map(self.size, dims)))
         if len(static := [dim for dim in dims if isinstance(dim, int)]) == len(dims) and self.chance(0.6):
             return self.sketch.weight(*static, dtype=dtype)
+        if self.chance(0.08):  # the op that gets it must then make the two symbols one, or let either be 1
+            dims = [self.pick(self.symbols) if dim in self.symbols else dim for dim in dims]
         plain = [dim if isinstance(dim, int) or dim in self.symbols else 1 for dim in dims]
         x = self.sketch.input(*plain, dtype=dtype)
         return x if plain == list(dims) else self.sketch.Expand(x, self.sketch.vector(*map(self.size, dims)))
@@ -105,12 +112,10 @@ class Pool:
             return self.pick(kin)
         if self.chance(0.6):
             dims = [1 if self.chance(0.35) else dim for dim in dims[self.random.randint(0, x.rank) :]]
-        if dims and self.symbols and self.chance(0.04) and dims[-1] in self.symbols:
-            dims[-1] = self.pick(self.symbols)  # right only where the two are equal or one is 1
         return self.like(dims, dtype, exact=exact)
 
     def indices(self, dims: Sequence[Dim], extent: Dim) -> Term:
         """Positions along an axis, which may count from its end."""
         size = self.sketch.Squeeze(self.sketch.Max(self.sketch.vector(self.size(extent)), 1))
-        y: Term = self.sketch.Mod(self.like(dims, DType.i64) * 7, size)
+        y = self.sketch.Mod(self.like(dims, DType.i64) * 7, size)
         return y - size if self.chance(0.3) else y

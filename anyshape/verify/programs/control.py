@@ -84,5 +84,6 @@ def scan(g: Sketch) -> Outputs:
 def recurrent(g: Sketch, op: str, direction: str) -> Outputs:
     count, width = 1 + (direction == "bidirectional"), 12 * {"RNN": 1, "GRU": 3, "LSTM": 4}[op]
     weights = g.weight(count, width, 5, terms=5), g.weight(count, width, 12, terms=48), g.weight(count, 2 * width)
+    cell = {"RNN": g.RNN, "GRU": g.GRU, "LSTM": g.LSTM}[op]
     x, start = g.input("steps", "batch", 5), g.input(count, "batch", 12)
-    return g.node(op, x, *weights, None, start, hidden_size=12, direction=direction, results=2)
+    return cell(x, *weights, None, start, hidden_size=12, direction=direction, results=2)

@@ -12,9 +12,8 @@ def convolved(
     depth, rank = x.dims[1], x.rank - 2
     assert isinstance(depth, int)
     w = g.weight(channels, depth // groups, *[taps] * rank, terms=depth // groups * taps**rank)
-    geometry = {"strides": [stride] * rank, "dilations": [dilation] * rank, "pads": [taps // 2 * dilation] * 2 * rank}
-    y: Term = g.Conv(x, w, g.weight(channels), group=groups, **geometry)
-    return y
+    strides, dilations, pads = [stride] * rank, [dilation] * rank, [taps // 2 * dilation] * 2 * rank
+    return g.Conv(x, w, g.weight(channels), group=groups, strides=strides, dilations=dilations, pads=pads)
 
 
 @sample("f32", "f16", "bf16", "to_fp16", c=64, o=64, taps=3)

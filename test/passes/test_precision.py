@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from passes.rewriting import assert_rewrites
+
+import anyshape
+from anyshape.compiler.dtype import DType
+from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
+from anyshape.passes.fuse_pointwise import fuse_reduce
+from anyshape.passes.precision import narrow
+from anyshape.verify.sketch import Sketch
+
+
+def to_fp16(module):
+    return narrow(module, DType.f16)
+
+
+def test_products_are_fed_16_bits_and_sums_stay_wide():
+    assert_rewrites(
+        [fuse_gemm_pointwise, fuse_reduce, to_fp16],
+        before="""
+        main(x: f32[n, 4], w: f32[4, 4]) {
+          %0 = dot(x, w)
+          %1 = reduce[add, [0]](%0)
+          %2 = reduce[add, [1]](%1)
+          return %2
+        }""",
+        after="""
+        main(x: f32[n, 4], w: f32[4, 4]) {
+          %0 = fused[pointwise, (x0: f32[n, 4]) {
+            %0 = cast[f16](x0)
+            return %0
+          }](x)
+          %1 = fused[pointwise, (x0: f32[4, 4]) {
+            %0 = cast[f16](x0)
+            return %0
+          }](w)
+          %2 = fused[dot, (x0: f16[n, 4], x1: f16[4, 4]) {
+            %0 = dot(x0, x1)
+            %1 = cast[f16](%0)
+            return %1
+          }](%0, %1)
+          %3 = fused[reduce, (x0: f16[n, 4]) {
+            %0 = cast[f32](x0)
+            %1 = reduce[add, [0]](%0)
+            return %1
+          }](%2)
+          %4 = fused[reduce, (x0: f32[1, 4]) {
+            %0 = reduce[add, [1]](x0)
+            return %0
+          }](%3)
+          return %4
+        }""",
+    )
+
+
+def direct(g, scores, mask):
+    return scores() + mask()
+
+
+def mask_leaves_a_branch(g, scores, mask):
+    branch = g.subgraph(lambda: [mask()])
+    return scores() + g.If(g.input(dtype=DType.bool), then_branch=branch, else_branch=branch)
+
+
+def mask_enters_a_branch(g, scores, mask):
+    outer = mask()
+    branch = g.subgraph(lambda: [g.CumSum(g.Unsqueeze(scores() + outer, [2]), g.constant(2, DType.i64))])
+    return g.Squeeze(g.If(g.input(dtype=DType.bool), then_branch=branch, else_branch=branch), [2])
+
+
+@pytest.mark.parametrize("masked", [direct, mask_leaves_a_branch, mask_enters_a_branch])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("fill, row", [(np.finfo(np.float32).min, 0.25), (-np.inf, np.nan)])
+def test_a_fully_masked_row_keeps_its_meaning(masked, precision, fill, row):
+    """The lowest finite number gives a uniform row, and must not be rounded to an infinity, which gives NaN."""
+    g = Sketch()
+    x, allowed = g.input(2, 4), g.input(2, 4, dtype=DType.bool)
+    scores = masked(g, lambda: x @ g.weight(4, 4), lambda: g.Where(allowed, 0, g.constant(fill)))
+    model = anyshape.compile(g.model([g.Softmax(scores)]), "ref", precision=precision)
+    inputs = [np.ones((2, 4), np.float32), np.array([[0, 1, 0, 0], [0, 0, 0, 0]], bool), np.array(True)]
+    np.testing.assert_array_equal(model.run(inputs[: len(model.inputs)])[0], [[0, 1, 0, 0], [row] * 4])
+
+
+def test_a_norm_whose_squares_overflow_16_bits_is_safe():
+    g = Sketch()
+    source = g.model([g.RMSNormalization(g.input("n", 4) @ g.constant(np.eye(4)), g.constant(np.ones(4)))])
+    (y,) = anyshape.compile(source, "ref", precision="fp16").run([np.full((3, 4), 3000, np.float32)])
+    np.testing.assert_allclose(y, 1, rtol=1e-3)
+
+
+def test_inputs_and_outputs_narrow_only_when_asked():
+    g = Sketch()
+    source = g.model([g.input("n", 4) @ g.weight(4, 4)])
+    for keep, name in [(True, "float32"), (False, "float16")]:
+        model = anyshape.compile(source, "ref", precision="fp16", keep_io_types=keep)
+        assert [port.dtype.name for port in (*model.inputs, *model.outputs)] == [name, name]

@@ -1,0 +1,47 @@
+"""A short run of the fuzzer, and proof that it can fail."""
+
+import subprocess
+import sys
+
+import pytest
+
+from anyshape import ops
+from anyshape.compiler.rewrite import rule
+from anyshape.passes.simplify import RULES
+from anyshape.verify.fuzz.campaign import judge
+from anyshape.verify.fuzz.graphs import random_model
+
+
+@pytest.mark.parametrize(
+    "where, options, seeds",
+    [
+        ("cpu", {}, range(20)),
+        ("ref", {"precision": "fp16"}, range(20, 50)),
+        ("ref", {"against": "onnxruntime"}, range(50, 80)),
+        pytest.param("emu:gfx942", {}, range(80, 86), marks=pytest.mark.needs("g++")),
+    ],
+    ids=["cpu", "fp16", "onnxruntime", "emulator"],
+)
+def test_random_graphs(where, options, seeds):
+    verdicts = {seed: judge(seed, where, shapes=5, **options) for seed in seeds}
+    assert not {seed: verdict.detail for seed, verdict in verdicts.items() if verdict.outcome == "FAILED"}
+    assert sum(verdict.outcome == "passed" for verdict in verdicts.values()) > 0.6 * len(seeds)
+
+
+def test_a_seed_gives_the_same_graph_in_every_process():
+    script = (
+        "import sys; from anyshape.verify.fuzz.graphs import *; print([random_model(s).ByteSize() for s in range(9)])"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.strip() == str([random_model(seed).ByteSize() for seed in range(9)])
+
+
+def test_finds_a_wrong_rewrite(monkeypatch):
+    @rule(ops.Concat)
+    def reverse_parts(ins, build):
+        first, last = ins.inputs[0], ins.inputs[-1]
+        return build(ins.op, *ins.inputs[::-1]) if str(first) < str(last) else None
+
+    monkeypatch.setattr(sys.modules["anyshape.passes.simplify"], "RULES", [*RULES, reverse_parts])
+    verdicts = (judge(seed, "ref", "tf32", shapes=2) for seed in range(60))
+    assert any(verdict.outcome == "FAILED" and "elements" in verdict.detail for verdict in verdicts)
