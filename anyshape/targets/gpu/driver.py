@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,7 @@ class Driver(ABC):
     dlpack_default_stream: int  # DLPack's number for stream 0
     context: int  # what the dialect's "enter" function takes
     dialect: Dialect
+    most_patches: float = math.inf  # of nodes in one graph's life, after which it is captured afresh
 
     @abstractmethod
     def enter(self) -> None:

@@ -53,6 +53,7 @@ class _Graph:
     def __init__(self, queue: Queue, tape: Any) -> None:
         self.tape = type(tape).from_buffer_copy(tape)
         self.key: object = None
+        self.patches = 0
         start, launches, at = queue.function("launch", 3), [], launcher.TAPE_START
 
         def enqueue(at: int, stream: int) -> None:
@@ -142,7 +143,8 @@ class Submitter:
 
     def _bring_into_line(self, graph: _Graph, most: int) -> bool:
         tape, held = ctypes.addressof(self._tape), ctypes.addressof(graph.tape)
-        if not 0 <= self._changes(tape, held) <= most:
+        if not 0 <= (changes := self._changes(tape, held)) <= most or graph.patches >= self.queue.driver.most_patches:
             return False
+        graph.patches += changes
         self.queue.check(self._patch(tape, held, ctypes.addressof(graph.nodes), graph.executable))
         return True

@@ -101,6 +101,17 @@ def test_a_shape_that_repeats_is_replayed_and_moved_buffers_are_patched():
     check(y, other)
 
 
+def test_a_graph_is_not_patched_without_end(monkeypatch):
+    monkeypatch.setattr(amd.open_driver(0, None), "most_patches", 3)
+    model, y = anyshape.compile(GRAPH, "gpu"), np.zeros((9, 40), np.float32)
+    calls()
+    for x in [normal(9, 24, seed=seed) for seed in range(10)]:
+        model.run([RocmTensor(x)], out=[RocmTensor(y)])
+        check(y, x)
+    log = calls()
+    assert (count(log, "hipGraphInstantiateWithFlags"), count(log, "hipGraphExecKernelNodeSetParams")) == (3, 6)
+
+
 def test_rocm_tensors_come_and_go_on_streams():
     model, x = anyshape.compile(GRAPH, "gpu"), RocmTensor(normal(3, 24))
     first, second = (int(hip.hipStreamCreateWithFlags(0)[1]) for _ in range(2))

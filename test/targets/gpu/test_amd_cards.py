@@ -1,7 +1,7 @@
 """The verify programs for each AMD card: built by hipRTC and inspected, and run on the emulator.
 
-All of them for all five cards take twenty minutes, and need `--exhaustive`. Without it, each card gets the programs
-that reach every template, and a share of the others. test/verify runs all of them on emu:gfx942.
+All of them for all five cards take most of an hour, and need `--exhaustive`. Without it, each card gets the programs
+that reach every template, and a share of the others. test/verify runs a share on emu:gfx942.
 """
 
 import os
@@ -17,7 +17,7 @@ from anyshape.targets.gpu.cards import CARDS, Card
 from anyshape.targets.gpu.source import header
 from anyshape.verify.programs import PROGRAMS
 
-AMD = [name for name, card in CARDS.items() if not card.is_nvidia]
+AMD = ["gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
 TEMPLATES = ["linear_gelu_k128_n192_f16", "conv_c64_o64_taps3_bf16", "gemm_transposed_a1_b0_f32"]
 TEMPLATES += ["attention_with_padding_head64_f16", "causal_attention_head128_bf16", "attention_head80_f32"]
 SHARE = 25  # a card takes one in so many of the others
@@ -26,13 +26,16 @@ SHARE = 25  # a card takes one in so many of the others
 def pytest_generate_tests(metafunc):
     if "program" in metafunc.fixturenames:
         everything = metafunc.config.getoption("exhaustive")
-        cards = AMD if "compiles" in metafunc.function.__name__ else ["gfx1100", "gfx1201", *["gfx1030"] * everything]
+        compiles = "compiles" in metafunc.function.__name__
+        cards = AMD if compiles or everything else ["gfx1100", "gfx1201"]
         cases = [
             (card, name)
             for number, name in enumerate(PROGRAMS)
             for card in cards
             if everything or name in TEMPLATES or number % SHARE == AMD.index(card) * SHARE // len(AMD)
         ]
+        if compiles:  # their near relatives get one program
+            cases += [(x.name, "dot_add_relu_f16") for x in CARDS.values() if not (x.is_nvidia or x.name in AMD)]
         metafunc.parametrize(("card", "program"), cases)
 
 
@@ -54,7 +57,8 @@ def test_compiles_with_no_spill_and_with_matrix_instructions(card, program):
 
 @pytest.mark.needs("g++")
 def test_is_right_on_the_emulator(card, program, pytestconfig):
-    report = PROGRAMS[program].verify(f"emu:{card}", **{} if pytestconfig.getoption("exhaustive") else {"shapes": 5})
+    limits = {} if pytestconfig.getoption("exhaustive") else {"shapes": 7, "effort": 10**6}
+    report = PROGRAMS[program].verify(f"emu:{card}", **limits)
     assert report.passed, str(report)
 
 

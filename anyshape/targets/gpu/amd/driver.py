@@ -39,6 +39,7 @@ class HipDriver(Driver):
     dlpack_type = 10
     dlpack_default_stream = 0
     dialect = HIP
+    most_patches = 1 << 14  # HIP takes new memory for the arguments of each patch, and frees it only with the graph
 
     def __init__(self, hip: Any, library: ctypes.CDLL, device: int) -> None:
         self._hip, self._library = hip, library
