@@ -73,9 +73,10 @@ class Op:
         new = [visit(value) for value in old]
         return self if all(a is b or a == b for a, b in zip(old, new)) else type(self)(*new)
 
-    def require(self, holds: bool, complaint: str) -> None:
+    def require(self, holds: bool, complaint: str, *about: object) -> None:
+        """The complaint's `{}` fields are filled only on failure, since shape rules run often."""
         if not holds:
-            raise ModelError(f"{self.mnemonic}: {complaint}")
+            raise ModelError(f"{self.mnemonic}: {complaint.format(*about) if about else complaint}")
 
 
 @dataclass(frozen=True)

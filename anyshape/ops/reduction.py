@@ -28,8 +28,8 @@ class Reduce(Op):
     axes: tuple[int, ...]
 
     def shape(self, x: Shape) -> Shape:
-        self.require(self.combiner in COMBINERS and x.dtype in SCALARS[self.combiner].types, f"cannot reduce {x}")
-        self.require(list(self.axes) == sorted(set(self.axes) & set(range(x.rank))), f"bad axes {self.axes} for {x}")
+        self.require(self.combiner in COMBINERS and x.dtype in SCALARS[self.combiner].types, "cannot reduce {}", x)
+        self.require(list(self.axes) == sorted(set(self.axes) & set(range(x.rank))), "bad axes {} for {}", self.axes, x)
         return Shape.dense(x.dtype, [1 if axis in self.axes else dim for axis, dim in enumerate(x.dims)])
 
     def evaluate(self, x: Array) -> Array:

@@ -40,7 +40,7 @@ class Reshape(View):
 
     def shape(self, x: Shape) -> Shape:
         count = sym.product(self.dims)
-        self.require(count == x.elements or not sym.provably_different(count, x.elements), f"{x} is not {self.dims}")
+        self.require(count == x.elements or not sym.provably_different(count, x.elements), "{} is not {}", x, self.dims)
         return x.reshaped(self.dims) or Shape.dense(x.dtype, self.dims)
 
     def evaluate(self, x: Array) -> Array:
@@ -68,7 +68,9 @@ class Transpose(View):
         return Transpose(tuple(self.order.index(axis) for axis in range(len(self.order))))
 
     def shape(self, x: Shape) -> Shape:
-        self.require(sorted(self.order) == list(range(x.rank)), f"{list(self.order)} does not permute the axes of {x}")
+        self.require(
+            sorted(self.order) == list(range(x.rank)), "{} does not permute the axes of {}", list(self.order), x
+        )
         return x.permuted(self.order)
 
     def evaluate(self, x: Array) -> Array:
@@ -94,7 +96,7 @@ class Broadcast(View):
     def shape(self, x: Shape) -> Shape:
         fits = all(a == b or not (sym.provably_different(a, 1) and sym.provably_different(a, b))
                    for a, b in zip(x.dims, self.dims))  # fmt: skip
-        self.require(x.rank == len(self.dims) and fits, f"{x} does not broadcast to {list(self.dims)}")
+        self.require(x.rank == len(self.dims) and fits, "{} does not broadcast to {}", x, list(self.dims))
         return x.strided(self.dims, [stride * step for stride, step in zip(x.strides, self.steps(x.dims))])
 
     def evaluate(self, x: Array) -> Array:
@@ -120,10 +122,10 @@ class Slice(View):
         )
 
     def shape(self, x: Shape) -> Shape:
-        self.require(len(self.starts) == len(self.steps) == len(self.dims) == x.rank, f"its rank is not that of {x}")
+        self.require(len(self.starts) == len(self.steps) == len(self.dims) == x.rank, "its rank is not that of {}", x)
         for start, step, size, extent in zip(self.starts, self.steps, self.dims, x.dims):
             for end in (start, start + (size - 1) * step) if sym.lower(size) > 0 else ():
-                self.require(sym.upper(end) >= 0 and sym.lower(end - extent) < 0, f"it reaches outside {x}")
+                self.require(sym.upper(end) >= 0 and sym.lower(end - extent) < 0, "it reaches outside {}", x)
         strides = [stride * step for stride, step in zip(x.strides, self.steps)]
         return x.strided(self.dims, strides, x.address(self.starts) - x.offset)
 
@@ -147,7 +149,7 @@ class Window(View):
     dilation: Dim = 1
 
     def shape(self, x: Shape) -> Shape:
-        self.require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
+        self.require(0 <= self.axis < x.rank, "{} has no axis {}", x, self.axis)
         step = x.strides[self.axis]
         strides = (*replaced(x.strides, self.axis, step * self.stride), step * self.dilation)
         return x.strided((*replaced(x.dims, self.axis, self.count), self.size), strides)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.dtype import Array
 from anyshape.targets.gpu import dlpack
 from anyshape.targets.gpu.memory import Lease
 
@@ -14,10 +14,11 @@ from anyshape.targets.gpu.memory import Lease
 class DeviceArray:
     """A dense array in GPU memory. Hand it on through DLPack, feed it to another run, or copy it with `np.asarray`."""
 
-    __slots__ = ("_address", "_dims", "_lease", "_type")
+    __slots__ = ("_address", "_dims", "_kind", "_lease")
 
-    def __init__(self, lease: Lease, address: int, dtype: DType, dims: bytes) -> None:
-        self._lease, self._address, self._type, self._dims = lease, address, dtype, dims  # dims as 64-bit words
+    def __init__(self, lease: Lease, address: int, kind: int, dims: bytes) -> None:
+        """`kind` is a `dlpack.kind_word`, and `dims` are 64-bit words: the forms in which the next run wants them."""
+        self._lease, self._address, self._kind, self._dims = lease, address, kind, dims
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -25,7 +26,7 @@ class DeviceArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._type.numpy
+        return dlpack.TYPES[self._kind >> 32].numpy
 
     def __dlpack_device__(self) -> tuple[int, int]:
         driver = self._lease.pool.driver
@@ -42,7 +43,7 @@ class DeviceArray:
             if reader is not None and reader != -1:  # -1 asks for no ordering
                 driver.enter()
                 driver.order(lease.stream, reader)
-        return dlpack.export(self, self._address, self.__dlpack_device__(), self._type, self.shape)
+        return dlpack.export(self, self._address, self.__dlpack_device__(), self._kind, self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

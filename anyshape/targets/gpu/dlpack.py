@@ -34,13 +34,18 @@ _new_capsule = _python("PyCapsule_New", ctypes.py_object, ctypes.c_int64, ctypes
 _keep = _python("Py_IncRef", None, ctypes.py_object)
 
 
-def type_code(dtype: DType) -> int:
+def _type_code(dtype: DType) -> int:
     """A DLDataType, as its 32 bits."""
     kind = 4 if dtype == DType.bf16 else 2 if dtype.is_float else 0 if dtype.is_signed else 1 if dtype.is_integer else 6
     return kind | 8 * dtype.size << 8 | 1 << 16
 
 
-_TYPES = {type_code(dtype): dtype for dtype in DType}
+TYPES = {_type_code(dtype): dtype for dtype in DType}
+
+
+def kind_word(dtype: DType, rank: int) -> int:
+    """The word of a DLTensor that holds its rank and its element type."""
+    return rank | _type_code(dtype) << 32
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ def read(value: Any, stream: int) -> Foreign:
     """Borrow a tensor, for use on a stream that is numbered as DLPack numbers them."""
     capsule = value.__dlpack__(stream=stream)
     words = _Words.from_address(_capsule_pointer(capsule, _NAME))
-    rank, dtype = words[_KIND] & 0xFFFFFFFF, _TYPES.get(words[_KIND] >> 32)
+    rank, dtype = words[_KIND] & 0xFFFFFFFF, TYPES.get(words[_KIND] >> 32)
     shape, strides = (
         tuple((ctypes.c_int64 * rank).from_address(words[at])) if rank and words[at] else ()
         for at in (_SHAPE, _STRIDES)
@@ -70,11 +75,11 @@ def read(value: Any, stream: int) -> Foreign:
     return Foreign(capsule, address, dtype and dtype.numpy, shape, None if dense or 0 in shape else strides)
 
 
-def export(owner: object, address: int, device: tuple[int, int], dtype: DType, shape: Sequence[int]) -> object:
+def export(owner: object, address: int, device: tuple[int, int], kind: int, shape: Sequence[int]) -> object:
     """A capsule for a dense tensor. `owner` lives until the consumer calls the deleter."""
     words, dims = _Words(), (ctypes.c_int64 * len(shape))(*shape)
     _keep(held := (owner, words, dims))
-    kind, code = len(shape) | type_code(dtype) << 32, _library()
+    code = _library()
     words[:] = [address, device[0] | device[1] << 32, kind, ctypes.addressof(dims), 0, 0, id(held), code["delete"]]
     capsule: object = _new_capsule(ctypes.addressof(words), _NAME, code["drop"])
     return capsule

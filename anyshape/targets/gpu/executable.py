@@ -109,13 +109,15 @@ class GpuExecutable(Executable):
         buffers = bytes(given.addresses) + bytes(addresses)
         frame.bytes[8 * layout.HEADER : 8 * plan.input_dims_at] = buffers
         self._pending = stream
-        self._submitter.submit(frame, buffers, wait and not to_host)
+        self._submitter.submit(frame, buffers, wait and lease is None)
         if lease is None:
             results = list(out or ())
         elif out is not None or to_host or self._late:
             results = self._deliver(frame, out, to_host, stream, wait)
         else:
-            results = wanted.arrays(lease, addresses, self._output_dims(frame))
+            results = wanted.arrays(lease, addresses, self._output_dims(frame))  # made while the device works
+            if wait:
+                self.driver.synchronize(stream)
         del staging
         if wait:
             self._pending = None

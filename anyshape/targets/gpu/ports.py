@@ -39,9 +39,7 @@ class Ports:
         self.addresses = (ctypes.c_int64 * len(ports))()
         self._dims = (ctypes.c_int64 * starts[-1])()
         self.dims = memoryview(self._dims).cast("B") if starts[-1] else memoryview(bytearray())
-        self._kinds = (ctypes.c_int64 * len(ports))(
-            *(r | dlpack.type_code(t) << 32 for r, t in zip(self.ranks, self.types))
-        )
+        self._kinds = (ctypes.c_int64 * len(ports))(*map(dlpack.kind_word, self.types, self.ranks))
         self._scan = dlpack.scanner()
         tables = (self._kinds, self.addresses, self._dims)
         self._scan_arguments = (driver.dlpack_type | driver.device << 32, *map(ctypes.addressof, tables))
@@ -68,7 +66,7 @@ class Ports:
         return [elements[key] * dtype.size for key, dtype in zip(keys, self.types)]
 
     def arrays(self, lease: Lease, addresses: Any, dims: bytes) -> list[DeviceArray]:
-        return [DeviceArray(lease, at, t, dims[span]) for at, t, span in zip(addresses[:], self.types, self.spans)]
+        return [DeviceArray(lease, *x, dims[span]) for *x, span in zip(addresses[:], self._kinds[:], self.spans)]
 
     def scan(self, values: Sequence[Any]) -> dlpack.Exchange | None:
         """Take natively the values that are of the first one's type, and return its exchange API if there were any."""
@@ -83,19 +81,20 @@ class Ports:
         if self._taken == len(values):
             return
         addresses: list[Any] = self.addresses[:] if self._taken else [-1] * len(values)
-        driver, dims = self.driver, self.dims
-        for at, (value, dtype, span) in enumerate(zip(values, self.types, self.spans)):
-            if addresses[at] != -1:
-                continue
-            ours = type(value) is DeviceArray and value._type is dtype and len(value._dims) == span.stop - span.start
-            if ours and value._lease.stream == stream and value._lease.pool.driver is driver:
-                addresses[at], dims[span], self.on_device = value._address, value._dims, True
-            else:
+        dims, ready = self.dims, None
+        for at, (value, kind, span) in enumerate(zip(values, self._kinds[:], self.spans)):
+            if type(value) is DeviceArray and value._kind == kind:
+                lease = value._lease
+                if lease is ready or (lease.stream == stream and lease.pool.driver is self.driver):
+                    addresses[at], dims[span], ready = value._address, value._dims, lease
+                    continue
+            if addresses[at] == -1:
                 addresses[at], shape = self._locate(at, value, stream)
                 if len(shape) != self.ranks[at]:
                     raise signature.rank_error(self.role, self.ports[at], shape)
                 dims[span] = struct.pack(f"{len(shape)}q", *shape)
         self.addresses[:] = addresses
+        self.on_device |= ready is not None
 
     def _locate(self, at: int, value: Any, stream: int) -> tuple[int, tuple[int, ...]]:
         port, driver = self.ports[at], self.driver
