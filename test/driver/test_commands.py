@@ -171,6 +171,7 @@ def test_a_hub_address_brings_the_model_and_its_data(anyshape, monkeypatch):
         ("compile model.onnx --ref -o nowhere/m.anyshape", "cannot write"),
         ("compile model.onnx --ref -o ./model.onnx", "would overwrite the model"),
         ("read model.onnx --netron model.onnx", "would overwrite the model"),
+        ("verify model.onnx --reduce .", "would overwrite the model"),
         ("perf model.onnx --sweep seq", "write it like --sweep"),
     ],
 )

@@ -15,6 +15,7 @@ from anyshape.frontend.registry import OPERATORS
 from anyshape.verify import diagnosis, verify
 from anyshape.verify.harness import Harness
 from anyshape.verify.inputs import Feeds, read_inputs
+from anyshape.verify.programs import PROGRAMS
 from anyshape.verify.reduction import reduce
 
 
@@ -111,6 +112,11 @@ def test_only_an_outside_reference_finds_a_fault_of_the_front_end(monkeypatch):
 def test_float64_shows_what_fp32_loses():
     proto = onnx_model("(float[n] x) => (float[n] y) { far = Add(x, big) y = Sub(far, big) }", big=np.float32(1e6))
     assert verify(proto, "cpu", shapes=1).passed and not verify(proto, "cpu", against="float64", shapes=1).passed
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name.startswith(("non_max", "if_", "loop"))])
+def test_float64_widens_branches_and_loops_and_leaves_alone_what_it_cannot(name):
+    assert verify(PROGRAMS[name].onnx(), "ref", against="float64", shapes=1).passed
 
 
 def test_the_first_fp16_overflow_is_named():
