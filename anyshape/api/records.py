@@ -47,7 +47,7 @@ def encode(build: Build, writer: Writer) -> list[Any]:
             case Symbol():
                 kind, parts = "symbol", [value.name, value.lo, value.hi, value.extent]
             case Apply(function, args):
-                kind, parts = "apply", [function, *args]
+                kind, parts = "apply", [function, args, value.lo, value.hi]
             case Expr():
                 kind, parts = "sum", list(value.terms.items())
             case dict():
@@ -87,9 +87,9 @@ def _made(kind: str, parts: list[Any]) -> Any:
         case ["symbol"]:
             return Symbol(*parts)
         case ["apply"]:
-            return sym.FUNCTIONS[parts[0]](*parts[1:])
+            return sym.applied(*parts)
         case ["sum"]:
-            return sym.total(c * sym.product(monomial) for monomial, c in parts)
+            return sym.polynomial(dict(parts))
         case ["dict"]:
             return dict(parts)
         case [module, name] if module.startswith(("anyshape.targets.", "anyshape.compiler.")):

@@ -55,10 +55,12 @@ def write(build: Build, file: BinaryIO) -> None:
         Program.parse(text, printer.constants)
     except ModelError as error:
         raise ModelError(f"the model cannot be saved, since it would not load: {error}") from None
-    constants = {}
+    constants, places = {}, dict[object, list[int]]()
     for name, value in printer.constants.items():
-        place = writer.blob(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        constants[name] = {"type": str(DType.of(value.dtype)), "dims": value.shape, "data": place}
+        memory = (value.ctypes.data, value.nbytes) if value.flags.c_contiguous else name  # a tied weight has two shapes
+        if memory not in places:
+            places[memory] = writer.blob(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        constants[name] = {"type": str(DType.of(value.dtype)), "dims": value.shape, "data": places[memory]}
     native = json.dumps(records.encode(build, writer), separators=(",", ":"))
     writer.finish(
         {
@@ -92,7 +94,7 @@ def read(reader: Reader, device: int) -> tuple[Target, Build]:
         name, precision, native = (reader.manifest[key] for key in ("target", "precision", "native"))
         if precision not in (None, *PRECISIONS):
             raise ValueError(f"unknown precision {precision}")
-        target, misfit = _target_here(name, device), ""
+        target, misfit = target_here(name, device), ""
         if native["digest"] != source_digest():
             misfit = f"was saved by another version of anyshape ({reader.manifest['release']})"
         elif target.name != name:
@@ -115,7 +117,7 @@ def arithmetic_of(precision: str | None) -> str | None:
     return precision if precision == "tf32" else None
 
 
-def _target_here(name: str, device: int) -> Target:
+def target_here(name: str, device: int) -> Target:
     """For a GPU, the card that is present, if one is. With none, the model loads and cannot run, as when compiled."""
     if name.startswith("gpu"):
         try:

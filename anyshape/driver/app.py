@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import anyshape
-from anyshape.driver import catalogue, inspecting, running, timing, verifying
+from anyshape.driver import catalogue, explain, inspecting, running, timing, verifying
 from anyshape.driver.flags import with_groups
 from anyshape.driver.output import say
 
@@ -28,6 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
     "verify": verifying.verify,
     "perf": timing.perf,
+    "explain": explain.explain,
     "op": catalogue.op,
     "info": catalogue.info,
 }

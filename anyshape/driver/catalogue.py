@@ -69,20 +69,16 @@ def op(
 
     Example: anyshape op Resize
     """
-    found = _supported_ops()
+    from anyshape.frontend.listing import supported_operators
+
+    found = supported_operators()
     if name is not None and not everything:
-        if not (matching := [x for x in found if name.lower() in (x[0].lower(), f"{x[1]}.{x[0]}".lower())]):
-            close = difflib.get_close_matches(name, [x[0] for x in found])
+        if not (matching := [x for x in found if name.lower() in (x.name.lower(), x.full_name.lower())]):
+            close = difflib.get_close_matches(name, [x.name for x in found])
             hint = f"; did you mean {' or '.join(close)}?" * bool(close)
             raise InputError(f"the op '{name}' is not supported{hint}")
         found = matching
     if json:
-        say_json([dict(zip(("name", "domain", "limits"), x)) for x in found])
+        say_json([{"name": x.name, "domain": x.domain, "limits": x.limits} for x in found])
     else:
-        say(table(["op", "domain", "limits"], found))
-
-
-def _supported_ops() -> list[tuple[str, str, str]]:
-    from anyshape.frontend.registry import OPERATORS
-
-    return sorted((x.name, x.domain or "ai.onnx", x.limits) for x in OPERATORS.values())
+        say(table(["op", "limits"], [(x.full_name, x.limits) for x in found]))

@@ -18,7 +18,7 @@ from anyshape.compiler.pipeline import Stage, stages
 from anyshape.driver import formats
 from anyshape.driver.flags import Json, Many, ModelFlags, OutputPath, TargetFlags
 from anyshape.driver.output import progress, say, say_diff, say_json, table
-from anyshape.driver.sources import open_model, write_file, write_ir
+from anyshape.driver.sources import check_not_the_model, open_model, write_file, write_ir
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class DrawingFlags:
     graphviz: Annotated[Path | None, Option(metavar="FILE.dot", help="Write the graph for Graphviz.")] = None
     netron: Annotated[Path | None, Option(metavar="FILE.onnx", help="Write the graph for Netron.")] = None
 
-    def write(self, program: Program) -> None:
+    def write(self, program: Program, model: ModelFlags) -> None:
+        for path in (self.graphviz, self.netron):
+            check_not_the_model(path, model)
         if self.graphviz:
             write_file(self.graphviz, formats.graphviz(program))
         if self.netron:
@@ -34,12 +36,13 @@ class DrawingFlags:
 
 
 def read(model: ModelFlags, drawings: DrawingFlags, output: OutputPath = None, json: Json = False) -> None:
-    """Print a model's IR as it is imported, before any pass.
+    """Print a model's IR, before any pass.
 
     Example: anyshape read model.onnx --dim batch=1:64 -o model.ir
     """
+    check_not_the_model(output, model)
     program = open_model(model, fix=True).program
-    drawings.write(program)
+    drawings.write(program, model)
     if output:
         write_ir(program, output)
     if json:
@@ -80,10 +83,11 @@ def passes(
     output: OutputPath = None,
     json: Json = False,
 ) -> None:
-    """Run a target's passes, validating the IR after each, and show what they do.
+    """Run a target's passes, and show what each does.
 
     Example: anyshape passes demo --cpu --diff fuse_attention
     """
+    check_not_the_model(output, model)
     source = open_model(model, fix=True)
     recipe = source.recipe(target)
     steps = [recipe.named(name) for name in _names(only)] if only else recipe.passes

@@ -18,7 +18,7 @@ from anyshape.driver import formats
 from anyshape.driver.flags import InputFlags, Json, ModelFlags, OutputPath, TargetFlags
 from anyshape.driver.inspecting import DrawingFlags
 from anyshape.driver.output import counted, say, say_json
-from anyshape.driver.sources import open_model, write_file
+from anyshape.driver.sources import check_not_the_model, open_model, write_file
 from anyshape.errors import InputError
 from anyshape.verify.sizes import Sizes, sizes_text
 
@@ -43,23 +43,20 @@ def compile_model(
     """
     start = time.perf_counter()
     source = open_model(model, fix=True)
-    if (
-        output
-        and model.model
-        and source.saved is None
-        and output.exists()
-        and output.resolve() == Path(model.model).resolve()
-    ):
-        raise InputError(f"-o would overwrite the model '{output}' itself")
+    if source.saved is None:
+        check_not_the_model(output, model)
     compiled = source.compile(target)
     seconds, build = time.perf_counter() - start, build_of(compiled)
-    drawings.write(build.program)
+    drawings.write(build.program, model)
     if emit:
         files = _emitted(compiled, emit)
         if output:
             output.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
-            write_file(output / name, text) if output else None if json else say(text)
+            if output:
+                write_file(output / name, text)
+            elif not json:
+                say(text)
     elif output:
         compiled.save(output)
     if json:
@@ -91,11 +88,12 @@ def _emitted(model: Model, kind: Emitted) -> dict[str, str]:
 def run(
     model: ModelFlags, target: TargetFlags, inputs: InputFlags, output: OutputPath = None, json: Json = False
 ) -> None:
-    """Run a model once, and describe its outputs, or write them to an .npz file with -o.
+    """Run a model once; -o writes the outputs to an .npz file.
 
     Example: anyshape run model.onnx --dim seq=128 -i input_ids=ids.npy -o outputs.npz
     """
-    source = open_model(model, fix=False)
+    check_not_the_model(output, model)
+    source = open_model(model, fix=False, inputs=inputs.input)
     feeds, space = inputs.feeds(source.program, model.sizes)
     sizes = space.small
     compiled = source.compile(target)

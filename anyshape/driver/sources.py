@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from anyshape.api import container, saving
-from anyshape.api.compilation import OnnxSource, parse_onnx
+from anyshape.api.compilation import DimBounds, InputDims, OnnxSource
 from anyshape.api.model import Model
 from anyshape.api.recipe import Recipe
-from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Program
+from anyshape.compiler.dtype import Array
+from anyshape.compiler.ir import Port, Program
 from anyshape.compiler.printer import Printer
 from anyshape.driver.flags import ModelFlags, TargetFlags
 from anyshape.driver.output import progress
 from anyshape.errors import InputError, ModelError
+from anyshape.targets.signature import host_array
+from anyshape.verify.inputs import read_inputs, with_bf16
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Source:
             return flags.recipe()
         with self.saved.decoding():
             target, precision = self.saved.manifest["target"], self.saved.manifest["precision"]
-        return flags.recipe(target, saving.arithmetic_of(precision))
+        return flags.recipe(saving.target_here(str(target), flags.device).name, saving.arithmetic_of(precision))
 
     def compile(self, flags: TargetFlags, recipe: Recipe | None = None) -> Model:
         """A saved model is only loaded, unless the flags ask for another target, precision or pipeline."""
@@ -56,8 +59,11 @@ class Source:
             return recipe.build(program)
 
 
-def open_model(flags: ModelFlags, *, fix: bool) -> Source:
-    """With `fix`, `--dim seq=128` fixes the symbol. Without, the caller takes it as the size to run."""
+def open_model(flags: ModelFlags, *, fix: bool, inputs: Sequence[str] | None = None) -> Source:
+    """With `fix`, `--dim seq=128` fixes the symbol. Without, the caller takes it as the size to run.
+
+    `inputs` names the files of the inputs, which are read here only if their values decide a rank or an axis.
+    """
     if flags.model is None:
         raise InputError("say which model: an ONNX file, a saved model, IR text, or 'demo' for the bundled one")
     path = Path(flags.model)
@@ -70,7 +76,29 @@ def open_model(flags: ModelFlags, *, fix: bool) -> Source:
         return Source(path.name, saving.read_program(reader := container.mapped(path)), saved=reader)
     with progress(f"reading {flags.model}"):
         source = _onnx_source(flags.model)
-        return Source(path.name, parse_onnx(source, dims=dims, input_dims=flags.input_dims), source)
+        return Source(path.name, _imported(source, dims, flags.input_dims, inputs or ()), source)
+
+
+def _imported(source: OnnxSource, dims: DimBounds, input_dims: InputDims, inputs: Sequence[str]) -> Program:
+    from anyshape.frontend import NeedsValues, import_model
+    from anyshape.frontend.loading import load_model
+    from anyshape.frontend.signature import input_shapes
+
+    file, values = load_model(source), dict[str, Array]()
+    while True:
+        try:
+            return import_model(file, dims=dims, input_dims=input_dims, values=values)
+        except NeedsValues as need:
+            shapes = input_shapes(file.proto.graph, dims or {}, input_dims or {})
+            ports = {name: Port(name, x.dtype.numpy, x.dims) for name, x in shapes.items()}
+            if not (given := read_inputs(ports.values(), inputs)).keys() >= set(need.names):
+                raise InputError(f"{need}: run, verify and perf take that from --input") from None
+            values |= {name: host_array(ports[name], given[name]) for name in need.names}
+
+
+def check_not_the_model(output: Path | None, flags: ModelFlags) -> None:
+    if output and flags.model and output.exists() and Path(flags.model).exists() and output.samefile(flags.model):
+        raise InputError(f"writing '{output}' would overwrite the model itself")
 
 
 def _onnx_source(name: str) -> OnnxSource:
@@ -95,7 +123,7 @@ def read_ir(path: Path) -> Program:
         text = path.read_text("utf-8")
         if (path := _constants_beside(path)).exists():
             with np.load(path) as stored:
-                constants = {name: x.view(DType.bf16.numpy) if x.dtype == "V2" else x for name, x in stored.items()}
+                constants = {name: with_bf16(x) for name, x in stored.items()}
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise ModelError(f"cannot read '{path}': {getattr(error, 'strerror', error)}") from None
     return Program.parse(text, constants)

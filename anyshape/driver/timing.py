@@ -2,17 +2,20 @@
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from typer import Option
 
+from anyshape.driver import profiling
 from anyshape.driver.flags import InputFlags, Json, ModelFlags, TargetFlags, assignments
 from anyshape.driver.output import progress, say, say_json, table
 from anyshape.driver.running import sizes_json
-from anyshape.driver.sources import open_model
+from anyshape.driver.sources import check_not_the_model, open_model, write_file
 from anyshape.errors import InputError
 from anyshape.verify.references import onnxruntime_runner
 from anyshape.verify.sizes import Sizes, SizeSpace, sizes_text
@@ -57,13 +60,17 @@ def perf(
     ] = None,
     sweep: Annotated[str | None, Option(metavar="NAME=LO:HI", help="Plot latency against a symbol.")] = None,
     against: Annotated[Peer | None, Option(help="Time a peer too, on the CPU, in turns with anyshape.")] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE.json", help="Write the kernels' times for Perfetto.")] = None,
     json: Json = False,
 ) -> None:
-    """Time a model's runs, from host arrays to host arrays.
+    """Time a model, from host arrays to host arrays, and each kernel.
 
     Example: anyshape perf model.onnx --dim batch=8 --sweep seq=1:512
     """
-    source = open_model(model, fix=False)
+    if sweep and trace:
+        raise InputError("--trace is of one shape, so it does not go with --sweep")
+    check_not_the_model(trace, model)
+    source = open_model(model, fix=False, inputs=inputs.input)
     feeds, space = inputs.feeds(source.program, model.sizes)
     points = _swept(space, sweep) if sweep else [space.small]
     peers = {}
@@ -78,14 +85,19 @@ def perf(
             arrays = feeds.at(sizes)
             runners = {name: partial(run, arrays) for name, run in {"anyshape": compiled.run, **peers}.items()}
             results.append({"sizes": sizes_json(sizes), "ms": latencies(runners, iterations)})
+    launches = [] if sweep else profiling.measure(compiled, arrays, points[0])
+    if trace:
+        write_file(trace, profiling.trace(launches))
     if json:
-        say_json({"target": compiled.target, "results": results})
+        say_json({"target": compiled.target, "results": results, "launches": list(map(asdict, launches))})
     elif sweep:
         say(f"{source.name} on {compiled.target}, median ms\n{_plot(results)}")
     else:
         say(f"{source.name} on {compiled.target} at {sizes_text(points[0])}")
         rows = [[name, x.pop("runs"), *(f"{ms:.3f}" for ms in x.values())] for name, x in results[0]["ms"].items()]
         say(table(["ms", "runs", "min", "p50", "p90", "p99", "max"], rows, right="123456"))
+        if launches:
+            say(f"\n{profiling.summary(launches)}")
 
 
 def _swept(space: SizeSpace, text: str) -> list[Sizes]:

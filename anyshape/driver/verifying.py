@@ -12,8 +12,9 @@ from anyshape.api.recipe import Recipe
 from anyshape.driver.flags import InputFlags, Json, ModelFlags, TargetFlags
 from anyshape.driver.output import complain, counted, progress, say, say_json
 from anyshape.driver.running import sizes_json
-from anyshape.driver.sources import Source, open_model
+from anyshape.driver.sources import Source, check_not_the_model, open_model
 from anyshape.errors import InputError
+from anyshape.targets import resolve
 from anyshape.verify import diagnosis
 from anyshape.verify.comparison import Tolerance
 from anyshape.verify.diagnosis import Finding
@@ -54,16 +55,30 @@ def verify(
     inputs: InputFlags,
     judging: JudgingFlags,
     diagnose: DiagnosisFlags,
+    suite: Annotated[
+        bool, Option("--suite", help="Run the built-in programs, or those with MODEL in their names.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Compile a model once, and compare it with a reference at many shapes. The exit status is 1 if it differs.
+    """Compare a compiled model with a reference at many shapes.
+
+    The exit status is 1 if they differ.
 
     Example: anyshape verify model.onnx --gpu --fp16 --dim batch=2 --bisect
     """
-    source = open_model(model, fix=False)
+    if suite:
+        from anyshape.driver.suite import run_suite
+
+        usual = ModelFlags(model.model), InputFlags(), JudgingFlags(shapes=judging.shapes), DiagnosisFlags()
+        if (model, inputs, judging, diagnose) != usual or target.disable_pass or target.threads or target.device:
+            raise InputError("--suite takes only a target, a precision, --shapes and --json")
+        name = _runnable(target.recipe()).target.name
+        raise Exit(0 if run_suite(name, target.precision, model.model or "", judging.shapes, json) else MISMATCH)
+    check_not_the_model(diagnose.reduce and diagnose.reduce / "model.onnx", model)
+    source = open_model(model, fix=False, inputs=inputs.input)
     if diagnose.reduce and source.onnx is None:
         raise InputError("--reduce needs the model as an ONNX file")
-    program, recipe = source.graph, source.recipe(target)
+    program, recipe = source.graph, _runnable(source.recipe(target))
     tolerance = Tolerance(judging.atol, judging.rtol, judging.rms_tol).within(program, recipe.options.precision)
     reference = Reference.named(judging.against, program, source.onnx)
     harness = Harness(program, reference, tolerance, *inputs.feeds(program, model.sizes))
@@ -84,6 +99,13 @@ def verify(
         say_json(report_json(report) | {"findings": {mode: asdict(finding) for mode, finding in findings.items()}})
     if not report.passed or ("kernels" in findings and findings["kernels"].culprit):
         raise Exit(MISMATCH)
+
+
+def _runnable(recipe: Recipe) -> Recipe:
+    """A card that is absent is bad usage, and not a mismatch at every shape."""
+    if (name := recipe.target.name).startswith("gpu") and (present := resolve("gpu", recipe.device).name) != name:
+        raise InputError(f"nothing can run on {name}, since the card here is {present}")
+    return recipe
 
 
 def _findings(

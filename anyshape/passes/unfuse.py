@@ -11,7 +11,11 @@ from anyshape.ops import Fused
 def unfuse(module: Module) -> Module:
     def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | list[Instruction] | None:
         if isinstance(ins.op, Fused):
-            return build.inline(unfuse(ins.op.body), inputs)
+            body = unfuse(ins.op.body)
+            new = dict(zip(body.parameters, inputs))
+            for inner in body.instructions:  # built anew, so that each is credited to the group's ONNX nodes
+                new[inner] = build(inner.op, *(new[x] for x in inner.inputs))
+            return [new[x] for x in body.outputs]
         return build(ins.op.mapped(Module, unfuse), *inputs) if ins.op.modules else None
 
     return transform(module, replace)

@@ -23,7 +23,7 @@ from anyshape.verify.sizes import Sizes, SizeSpace, estimate, sizes_text
 
 SHAPES = 16
 _ATTEMPTS = 3  # at inputs that the reference accepts
-_EFFORT, _EMULATED_EFFORT = 10**9, 3 * 10**6  # the most work for one shape, in the reference's nanoseconds
+_EFFORT, _EMULATED_EFFORT = 5 * 10**8, 3 * 10**6  # the most work for one shape, in the reference's nanoseconds
 _MARGIN = 256  # poisoned bytes on each side of an output
 
 
@@ -106,6 +106,7 @@ class Harness:
     tolerance: Tolerance
     feeds: Feeds
     space: SizeSpace
+    effort: int = _EFFORT
 
     @staticmethod
     def of(program: Program, precision: str | None = None) -> Harness:
@@ -115,7 +116,7 @@ class Harness:
 
     def sweep(self, model: Model, count: int = SHAPES, watch: Callable[[Trial], object] | None = None) -> Report:
         """Try the model at up to `count` sizes. `watch` sees each trial as it ends."""
-        effort = _EMULATED_EFFORT if model.target.startswith("emu") else _EFFORT
+        effort = min(self.effort, _EMULATED_EFFORT) if model.target.startswith("emu") else self.effort
         trials = []
         for sizes in itertools.islice(self.space.sweep(effort, partial(chosen_kernels, model)), count):
             trials.append(self.trial(model, sizes))
@@ -179,6 +180,8 @@ def poisoned_run(model: Model, inputs: Sequence[Array], like: Sequence[Array]) -
 
 def chosen_kernels(model: Model, sizes: Sizes) -> frozenset[Kernel]:
     """The variants that the plan picks at these sizes, by its own rule: the cheapest of the valid ones."""
+    if 0 in sizes.values():  # a launch with no results is left out, and which those are is not worked out here
+        return frozenset()
     known = sizes | {UNITS: executable_of(model).units}
 
     def choices() -> Iterator[Kernel]:

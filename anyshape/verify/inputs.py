@@ -85,23 +85,27 @@ def _random(
 
 def read_inputs(ports: Iterable[Port], sources: Iterable[str]) -> dict[str, Array]:
     """Arrays by input name. A source is `NAME=FILE.npy`, an .npz file or an ONNX test-data folder."""
-    types, arrays = {port.name: port.dtype for port in ports}, dict[str, Array]()
+    names, arrays = [port.name for port in ports], dict[str, Array]()
     for source in sources:
         name, equals, path = ("", "", source) if Path(source).exists() else source.rpartition("=")
         try:
             if Path(path).is_dir():
-                arrays |= _read_test_data(Path(path), list(types))
+                arrays |= _read_test_data(Path(path), names)
             elif not isinstance(loaded := np.load(path, allow_pickle=False), np.ndarray):
                 with loaded:
                     arrays |= loaded
-            elif equals or len(types) == 1:
-                arrays[name if equals else next(iter(types))] = loaded
+            elif equals or len(names) == 1:
+                arrays[name if equals else names[0]] = loaded
             else:
-                raise InputError(f"say which input '{path}' is, as NAME={path}. The inputs are: {', '.join(types)}")
+                raise InputError(f"say which input '{path}' is, as NAME={path}. The inputs are: {', '.join(names)}")
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"cannot read inputs from '{path}': {getattr(error, 'strerror', '') or error}") from None
-    bf16 = DType.bf16.numpy  # which NumPy's files know only as two raw bytes
-    return {name: x.view(bf16) if x.dtype == "V2" and types.get(name) == bf16 else x for name, x in arrays.items()}
+    return {name: with_bf16(x) for name, x in arrays.items()}
+
+
+def with_bf16(x: Array) -> Array:
+    """NumPy's files know bf16 only as two raw bytes."""
+    return x.view(DType.bf16.numpy) if x.dtype == "V2" else x
 
 
 def _read_test_data(folder: Path, names: list[str]) -> dict[str, Array]:

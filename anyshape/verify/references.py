@@ -57,7 +57,7 @@ def _in_float64(module: Module) -> Module:
         new[x] = build.parameter(parameter_name(x), Shape(wide(x.dtype), x.dims, x.shape.strides, x.shape.offset))
     for ins in module.instructions:
         inputs, build.nodes = [new[x] for x in ins.inputs], ins.nodes
-        if isinstance(ins.op, ops.Constant | ops.Bitcast):  # these keep their bits
+        if isinstance(ins.op, ops.Constant | ops.Bitcast | ops.Suppress):  # these keep the types that they have
             inputs = [build(ops.Cast(old.dtype), x) for old, x in zip(ins.inputs, inputs)]
             exact = build(ins.op, *inputs)
             new[ins] = build(ops.Cast(DType.f64), exact) if ins.dtype.is_float else exact

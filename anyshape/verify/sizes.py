@@ -10,14 +10,15 @@ from typing import TypeAlias
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.ir import Guard, Program
+from anyshape.compiler.ir import Guard, Instruction, Program
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import InputError
 from anyshape.verify.ranges import implied_guards
 
 Sizes: TypeAlias = "dict[Symbol, int]"
 
-_BATCHES, _LENGTHS = (2, 3, 5), (19, 13, 11, 7, 17, 23)  # distinct primes, so that a mixed-up size shows
+# Distinct, so that a mixed-up size shows. An image's sides are long enough to outlast a few halvings.
+_PRIMES = {"batch": (2, 3, 5), "length": (19, 13, 11, 7, 17, 23), "side": (43, 37, 29)}
 _AWKWARD = (33, 64, 7, 129, 31, 16, 65, 2, 127, 17, 257, 128, 63, 15, 32, 9, 97, 255, 8, 3, 513)  # around the tiles
 _LADDER = sorted({0, *(int(2 ** (half / 2)) for half in range(41))})
 _UNKNOWN = 16  # what a size that depends on data is taken to be, when estimating
@@ -31,23 +32,35 @@ def estimate(x: Dim, sizes: Mapping[Symbol, int]) -> int:
     return sym.evaluate(x, {s: sizes.get(s, int(min(max(_UNKNOWN, s.lo), s.hi))) for s in sym.symbols(x)})
 
 
+def multiply_adds(ins: Instruction) -> Dim:
+    match ins:
+        case Instruction(ops.Dot(), [a, _]):
+            return ins.shape.elements * a.dims[-1]
+        case Instruction(ops.Conv(), [_, w]):
+            return ins.shape.elements * sym.product(w.dims[1:])
+        case Instruction(ops.Attention(), [q, k, *_]):
+            return (q.shape.elements + ins.shape.elements) * k.dims[-2]
+    return 0
+
+
 class SizeSpace:
     """The values that a program's input symbols may take together, with some of them `fixed`."""
 
     def __init__(self, program: Program, fixed: Mapping[Symbol, int] | None = None) -> None:
         self.program, self.fixed = program, dict(fixed or {})
-        self._axes: dict[Symbol, int] = {}
+        self._kinds: dict[Symbol, str] = {}
         for dims in program.input_dims:
+            image = len(dims) == 4 and len(sym.symbols(*dims[1:])) == 2
             for axis, dim in enumerate(dims):
                 if isinstance(dim, Symbol):
-                    self._axes.setdefault(dim, axis if len(dims) > 1 else 1)
-        self.symbols = list(self._axes)
+                    self._kinds.setdefault(dim, "batch" if axis == 0 and dims[1:] else "side" if image else "length")
+        self.symbols = list(self._kinds)
         self.free = [symbol for symbol in self.symbols if symbol not in self.fixed]
         self._guards = self._at_entry(program.main.guards)
         self._implied = self._at_entry(implied_guards(program.main))
 
     def _at_entry(self, guards: Iterable[Guard]) -> list[Guard]:
-        return [guard for guard in guards if guard.symbols <= self._axes.keys()]
+        return [guard for guard in guards if guard.symbols <= self._kinds.keys()]
 
     def named(self, values: Mapping[str, int]) -> SizeSpace:
         """The part of this space in which the symbols of these names have these values."""
@@ -66,8 +79,8 @@ class SizeSpace:
     @cached_property
     def small(self) -> Sizes:
         """Small sizes that the guards allow, at which no output is empty if that can be helped."""
-        batches, lengths = itertools.cycle(_BATCHES), itertools.cycle(_LENGTHS)
-        wish = {symbol: next(lengths if axis else batches) for symbol, axis in self._axes.items()}
+        primes = {kind: itertools.cycle(values) for kind, values in _PRIMES.items()}
+        wish = {symbol: next(primes[kind]) for symbol, kind in self._kinds.items()}
         filled = self._at_entry(Guard(1, "<=", dim) for x in self.program.main.outputs for dim in x.dims)
         for wanted in (self._implied + filled, self._implied, []):
             if (sizes := self._repaired(wish, self._guards + wanted)) is not None:
@@ -91,8 +104,7 @@ class SizeSpace:
             if not (broken := _broken(guards, sizes)):
                 return sizes
             movable = [symbol for symbol in reversed(self.free) if symbol in broken[0].symbols]
-            groups = [[s] for s in movable if s not in settled] + [movable] * (len(movable) > 1)
-            groups += [[s] for s in settled if s in movable]
+            groups = [[s] for s in sorted(movable, key=settled.__contains__)] + [movable] * (len(movable) > 1)
             moves = (moved for group in groups for moved in self._mended(broken[0], sizes, group))
             tried = []
             for moved in moves:
@@ -126,17 +138,11 @@ class SizeSpace:
     @cached_property
     def _work(self) -> Dim:
         """Roughly the nanoseconds that the reference takes."""
-        parts = []
-        for ins in self.program.main.walk():
-            if ins.inputs and not isinstance(ins.op, ops.View):
-                parts.append(ins.shape.elements)
-            if isinstance(ins.op, ops.Dot | ops.Conv | ops.Attention):
-                a, b = ins.inputs[:2]
-                depth = sym.product(b.dims[1:]) if isinstance(ins.op, ops.Conv) else b.dims[-2]
-                parts.append(
-                    sym.floordiv(ins.shape.elements * (a.dims[-1] if isinstance(ins.op, ops.Dot) else depth), 32)
-                )
-        return 4 * sym.total([*parts, *(x.shape.elements for x in self.program.main.parameters)])
+        computed = [ins for ins in self.program.main.walk() if ins.inputs and not isinstance(ins.op, ops.View)]
+        elements = sym.total(ins.shape.elements for ins in (*self.program.main.parameters, *computed))
+        loops = [ins.op for ins in computed if isinstance(ins.op, ops.Loop) and ins.op.proceed == 1]
+        steps = sym.total(loop.limit * len(loop.body.instructions) for loop in loops)
+        return 4 * elements + sym.floordiv(sym.total(map(multiply_adds, computed)), 8) + 20_000 * steps
 
     def sweep(self, effort: int, variants: Callable[[Sizes], Hashable] | None = None) -> Iterator[Sizes]:
         """Distinct valid sizes, the most telling first, leaving out those whose work is far above `effort`.

@@ -1,0 +1,101 @@
+"""What the final IR says about each launch: what it reads, why that is another kernel's work, and where it writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyshape import ops
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.ops.views import view_chain
+from anyshape.passes.outline import CONTRACTIONS, matrix_operands
+from anyshape.passes.plan_memory import buffers
+from anyshape.targets.base import Build
+from anyshape.targets.plan.layout import host_instructions
+from anyshape.verify.sizes import Sizes, estimate
+
+_PRODUCTS = tuple(kind.mnemonic for kind in CONTRACTIONS)
+_LOOPS = ("pointwise", "reduce")
+
+
+def _numbered(main: Module) -> dict[Instruction, int]:
+    """The launches, numbered as `Build.launches` has them."""
+    launches = dict.fromkeys(ins for ins in host_instructions(main) if isinstance(ins.op, ops.Fused))
+    return {ins: number for number, ins in enumerate(launches)}
+
+
+def launches_json(build: Build) -> list[dict[str, Any]]:
+    main = build.program.main
+    numbers, home = _numbered(main), buffers(main)
+    readers: dict[Instruction, set[Instruction | None]] = {}
+    for ins in numbers:
+        for x in filter(home.__contains__, ins.inputs):
+            readers.setdefault(home[x][0], set()).add(ins)
+    for x in main.outputs:
+        readers.setdefault(home[x][0], set()).add(None)
+    described = []
+    for ins, launch in zip(numbers, build.launches, strict=True):
+        assert isinstance(ins.op, ops.Fused)
+        reads: dict[int, str] = {}
+        for operand, x in enumerate(ins.inputs):
+            if x in home and (producer := home[x][0]) in numbers:
+                reads.setdefault(numbers[producer], why_apart(producer, ins, operand, len(readers[producer]) > 1))
+        described.append(
+            {
+                "name": launch.name,
+                "kind": ins.op.kind,
+                "shapes": ", ".join(map(str, ins.shapes)),
+                "nodes": launch.nodes,
+                "body": str(ins.op.body),
+                "kernels": [kernel.name for kernel in launch.kernels],
+                "reads": list(reads.items()),
+            }
+        )
+    return described
+
+
+def why_apart(producer: Instruction, consumer: Instruction, operand: int, shared: bool) -> str:
+    """The rule of fusion that keeps two adjacent kernels apart, inferred from what they are."""
+    first, second = producer.op, consumer.op
+    assert isinstance(first, ops.Fused) and isinstance(second, ops.Fused)
+    x = second.body.parameters[operand]
+    users = [ins for ins in second.body.instructions if any(view_chain(y)[0] is x for y in ins.inputs)]
+    between = [*view_chain(consumer.inputs[operand])[1], *users]
+    if alone := {first.kind, second.kind} - {*_PRODUCTS, *_LOOPS}:
+        return f"{min(alone)} is a kernel of its own, since its elements depend on one another"
+    if any(view_chain(y)[0] is x for ins in users for y in matrix_operands(ins)):
+        return "a product reads each element of its operands many times, so they are stored first"
+    if second.kind in _PRODUCTS:
+        return "an epilogue takes in only the ops that come after its own product"
+    if first.kind in _PRODUCTS and second.kind == "reduce":
+        return "a reduction needs whole rows, and a product's epilogue sees one tile at a time"
+    if first.kind in _PRODUCTS and shared:
+        return "an epilogue ends at the first value that several kernels need"
+    if any(isinstance(ins.op, ops.Broadcast | ops.Window | ops.Gather) for ins in between):
+        return "the reader wants each element many times, so fusing would repeat the work"
+    if any(isinstance(ins.op, ops.Slice | ops.Concat | ops.Pad) for ins in between):
+        return "the reader slices, joins or pads the value, so it does not visit each element once"
+    if shared:
+        return "other kernels need the value too, and this reader does not visit it in step with its own results"
+    if first.kind == second.kind == "reduce":
+        return "the two reductions run over different rows"
+    return "the reader visits the value in another order, or the kernel would grow past its size limit"
+
+
+def tenants_json(main: Module, sizes: Sizes) -> list[dict[str, Any]]:
+    """Each result that lies in the arena: its slot, its bytes at `sizes`, and the launches between which it lives."""
+    numbers, home = _numbered(main), buffers(main)
+    last = {home[x]: numbers[ins] for ins in main.instructions if ins in numbers for x in ins.inputs}
+    last |= {home[x]: len(numbers) - 1 for x in main.outputs}
+    return [
+        {
+            "slot": slot,
+            "first": numbers[ins],
+            "last": last.get((ins, at), numbers[ins]),
+            "bytes": estimate(ins.shapes[at].bytes, sizes),
+            "shape": str(ins.shapes[at]),
+        }
+        for ins in main.instructions
+        if isinstance(ins.op, ops.Fused)
+        for at, slot in enumerate(ins.op.slots)
+        if slot is not None
+    ]
