@@ -11,7 +11,6 @@ every height of tile.
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -26,16 +25,15 @@ from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.cpu import intrinsics
 from anyshape.targets.cpu.copies import Packed, PanelCopier, Runs
 from anyshape.targets.cpu.prefetch import fetch_for
-from anyshape.targets.cpu.schedule import Phase, Schedule, Workspace
+from anyshape.targets.cpu.schedule import PREVIOUS, Phase, Schedule, Workspace
 from anyshape.targets.cpu.tiles import HEIGHT, MicroKernel, Panel, RowTiles
 from anyshape.targets.cpu.vectors import CACHE_LINE, named, provided
 
-_DEPTH = int(os.environ.get("KC", 384)) * 4  # bytes of each row of A in a block
-_BAND = int(os.environ.get("MC", 24))  # tiles
-_COLUMNS = int(os.environ.get("NC", 128))  # in a span; four times as many where they pay for a copy of A
-_TASKS_EACH = int(
-    os.environ.get("TE", 8)
-)  # for a thread, so that the threads end together; half as many where each copies A
+_DEPTH = 1536  # bytes of each row of A in a block
+_BAND = 24  # tiles
+_COLUMNS = 128  # in a span
+_TASKS_EACH = 16  # for a thread, so that the threads end together
+_COARSER = 4  # times, are the spans and tasks where each has to copy A
 
 
 @dataclass(frozen=True)
@@ -89,6 +87,7 @@ class _Task:
     height: Dim  # in tiles
     first_panel: Dim
     span: Dim
+    new_band: ir.Value  # whether this thread's last task had another band
 
 
 class Gemm:
@@ -108,7 +107,7 @@ class Gemm:
         most = _DEPTH // panel.a.size
         self.runs = Runs.of(problem, panel, most // panel.pairing)
         self.blocks = _Blocks(*((1, k) if self.a else (self.runs.count, self.runs.length)), most, panel.pairing)
-        self.widest = _COLUMNS * (1 if self.a else 4) // panel.width
+        self.widest = _COLUMNS * (1 if self.a else _COARSER) // panel.width
         self.band, self.span = self._cut_outputs()
 
         line = CACHE_LINE // panel.a.size
@@ -126,7 +125,7 @@ class Gemm:
     def _cut_outputs(self) -> tuple[Dim, Dim]:
         """The tiles in a band and the panels in a span. More tasks come of narrower spans, unless each copies A."""
         wanted = sym.ceildiv(
-            UNITS * (_TASKS_EACH if self.a else _TASKS_EACH // 2), sym.maximum(self.problem.a.batch, 1)
+            UNITS * (_TASKS_EACH if self.a else _TASKS_EACH // _COARSER), sym.maximum(self.problem.a.batch, 1)
         )
         bands = sym.ceildiv(self.tiles.count, _BAND)
         if not self.a:
@@ -151,7 +150,8 @@ class Gemm:
         batch = 0 if count == 1 else named(emit, "batch", number // spans // bands, count)
         tile, panel = named(emit, "tile", number // spans % bands * band), named(emit, "panel", number % spans * span)
         height, span = sym.minimum(tiles.count - tile, band), sym.minimum(self.panels - panel, span)
-        return _Task(batch, tiles, tile, named(emit, "height", height), panel, named(emit, "span", span))
+        new_band = emit("not", emit("eq", PREVIOUS // spans, number // spans))
+        return _Task(batch, tiles, tile, named(emit, "height", height), panel, named(emit, "span", span), new_band)
 
     def _write(self, lower: Lowering, number: Dim) -> None:
         emit, width, task = lower.emit, self.panel.width, self._decode(lower.emit, number)
@@ -194,7 +194,8 @@ class Gemm:
         """Copy a block of A, and give the offset at which its row 0 would lie."""
         emit, to = lower.emit, self.a_copy.pointer(lower)
         top, bottom = (named(emit, "row", task.tiles.start(task.first_tile + tile)) for tile in (0, task.height))
-        with emit.loop(bottom, top, hint="m") as m, emit.loop(taps, hint="run") as i:
+        stale = task.new_band if self.blocks.count == 1 else None
+        with emit.when(stale), emit.loop(bottom, top, hint="m") as m, emit.loop(taps, hint="run") as i:
             self.runs.copy(lower, task.batch, m, tap + i, start, length, to, (m - top) * self.lda + i * length)
         return -top * self.lda
 
