@@ -38,6 +38,13 @@ CASES = {
            {y = com.microsoft.FusedMatMul<transA = 1, transB = 1, alpha = 0.5>(x, k)}""",
         TOKENS,
     ),
+    "fused conv and gemm": Case(
+        """(float[b,2,s,3] x, float[2,2,1,1] w, float[2] wb, float[b,2] m, float[2,2] wm) => (y, z, g)
+           {y = com.microsoft.FusedConv<activation = "Clip", activation_params = [0.0, 1.5]>(x, w, wb, x)
+            z = com.microsoft.FusedConv<activation = "HardSigmoid", activation_params = [0.2, 0.4]>(x, w)
+            g = com.microsoft.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3>(m, wm, wb)}""",
+        TOKENS,
+    ),
     "projected attention": Case(
         """(float[b,s,4] x, float[4,24] w, float[24] wb, int32[b] m) => (y)
            {y = com.microsoft.Attention<num_heads = 2>(x, w, wb, m)}""",

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
@@ -20,7 +21,7 @@ from anyshape.ops.tracing import Tensor
 from anyshape.ops.views import replaced
 
 
-def _conv(x: Tensor, w: Tensor, axes: Sequence[Sliding], groups: int) -> Tensor:
+def channels_last_conv(x: Tensor, w: Tensor, axes: Sequence[Sliding], groups: int) -> Tensor:
     strides, dilations = tuple(axis.stride for axis in axes), tuple(axis.dilation for axis in axes)
     before, after = tuple(axis.before for axis in axes), tuple(axis.after for axis in axes)
     x = x.assume((*x.dims[:-1], w.dims[-1] * groups), "the number of input channels")
@@ -36,7 +37,7 @@ def convolve(node: Node, x: Tensor, w: Tensor, fill: Tensor | None = None) -> Te
     if fill is not None:
         x = x.pad([0, *(axis.before for axis in axes), 0], [0, *(axis.after for axis in axes), 0], fill)
         axes = [replace(axis, before=0, after=0) for axis in axes]
-    return _conv(x, w.moveaxis(1, -1), axes, groups)
+    return channels_last_conv(x, w.moveaxis(1, -1), axes, groups)
 
 
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -84,25 +85,36 @@ def _extended(x: Tensor, axis: int, size: Dim) -> Tensor:
 
 @operator("ConvTranspose")
 def conv_transpose(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Outputs a stride apart use the same taps, so each such phase is a plain convolution. One Conv does them all."""
     node.check(x.rank == w.rank >= 3, f"cannot convolve {x} with {w}")
-    groups, spatial = node.positive("group", 1), x.dims[2:]
-    axes, sizes = _transposed_sliding(node, spatial, w.dims[2:])
+    axes, sizes = _transposed_sliding(node, x.dims[2:], w.dims[2:])
+    sizes = [node.size(size, "the size of the result") for size in sizes]
+    return transposed_conv(x, w, axes, sizes, node.positive("group", 1), x.dtype, bias)
+
+
+def transposed_conv(
+    x: Tensor,
+    w: Tensor,
+    axes: Sequence[Sliding],
+    sizes: Sequence[Dim],
+    groups: int,
+    dtype: DType,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Outputs a stride apart use the same taps, so each such phase is a plain convolution. One Conv does them all."""
     weights, strides = _phase_weights(w, axes, groups), [axis.stride for axis in axes]
     plain = []
-    for axis, taps, extent, size in zip(axes, weights.dims[1:-1], spatial, sizes):
+    for axis, taps, extent, size in zip(axes, weights.dims[1:-1], x.dims[2:], sizes):
         dilation = axis.dilation if axis.stride == 1 else 1
         after = sym.maximum(sym.ceildiv(axis.before + size, axis.stride) - extent, 0)
         plain.append(Sliding(taps, 1, dilation, (taps - 1) * dilation, after))
-    y = _conv(x.moveaxis(1, -1), weights, plain, groups)
+    y = channels_last_conv(x.moveaxis(1, -1), weights, plain, groups)
     if bias is not None:
         bias = bias.assume([groups * w.dims[1]], "the length of the bias").reshape([groups, 1, w.dims[1]])
         y = add_bias(y, bias.broadcast([groups, math.prod(strides), w.dims[1]]).reshape(y.dims[-1:]))
-    y, rank = split_axis(y.cast(x.dtype), -1, groups, *strides, w.dims[1]), len(axes)
+    y, rank = split_axis(y.cast(dtype), -1, groups, *strides, w.dims[1]), len(axes)
     y = y.transpose([0, *(axis for k in range(1, rank + 1) for axis in (k, rank + 1 + k)), rank + 1, 2 * rank + 2])
     y = y.reshape([y.dims[0], *(y.dims[k] * y.dims[k + 1] for k in range(1, y.rank, 2))])
     for position, (axis, size) in enumerate(zip(axes, sizes), 1):
-        size = node.size(size, "the size of the result")
         y = y if (axis.before, size) == (0, y.dims[position]) else y.slice(position, axis.before, size)
     return y.moveaxis(-1, 1)
 

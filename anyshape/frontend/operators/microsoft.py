@@ -1,10 +1,13 @@
-"""The fused ops that onnxruntime's optimiser puts in transformer files, other than attention."""
+"""The fused ops that onnxruntime's optimiser puts in files, other than attention."""
 
 from __future__ import annotations
 
 from anyshape.compiler.dtype import DType
+from anyshape.errors import ModelError
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.activation import gelu
+from anyshape.frontend.operators.activation import clamp, gelu
+from anyshape.frontend.operators.convolution import add_bias, convolve
+from anyshape.frontend.operators.matmul import gemm
 from anyshape.frontend.operators.normalization import affine, inverse_rms, standardize
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.ops.tracing import Tensor
@@ -66,3 +69,33 @@ def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
         return x.moveaxis(-1, -2) if node.flag(f"trans{side}") and x.rank > 1 else x
 
     return (arranged(a, "A").dot(arranged(b, "B")) * node.number("alpha", 1.0)).cast(a.dtype)
+
+
+def _activated(node: Node, x: Tensor, *parameters: float) -> Tensor:
+    match node.text("activation", ""), parameters:
+        case "", _:
+            return x
+        case "Relu" | "Sigmoid" | "Tanh" as name, _:
+            return x.apply(name.lower())
+        case "LeakyRelu", (slope, *_):
+            return (x < 0).where(x * slope, x)
+        case "Clip", (low, high):
+            return clamp(x, low, high)
+        case "HardSigmoid", (slope, shift):
+            return clamp(x * slope + shift, 0, 1)
+    raise ModelError(f"the activation '{node.text('activation')}' with {len(parameters)} parameters is not supported")
+
+
+_ACTIVATIONS = "Relu, LeakyRelu, Sigmoid, HardSigmoid, Tanh or Clip"
+
+
+@operator("FusedConv", domain=MICROSOFT, limits=_ACTIVATIONS)
+def fused_conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
+    y = affine(add_bias(convolve(node, x, w), bias), None, skip and skip.moveaxis(1, -1))
+    return _activated(node, y, *node.numbers("activation_params", ())).cast(x.dtype).moveaxis(-1, 1)
+
+
+@operator("FusedGemm", domain=MICROSOFT, limits=_ACTIVATIONS)
+def fused_gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    parameters = [node.number(name) for name in ("activation_alpha", "activation_beta") if node.has(name)]
+    return _activated(node, gemm(node, a, b, c), *parameters)

@@ -9,15 +9,15 @@ from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.layout import split_axis
 from anyshape.frontend.registry import operator
-from anyshape.ops.tracing import Tensor
+from anyshape.ops.tracing import Operand, Tensor
 from anyshape.ops.views import Window, replaced
 
 
-def inverse_rms(x: Tensor, axes: Iterable[int], epsilon: float) -> Tensor:
+def inverse_rms(x: Tensor, axes: Iterable[int], epsilon: Operand) -> Tensor:
     return 1 / ((x * x).mean(axes) + epsilon).apply("sqrt")
 
 
-def standardize(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def standardize(x: Tensor, axes: Iterable[int], epsilon: Operand) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1, its mean, and the inverse of its standard deviation."""
     axes, x = list(axes), x.widen()
     mean = x.mean(axes)
@@ -102,11 +102,16 @@ def lp_norm(node: Node, x: Tensor) -> Tensor:
     return (y / norm.apply("eq", 0).where(1, norm)).cast(x.dtype)
 
 
+def channel_sums(x: Tensor, behind: int, ahead: int) -> Tensor:
+    """The sum of each channel with so many of its neighbours."""
+    channels, zeros = x.dims[x.axis(1)], (0,) * x.rank
+    padded = x.pad(replaced(zeros, 1, behind), replaced(zeros, 1, ahead))
+    return x.tracer(Window(1, channels, behind + 1 + ahead), padded).reduce("add", [-1]).squeeze(-1)
+
+
 @operator("LRN")
 def local_response_norm(node: Node, x: Tensor) -> Tensor:
-    size, wide, zeros = node.positive("size"), x.widen(), (0,) * x.rank
-    channels = x.dims[x.axis(1)]
-    squares = (wide * wide).pad(replaced(zeros, 1, (size - 1) // 2), replaced(zeros, 1, size // 2))
-    sums = node.tracer(Window(1, channels, size), squares).reduce("add", [-1]).squeeze(-1)
+    size, wide = node.positive("size"), x.widen()
+    sums = channel_sums(wide * wide, (size - 1) // 2, size // 2)
     base = sums * (node.number("alpha", 1e-4) / size) + node.number("bias", 1.0)
     return (wide / base.apply("pow", node.number("beta", 0.75))).cast(x.dtype)

@@ -22,13 +22,20 @@ def _random_bits(node: Node, dims: Sequence[Dim]) -> Tensor:
     """64 bits for each element, by the SplitMix64 generator. A node with no seed takes one from its name."""
     seed = node.attributes["seed"].SerializeToString() if node.has("seed") else node.name.encode()
     key = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
-    z = node.tracer.iota(sym.product(dims)).reshape(dims).cast(DType.u64) * 0x9E3779B97F4A7C15 + key
+    return hashed_positions(node.tracer.iota(sym.product(dims)).reshape(dims), key)
+
+
+def hashed_positions(positions: Tensor, key: Tensor | int) -> Tensor:
+    return mixed(positions.cast(DType.u64) * 0x9E3779B97F4A7C15 + key)
+
+
+def mixed(z: Tensor) -> Tensor:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         z = z.apply("xor", z.apply("shr", shift)) * factor
     return z.apply("xor", z.apply("shr", 31))
 
 
-def _unit(bits: Tensor, field: int = 0) -> Tensor:
+def unit(bits: Tensor, field: int = 0) -> Tensor:
     """A float from 0 up to 1, made from one of two independent fields of the bits."""
     return (bits.apply("shr", 32 * field).cast(DType.i32) & ((1 << _BITS) - 1)).cast(DType.f32) * 2.0**-_BITS
 
@@ -41,27 +48,27 @@ def _dims_and_type(node: Node, like: Tensor | None) -> tuple[Sequence[Dim], DTyp
 @operator("RandomUniform", "RandomUniformLike", limits=_REPEATS)
 def random_uniform(node: Node, like: Tensor | None = None) -> Tensor:
     (dims, dtype), low, high = _dims_and_type(node, like), node.number("low", 0.0), node.number("high", 1.0)
-    return (_unit(_random_bits(node, dims)) * (high - low) + low).cast(dtype)
+    return (unit(_random_bits(node, dims)) * (high - low) + low).cast(dtype)
 
 
 @operator("RandomNormal", "RandomNormalLike", limits=_REPEATS)
 def random_normal(node: Node, like: Tensor | None = None) -> Tensor:
     dims, dtype = _dims_and_type(node, like)
     bits = _random_bits(node, dims)
-    radius, angle = ((1 - _unit(bits)).apply("log") * -2).apply("sqrt"), _unit(bits, 1) * math.tau
+    radius, angle = ((1 - unit(bits)).apply("log") * -2).apply("sqrt"), unit(bits, 1) * math.tau
     return (radius * angle.apply("cos") * node.number("scale", 1.0) + node.number("mean", 0.0)).cast(dtype)
 
 
 @operator("Bernoulli", limits=_REPEATS)
 def bernoulli(node: Node, p: Tensor) -> Tensor:
-    return (_unit(_random_bits(node, p.dims)) < p.cast(DType.f32)).cast(node.dtype("dtype", p.dtype))
+    return (unit(_random_bits(node, p.dims)) < p.cast(DType.f32)).cast(node.dtype("dtype", p.dtype))
 
 
 @operator("Multinomial", limits=_REPEATS)
 def multinomial(node: Node, logits: Tensor) -> Tensor:
     batch, classes = node.of_rank(logits, "the input", 2).dims
     running = node.tracer(Cumulative("add"), logits.cast(DType.f32).softmax([1])).unsqueeze(1)
-    draws = _unit(_random_bits(node, [batch, node.positive("sample_size", 1), 1])) * running.reduce("max", [2])
+    draws = unit(_random_bits(node, [batch, node.positive("sample_size", 1), 1])) * running.reduce("max", [2])
     chosen = (running <= draws).cast(DType.i64).reduce("add", [2]).apply("min", classes - 1)
     return chosen.squeeze(2).cast(node.dtype("dtype", DType.i32))
 
@@ -72,5 +79,5 @@ def dropout(node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor
         return [x, node.tracer.full(x.dims, 1, DType.bool if node.opset >= 10 else x.dtype)]
     rate = node.tracer.constant(0.5, DType.f32) if ratio is None else ratio.reshape([]).cast(DType.f32)
     rate = training.reshape([]).where(rate, 0)
-    kept = _unit(_random_bits(node, x.dims)) >= rate
+    kept = unit(_random_bits(node, x.dims)) >= rate
     return [kept.where(x.widen() / (1 - rate).cast(x.dtype.arithmetic), 0).cast(x.dtype), kept]
