@@ -66,7 +66,8 @@ class Ports:
         return [elements[key] * dtype.size for key, dtype in zip(keys, self.types)]
 
     def arrays(self, lease: Lease, addresses: Any, dims: bytes) -> list[DeviceArray]:
-        return [DeviceArray(lease, *x, dims[span]) for *x, span in zip(addresses[:], self._kinds[:], self.spans)]
+        places = zip(addresses[:], self._kinds[:], self.spans)
+        return [DeviceArray(lease, address, kind, dims[span]) for address, kind, span in places]
 
     def scan(self, values: Sequence[Any]) -> dlpack.Exchange | None:
         """Take natively the values that are of the first one's type, and return its exchange API if there were any."""
