@@ -110,7 +110,7 @@ def scatter(group: Group, team: Team) -> Tasks:
     outer, addressed, inner = data.dims[: op.axis], data.dims[op.axis : end], data.dims[end:]
     places, slab, count = sym.product(addressed), sym.product(inner), indices[0].shape.elements
     rounds, run = sym.ceildiv(count, team.size), sym.clamp(slab, 1, team.run)
-    band = sym.maximum(rounds, team.size * team.grain // run, 1)
+    band = sym.maximum(8 * rounds, team.size * team.grain // run, 1)
     grid = (sym.product(outer), sym.ceildiv(places, band), sym.ceildiv(slab, run))
 
     def write(member: Member, task: Dim) -> None:

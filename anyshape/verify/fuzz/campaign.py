@@ -97,12 +97,13 @@ def _judge(seed: int, recipe: Recipe, against: str, shapes: int) -> Verdict:
 def _is_unstable(harness: Harness, model: Model, trial: Trial, precision: str | None) -> bool:
     """Whether rounding alone moves the outputs that differ about as far.
 
-    The reference shows that by running again in float64, on inputs rounded to the precision if there is one.
+    The reference shows that by running again in float64, on inputs that are off by a rounding of their own.
     """
     if trial.error:
         return False
     coarse = {None: DType.f32, "bf16": DType.bf16}.get(precision, DType.f16).numpy
     rounded = [x.astype(coarse) if x.dtype == DType.f32.numpy else x for x in trial.inputs]
+    rounded = [x * (1 + 2**-52) if x.dtype == DType.f64.numpy else x for x in rounded]
     usual = Reference.named("ref", harness.program).run(trial.inputs)
     other = Reference.named("float64", harness.program).run(rounded)
     pairs = zip(trial.differences, harness.differences(usual, other, model.outputs))
