@@ -1,5 +1,8 @@
 """The CPU's schedules, at sizes on both sides of their tiles, blocks and tasks."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 
@@ -28,6 +31,16 @@ def noise(dims, dtype=DType.f32):
     return rng.integers(dtype.lowest, dtype.highest, dims, dtype.numpy, endpoint=True)
 
 
+def fenced(x):
+    """A copy that ends where unreadable memory begins, so that reading past it crashes."""
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - x.nbytes : size].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
 def traced(function, *shapes, dtype=DType.f32):
     """The program of a function, which gets one tensor for each list of dims and a constant for each array."""
     tracer = Tracer()
@@ -48,6 +61,7 @@ def check(program, *all_sizes, adjust=lambda inputs: None):
         known = dict(zip(symbols, sizes, strict=True))
         inputs = [noise([sym.evaluate(dim, known) for dim in x.dims], DType.of(x.dtype)) for x in model.inputs]
         adjust(inputs)
+        inputs = list(map(fenced, inputs))
         outputs, overrun = poisoned_run(model, inputs, model.run(inputs))
         assert not overrun
         for got, want in zip(outputs, reference.run(inputs), strict=True):

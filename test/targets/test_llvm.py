@@ -151,6 +151,15 @@ def test_lanes_at_fixed_distances(pattern, live):
     assert result.tolist() == [y for i in range(8) for y in (pattern(i) + live if i < live else -1, -1, -1)]
 
 
+@pytest.mark.parametrize("dtype", [DType.f32, DType.i64], ids=str)
+def test_a_register_with_no_live_lane_reads_nothing(dtype):
+    emit, n, lane = Emitter(), Symbol("n"), ir.lane(32)
+    x, out = ir.Pointer(dtype), ir.Pointer(dtype, writable=True)
+    emit.store(out, lane, emit.load(x, lane, emit.both(emit.below(lane, 5), emit.below(0, n))))
+    run(emit, [x, out, n], np.ones(32, dtype.numpy), result := np.full(32, 7, dtype.numpy), 1)
+    assert result.tolist() == [1] * 5 + [0] * 27
+
+
 def test_what_may_fault_stays_under_its_condition_when_code_leaves_loops():
     emit, n, out = Emitter(), Symbol("n"), ir.Pointer(DType.i64, writable=True)
     nowhere = emit.locate(0, DType.i64, writable=False)

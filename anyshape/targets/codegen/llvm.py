@@ -28,7 +28,7 @@ from anyshape.targets.codegen.llvm_text import (
 )
 
 _INSTRUCTIONS = ("floor", "ceil", "sqrt", "round")  # the rows of the maths library that machines have built in
-_ZEROS = "@anyshape.zeros = private constant [1024 x i8] zeroinitializer, align 64"
+_ZEROS = "@anyshape.zeros = private constant [1024 x i8] zeroinitializer, align 256"
 _NEAR = 1 << 30
 _LONGEST_STRETCH = 4  # in vectors
 _I64 = (-1 << 63, (1 << 63) - 1)
@@ -339,8 +339,17 @@ class _Printer(Writer):
             self.effect(text, element, lanes) if pointer.writable else self.make(text, element, lanes, may_fault=True)
         )
 
+    def _zeros(self) -> Operand:
+        self.globals["anyshape.zeros"] = _ZEROS
+        return Operand("@anyshape.zeros", "ptr")
+
     def _masked(self, kind: str, pointer: ir.Pointer, address: Operand, mask: Operand | None, x: Operand) -> Operand:
         """A load or a gather, whose dead lanes get `x`, or a store or a scatter of `x`."""
+        if mask and address.lanes == 1 and pointer.dtype.size >= 4:
+            # Where LLVM splits a vector and then finds one part's mask all false, it may load that part unmasked.
+            # So the mask goes through zeros that it cannot see.
+            zeros = self.make(f"load volatile <{mask.lanes} x i32>, {self._zeros()}", "i32", mask.lanes)
+            mask = self.binary("or", mask, self.binary("icmp slt", zeros, 0))
         name = f"llvm.masked.{kind}.{mangled(x.element, x.lanes)}.{mangled('ptr', address.lanes)}"
         access = address, constant(pointer.dtype.size, "i32"), self.splat(mask or constant(1, "i1"), x.lanes)
         if kind in ("load", "gather"):
@@ -359,8 +368,7 @@ class _Printer(Writer):
             if mask and mask.lanes > 1 and len(steps) > 1:
                 return self._masked("load", pointer, address, mask, self.splat(zero, len(steps)))
             if mask:  # reading zeros from elsewhere needs no branch
-                self.globals["anyshape.zeros"] = _ZEROS
-                address = self.select(self.any(mask), address, Operand("@anyshape.zeros", "ptr"))
+                address = self.select(self.any(mask), address, self._zeros())
             x = self._read(pointer, address, len(steps))
             return self.select(mask, x, 0) if mask and mask.lanes > 1 else x
 
