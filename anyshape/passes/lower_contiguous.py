@@ -46,7 +46,7 @@ def _is_stored(x: Instruction) -> bool:
     return x.shape.is_dense and all(map(is_alias, views)) and not is_free(base)
 
 
-def _needed_dense(module: Module) -> set[Instruction]:
+def _needed_dense(module: Module, relay_inputs: bool) -> set[Instruction]:
     """The views and free values that must lie densely in memory."""
     needed = {x for x in module.outputs if not _is_stored(x)}
     for ins in module.instructions:
@@ -56,6 +56,7 @@ def _needed_dense(module: Module) -> set[Instruction]:
                 for x in (outer[x] for x in matrix_operands(inner) if x in outer):
                     mixes = [v for v in view_chain(x)[1] if not is_alias(v) and v.dims[-2:] != v.inputs[0].dims[-2:]]
                     scattered = isinstance(inner.op, Conv) and x.dims[-1] != 1 and x.shape.strides[-1] != 1
+                    scattered &= relay_inputs or view_chain(x)[0] not in module.parameters
                     needed.update([x] if scattered else mixes[-1:])
         elif not isinstance(ins.op, View | Result):
             needed.update(x for x in ins.inputs if not _is_stored(x))
@@ -90,9 +91,10 @@ def dense_copy(build: Builder, x: Instruction) -> Instruction:
     return body.close(build, "pointwise", [_loaded(body, x)])[0]
 
 
-def lower_contiguous(module: Module) -> Module:
+def lower_contiguous(module: Module, relay_inputs: bool = True) -> Module:
+    """Without `relay_inputs`, a convolution reads a parameter where it lies even if its channels are not innermost."""
     module = outline(module, [Cluster([ins], kind) for ins in module.instructions if (kind := _kind_alone(ins))])
-    needed = _needed_dense(module)
+    needed = _needed_dense(module, relay_inputs)
     folded = {x: views for x in needed if (views := _store_views(module, x))}
     stores = {_producer(views[0].inputs[0]): views for views in folded.values()}
     skipped = {view for views in folded.values() for view in views}

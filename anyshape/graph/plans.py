@@ -1,0 +1,94 @@
+"""A graph's execution plans. They share one set of compiled kernels, and differ in which variants they launch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from anyshape.api.model import Model, executable_of
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.symbolic import Dim
+from anyshape.errors import ModelError
+from anyshape.graph.repacking import Repacker
+from anyshape.ops import Fused
+from anyshape.targets.base import Build, Kernel, Target
+from anyshape.targets.building import build_program
+from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.gpu import GpuTarget
+from anyshape.targets.gpu.driver import ALIGNMENT
+from anyshape.targets.plan import layout
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """All that a graph compiles: its program, and the `movers` for device tensors of up to `rank` dims."""
+
+    target: Target
+    build: Build
+    movers: Mapping[str, Build]
+    rank: int
+
+
+class Plans:
+    """Plan 0 leaves every choice to the cost model. Each other plan holds one kernel to one of its variants."""
+
+    def __init__(self, compiled: Compiled, threads: int | None, device: int) -> None:
+        self.compiled, self._threads, self._device = compiled, threads, device
+        self._families = list(dict.fromkeys(launch.kernels for launch in compiled.build.launches))
+        rivals = [[x for x in family if sym.upper(x.valid) >= 0] for family in self._families]
+        self._pinned: list[Kernel | None] = [None, *(x for family in rivals if len(family) > 1 for x in family)]
+        self.names = [kernel.name if kernel else "cost_model" for kernel in self._pinned]
+        self.built: dict[int, Model] = {}
+        self.selected = 0
+
+    def check_support(self) -> None:
+        for launch in self.compiled.build.launches:
+            if all(sym.upper(kernel.valid) < 0 for kernel in launch.kernels):
+                raise ModelError(
+                    f"{self.compiled.target.name} has no kernel for {', '.join(launch.nodes)} at this size"
+                )
+
+    def build(self, index: int) -> None:
+        if index not in self.built:
+            pinned = self._pinned[index]
+            self.built[index] = self._load(self._pin(pinned) if pinned else self.compiled.build)
+
+    def _load(self, build: Build) -> Model:
+        return Model(self.compiled.target, build, threads=self._threads, device=self._device)
+
+    def _pin(self, pinned: Kernel) -> Build:
+        """The same kernels under another host plan. The rest of the family stays for sizes that the variant refuses."""
+
+        def held(family: Sequence[Kernel]) -> Sequence[Kernel]:
+            rest = [replace(x, cost=sym.maximum(x.cost, 1)) for x in family if x is not pinned]
+            return [replace(pinned, cost=0), *([] if sym.provably_nonnegative(pinned.valid) else rest)]
+
+        def generate(groups: dict[str, Group]) -> dict[str, Sequence[Kernel]]:
+            return {name: held(x) if pinned in x else x for name, x in zip(groups, self._families, strict=True)}
+
+        build, alignment = self.compiled.build, ALIGNMENT if isinstance(self.compiled.target, GpuTarget) else 1
+        return build_program(build.target, build.program, build.options, alignment, generate)
+
+    @cached_property
+    def repacker(self) -> Repacker:
+        driver = getattr(executable_of(next(iter(self.built.values()))), "driver", None)
+        movers = {name: self._load(build) for name, build in self.compiled.movers.items()}
+        return Repacker(driver, movers, self.compiled.rank)
+
+    def workspace_size(self, index: int) -> int:
+        """The bytes of intermediate tensors and of kernels' scratch memory, at the declared dims."""
+        model = self.built[index]
+
+        def size(x: Dim) -> int:
+            units = executable_of(model).units
+            bytes = sym.evaluate(x, {s: units if s is UNITS else int(s.hi) for s in sym.symbols(x)})
+            return bytes + -bytes % layout.ALIGNMENT
+
+        slots: dict[int, int] = {}
+        for ins in self.compiled.build.program.main.instructions:
+            for slot, shape in zip(ins.op.slots, ins.shapes) if isinstance(ins.op, Fused) else ():
+                if slot is not None:
+                    slots[slot] = max(slots.get(slot, 0), size(shape.bytes))
+        scratch = [size(kernel.workspace) for launch in model.launches for kernel in launch.kernels]
+        return sum(slots.values()) + max(scratch, default=0)
