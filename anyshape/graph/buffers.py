@@ -31,7 +31,7 @@ class Buffer:
 
     def host_array(self) -> Array:
         memory = (ctypes.c_char * (math.prod(self.shape) * self.dtype.size)).from_address(self.address)
-        return np.frombuffer(memory, self.dtype.numpy).reshape(self.shape)
+        return np.frombuffer(memoryview(memory), self.dtype.numpy).reshape(self.shape)
 
     def operand(self) -> Any:
         """What a model takes. It lasts only as long as the buffer."""
@@ -42,7 +42,8 @@ class Buffer:
 
     def __dlpack__(self, **options: Any) -> object:
         assert self.device
-        return dlpack.export(self.owner, self.address, self.device, self.dtype, self.shape)
+        kind = dlpack.kind_word(self.dtype, len(self.shape))
+        return dlpack.export(self.owner, self.address, self.device, kind, self.shape)
 
 
 def host_buffer(array: Array) -> Buffer:

@@ -39,8 +39,9 @@ class Attributes:
 
     @property
     def dtype(self) -> DType:
-        assert self.data_type.value
-        return self.data_type.value
+        dtype = self.data_type.value
+        assert isinstance(dtype, DType)
+        return dtype
 
     @property
     def layout(self) -> Layout:

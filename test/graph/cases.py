@@ -349,7 +349,8 @@ FORMULAS = {
     "LOGICAL_OR": np.logical_or,
     "BINARY_SELECT": lambda a, b, mask: np.where(mask != 0, a, b),
     **{f"{name}_FWD": f for name, f in ACTIVATIONS.items()},
-    **{f"{name}_BWD": lambda dy, x, f=f: dy * (f(x + 1e-6) - f(x - 1e-6)) / 2e-6 for name, f in ACTIVATIONS.items()},
+    # The difference is from the left, whose slope is the one that counts at a kink.
+    **{f"{name}_BWD": lambda dy, x, f=f: dy * (f(x) - f(x - 1e-8)) / 1e-8 for name, f in ACTIVATIONS.items()},
 }
 
 

@@ -86,7 +86,9 @@ class _Problem:
         self.bias = bias and node.fitted(bias, scores.dims, "bias")
         scores = scores + node.real(self.bias) if self.bias else scores
         masks = self._masks(band)
-        self.scores = reduce(Value.__and__, masks).where(scores, -math.inf) if masks else scores
+        for mask in masks:  # one by one, since together they might broadcast to a far larger tensor
+            scores = mask.where(scores, -math.inf)
+        self.scores = scores
         self.has_empty_rows = bool(bias or self.queries or self.keys or band.left or (masks and band.from_end))
 
     def _lengths(self, given: Value | None, what: str, *operands: Value) -> Value | None:
