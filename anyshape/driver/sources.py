@@ -6,21 +6,26 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from anyshape.api import container, saving
 from anyshape.api.compilation import DimBounds, InputDims, OnnxSource
 from anyshape.api.model import Model
+from anyshape.api.quantization import quantize
 from anyshape.api.recipe import Recipe
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Port, Program
 from anyshape.compiler.printer import Printer
 from anyshape.driver.flags import ModelFlags, TargetFlags
-from anyshape.driver.output import progress
+from anyshape.driver.output import complain, progress
 from anyshape.errors import InputError, ModelError
 from anyshape.targets.signature import host_array
-from anyshape.verify.inputs import read_inputs, with_bf16
+from anyshape.verify.inputs import Feeds, read_inputs, with_bf16
+from anyshape.verify.sizes import SizeSpace
+
+_GENERATED_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Source:
     program: Program
     onnx: OnnxSource | None = None
     saved: container.Reader | None = None
+    unquantized: Program | None = None  # under --int8, what `program` was made from
 
     @property
     def graph(self) -> Program:
@@ -64,6 +70,24 @@ def open_model(flags: ModelFlags, *, fix: bool, inputs: Sequence[str] | None = N
 
     `inputs` names the files of the inputs, which are read here only if their values decide a rank or an axis.
     """
+    if flags.calibrate and not flags.int8:
+        raise InputError("--calibrate goes with --int8")
+    source = _opened(flags, fix, inputs)
+    return _quantized(source, flags.calibrate) if flags.int8 else source
+
+
+def _quantized(source: Source, files: Sequence[str] | None) -> Source:
+    program = source.graph
+    if files:
+        samples: list[Any] = [read_inputs(program.inputs, [file]) for file in files]
+    else:
+        complain("warning: --int8 calibrates on generated inputs; give real ones with --calibrate")
+        samples = [Feeds(program, seed=seed).at(SizeSpace(program).small) for seed in range(1, 1 + _GENERATED_SAMPLES)]
+    with progress("calibrating"):
+        return Source(source.name, quantize(program, samples), source.onnx, unquantized=program)
+
+
+def _opened(flags: ModelFlags, fix: bool, inputs: Sequence[str] | None) -> Source:
     if flags.model is None:
         raise InputError("say which model: an ONNX file, a saved model, IR text, or 'demo' for the bundled one")
     path = Path(flags.model)

@@ -1,5 +1,6 @@
 """The verify command."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -23,6 +24,7 @@ from anyshape.verify.references import Reference
 from anyshape.verify.sizes import sizes_text
 
 MISMATCH = 1
+_INT8_LIMITS = (math.inf, 0.0, 0.1)  # rounding to bytes moves single elements far, so only the RMS error is judged
 
 
 class Against(StrEnum):
@@ -78,8 +80,13 @@ def verify(
     source = open_model(model, fix=False, inputs=inputs.input)
     if diagnose.reduce and source.onnx is None:
         raise InputError("--reduce needs the model as an ONNX file")
-    program, recipe = source.graph, _runnable(source.recipe(target))
-    tolerance = Tolerance(judging.atol, judging.rtol, judging.rms_tol).within(program, recipe.options.precision)
+    if model.int8 and diagnose != DiagnosisFlags():
+        raise InputError("--int8 measures a loss, and there is no fault for --bisect and its like to find in that")
+    program, recipe = source.unquantized or source.graph, _runnable(source.recipe(target))
+    limits = [judging.atol, judging.rtol, judging.rms_tol]
+    if model.int8:
+        limits = [usual if given is None else given for given, usual in zip(limits, _INT8_LIMITS)]
+    tolerance = Tolerance(limits[0], limits[1], limits[2]).within(program, recipe.options.precision)
     reference = Reference.named(judging.against, program, source.onnx)
     harness = Harness(program, reference, tolerance, *inputs.feeds(program, model.sizes))
     compiled = source.compile(target, recipe)
@@ -90,6 +97,8 @@ def verify(
     report = harness.sweep(compiled, judging.shapes or SHAPES, None if json else lambda trial: say(str(trial)))
     if not json:
         say(report.summary)
+        if model.int8:
+            say(f"int8 loss against the float model: RMS error up to {max(trial.rms for trial in report.trials):.2g}")
     findings = {}
     for mode, finding in _findings(source, harness, recipe, report, diagnose):
         findings[mode] = finding
