@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
+from anyshape.ops.scalar import SCALARS
 from anyshape.targets.base import Options
-from anyshape.targets.codegen.group import UNITS
+from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.gpu import hooks
 from anyshape.targets.gpu.cards import Card
@@ -16,6 +18,7 @@ from anyshape.targets.gpu.source import Draft, Grid, Source
 
 CHUNK, SLAB = 16, 64  # in bytes; device/tiles.hpp explains them
 _FEW_BLOCKS = 24  # a larger tile that gives no more than this would leave most of any card idle
+_LONGEST_EPILOGUE = 48  # the compiler will not repeat a longer one for each of a thread's 64 sums, and spills them
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,16 @@ def atom_headers(card: Card, dtype: DType, options: Options) -> list[str]:
     return ["tiles", f"atom_{family}"] if family and (dtype.is_half or (dtype == DType.f32 and takes_f32)) else []
 
 
+def _length(group: Group) -> int:
+    """A rough measure of the code for one element."""
+    names = [ins.op.name for ins in group.body.instructions if isinstance(ins.op, ops.Pointwise)]
+    return sum(8 if SCALARS[name].libm else 1 for name in names)
+
+
 def _is_useful(tiling: _Tiling, problem: Matmul) -> bool:
     _, m, n, _ = problem.sizes
+    if tiling.side > 64 and _length(problem.group) > _LONGEST_EPILOGUE:
+        return False
     return min(sym.upper(m), sym.upper(n)) > tiling.side // 2 and sym.upper(tiling.blocks(problem)) > _FEW_BLOCKS
 
 

@@ -8,6 +8,7 @@ import os
 import signal
 
 import pytest
+from models import onnx_model
 from targets.gpu import code_objects
 
 import anyshape
@@ -60,6 +61,24 @@ def test_is_right_on_the_emulator(card, program, pytestconfig):
     limits = {} if pytestconfig.getoption("exhaustive") else {"shapes": 7, "effort": 10**6}
     report = PROGRAMS[program].verify(f"emu:{card}", **limits)
     assert report.passed, str(report)
+
+
+@pytest.mark.needs("hiprtc")
+def test_long_hooks_do_not_spill():
+    steps = " ".join(f"e{i + 1} = {op}(e{i})" for i, op in enumerate(["Cos", "Exp", "Sin", "Tan", "Sin", "Cos", "Tan"]))
+    graph = onnx_model(
+        f"""(float16[m, 64] a, float16[64, 256] w, float16[b, m, 64] q, float16[m, 64] c, float16[m, 64] s,
+             float16[b, 64, n] k, float16[b, n, 64] v) => (float16[] e7, float16[] y) {{
+            e0 = MatMul(a, w)    {steps}
+            low, high = Split<axis = 2, num_outputs = 2>(q)
+            minus = Neg(high)    turned = Concat<axis = 2>(minus, low)
+            qc = Mul(q, c)    qs = Mul(turned, s)    rotated = Add(qc, qs)
+            scores = MatMul(rotated, k)    p = Softmax(scores)    y = MatMul(p, v)
+        }}"""
+    )
+    kernels = [kernel for site in anyshape.compile(graph, "gpu:gfx1100").launches for kernel in site.kernels]
+    codes = code_objects.read([kernel.binary for kernel in kernels])
+    assert not [(kernel.name, faults) for kernel, x in zip(kernels, codes) if (faults := x.faults(CARDS["gfx1100"]))]
 
 
 def build(card, text):

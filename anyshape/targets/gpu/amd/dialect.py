@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from anyshape.compiler.dtype import DType
+from anyshape.targets.codegen.emitter import Operand
 from anyshape.targets.codegen.ir import Pointer, Value
 from anyshape.targets.gpu.launcher import MOST_ARGUMENTS, STREAM, Calls, Dialect, Launch
 from anyshape.targets.gpu.source import GEOMETRY_WORDS, GRID_X, GRID_Y, SHARED, THREADS
@@ -41,8 +42,9 @@ class _Hip(Dialect):
     def update(self, emit: Calls, launch: Launch, executable: Value, node: Value) -> None:
         x, y, threads, shared = (emit.load(launch.words, at) for at in (GRID_X, GRID_Y, THREADS, SHARED))
         # hipKernelNodeParams, word by word. A dim3 is three 32-bit numbers and, here, four bytes of padding.
-        block, grid = (emit("or", threads, 1 << 32), 1), (emit("or", x, emit("shl", y, 32)), 1)
-        words = (*block, 0, launch.function, *grid, emit.address(_arguments(emit, launch)), shared)
+        block, grid = emit("or", threads, 1 << 32), emit("or", x, emit("shl", y, 32))
+        arguments = emit.address(_arguments(emit, launch))
+        words: list[Operand] = [block, 1, 0, launch.function, grid, 1, arguments, shared]
         parameters = emit.allocate("parameters", DType.i64, len(words))
         for at, word in enumerate(words):
             emit.store(parameters, at, word)

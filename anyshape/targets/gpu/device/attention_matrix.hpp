@@ -73,7 +73,11 @@ DEVICE void attention_matrix(const P p) {
   wait_for_inputs();
 
   Queries<Core, D_SLABS, QUERIES> q;
-  q.fill([&](int row, int chunk) { return bit_cast<Chunk>(p.load_q(batch, m0 + row, chunk)); });
+  q.fill([&](int row, int chunk) {
+    Chunk words = bit_cast<Chunk>(p.load_q(batch, m0 + row, chunk));
+    if constexpr (WAVE == 32) LANES(4) complete(words[lane]);  // the hook may compute, as for a rotary embedding
+    return words;
+  });
   float peak = -infinity(), weight = 0;
   typename Core::Sums sums[E_SLABS] = {};
   next_k.fetch(0, 0, load_k);
