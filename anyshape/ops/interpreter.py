@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -63,6 +64,10 @@ def _evaluate(ins: Instruction, operands: list[Array], sizes: dict[Symbol, int])
         if isinstance(op, Bind):
             sizes.update(zip(op.symbols, operands[0].tolist()))
         results = op.mapped(Expr, lambda x: sym.evaluate(x, sizes)).evaluate(*operands)
+    except ValueError:  # how NumPy refuses a size that it cannot even count
+        if isinstance(op, Nested) or sym.evaluate(ins.shape.bytes, sizes) <= sys.maxsize:
+            raise
+        raise InputError(f"a tensor {ins.shape} would be too large at these sizes") from None
     except InputError as error:
         if not ins.nodes or isinstance(op, Nested):
             raise
