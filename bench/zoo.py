@@ -15,6 +15,7 @@ import os
 import shutil
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -168,8 +169,8 @@ def get(folder: Path, names: list[str]) -> int:
 
             shutil.copy(hf_hub_download(FAMILIES[family_of(name)].repository, PUBLISHED[name]), path)
         else:
-            with multiprocessing.get_context("spawn").Pool(1) as process:  # which gives the memory back
-                process.apply(_export, (name, path))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # gives the memory back
+                process.submit(_export, name, path).result()
     return 0
 
 
