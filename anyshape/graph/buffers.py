@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class Buffer:
     shape: tuple[int, ...] = ()
 
     def shaped(self, *shape: int) -> Buffer:
-        return replace(self, shape=shape)
+        return Buffer(self.owner, self.address, self.dtype, self.device, shape)
 
     def host_array(self) -> Array:
         memory = (ctypes.c_char * (math.prod(self.shape) * self.dtype.size)).from_address(self.address)

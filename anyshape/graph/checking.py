@@ -34,7 +34,7 @@ def integers(values: object, what: str, least: int = -_LARGEST) -> tuple[int, ..
 def number(value: object, what: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InputError(f"{what} must be a number, not {value!r}")
-    return float(value)
+    return float(scalar(value if isinstance(value, int) else float(value), DType.f64, what))
 
 
 def flag(value: object, what: str) -> bool:

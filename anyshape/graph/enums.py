@@ -86,6 +86,6 @@ def member(kind: type[Choice], value: object, what: str) -> Choice:
 def data_type_of(value: Any) -> DataType:
     """A member, its name, None for NOT_SET, or a type of NumPy's or PyTorch's."""
     scalar_type = isinstance(value, type) and issubclass(value, np.generic)
-    name = np.dtype(value).name if scalar_type else str(value).removeprefix("torch.")
+    name = value.__name__ if scalar_type else str(value).removeprefix("torch.")
     same = (x for x in DataType if (x.value.value if x.value else "None") == name)
     return next(same, None) or member(DataType, value, "a data type")

@@ -182,6 +182,7 @@ class Graph(Description):
         return Plans.workspace_size(*self._built("get_workspace_size"))
 
     def get_workspace_size_plan_at_index(self, index: int) -> int:
+        index = checking.integer(index, "a plan's index")
         return Plans.workspace_size(*self._built("get_workspace_size_plan_at_index", index))
 
     def get_autotune_workspace_size(self) -> int:

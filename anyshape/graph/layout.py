@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from anyshape.errors import InputError
+
+_MOST_AXES = 16  # a window or a gather doubles the rank, which must stay within NumPy's
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Layout:
     strides: tuple[int, ...]
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def packed(dims: tuple[int, ...], order: tuple[int, ...] | None = None) -> Layout:
         """With no gaps, and the axes in `order` from the outermost, or row-major."""
         order = order or tuple(range(len(dims)))
@@ -40,14 +43,13 @@ class Layout:
     def steps_like(self, strides: tuple[int, ...]) -> bool:
         return all(dim == 1 or a == b for dim, a, b in zip(self.dims, self.strides, strides))
 
-    def permuted(self, order: tuple[int, ...]) -> Layout:
-        return Layout(tuple(self.dims[axis] for axis in order), tuple(self.strides[axis] for axis in order))
-
     def check(self, who: str, *, written: bool, ragged: bool) -> None:
         """Each axis of an output steps over all those within it, so that no two elements share a place."""
         said = f"{who} has dims {list(self.dims)} and strides {list(self.strides)}"
         if len(self.dims) != len(self.strides):
             raise InputError(f"{said}, which differ in rank")
+        if len(self.dims) > _MOST_AXES:
+            raise InputError(f"{said}, but a tensor may have at most {_MOST_AXES} axes")
         if ragged and len(self.dims) != 4:
             raise InputError(f"{said}, but a ragged tensor is [batch, heads, sequence, width]")
         if ragged and self.strides[2] < self.token.span:

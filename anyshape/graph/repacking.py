@@ -7,6 +7,7 @@ compile serves every layout.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -35,7 +36,7 @@ class Placement:
 
     @property
     def port_dims(self) -> tuple[int, ...]:
-        return self.layout.permuted(self.order).dims
+        return tuple(self.layout.dims[axis] for axis in self.order)
 
     @property
     def is_direct(self) -> bool:
@@ -89,14 +90,15 @@ def mover_program(dtype: DType, rank: int, scatter: bool) -> Program:
 class Repacker:
     def __init__(self, driver: Driver | None, movers: Mapping[str, Model], rank: int) -> None:
         self.driver, self.movers, self.rank = driver, movers, rank
-        self._pool = Pool(driver) if driver else None
+        self._local = threading.local()  # a pool serves one thread
 
     def blank(self, place: Placement) -> Buffer:
         """Memory for the port, on the same side as the caller's."""
         buffer = place.buffer
-        if not (buffer.device and self._pool):
+        if not (buffer.device and self.driver):
             return host_buffer(np.zeros(place.port_dims, buffer.dtype.numpy))
-        lease = self._pool.lease(math.prod(place.port_dims) * buffer.dtype.size, 0)
+        pool: Pool = vars(self._local).setdefault("pool", Pool(self.driver))
+        lease = pool.lease(math.prod(place.port_dims) * buffer.dtype.size, 0)
         return Buffer(lease, lease.memory.address, buffer.dtype, buffer.device, place.port_dims)
 
     def gather(self, place: Placement) -> Buffer:

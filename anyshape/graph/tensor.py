@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -43,7 +44,7 @@ class Attributes:
         assert isinstance(dtype, DType)
         return dtype
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return Layout(self.dim, self.stride)
 

@@ -153,6 +153,20 @@ def test_attention_honours_ragged_offsets(target, kind):
             g.execute(pack | {rows: np.int32(offsets)})
 
 
+def test_a_saved_plan_serves_overrides_of_a_ragged_batch():
+    g = Graph(target="cpu", is_override_shape_enabled=True)
+    offsets = g.tensor([5], data_type="int64", uid=1)
+    x = g.tensor([4, 2, 9, 4], [72, 4, 8, 1], ragged_offset=offsets, uid=2)
+    g.sdpa(x, x, x, attn_scale=0.6)[0].set_output(True).set_uid(3)
+    g.build()
+    tokens, y = normal((5, 2, 4), np.float32), np.empty((2, 2, 3, 4), np.float32)
+    pack = {1: np.int64([0, 24, 40]), 2: tokens, 3: y}
+    copy = Graph.from_compiled_plan_binary(g.to_compiled_plan_binary())
+    copy.execute(pack, override_uids=[1, 2, 3], override_shapes=[[3], y.shape, y.shape])
+    first, second = (cases.attend(*[part.swapaxes(0, 1)[None]] * 3)[0] for part in (tokens[:3], tokens[3:]))
+    np.testing.assert_allclose(y, [first, np.pad(second, [(0, 0), (0, 1), (0, 0)])], atol=1e-5)
+
+
 def f32(*dims):
     return np.ones(dims, np.float32)
 
