@@ -45,7 +45,12 @@ def empty_sequential_ops(g):
 def products_of_values_that_need_no_memory(g):
     x = g.input("m", "k")
     ramp, m, k = count_to(g, x, 1).cast(g.dtype) * 0.125, x.size(0), x.size(1)
-    return [x @ ramp, splat(g, 2, 3, m) @ x, splat(g, 2, 3, k) @ splat(g, 3, k, m), g.Expand(ramp, g.vector(m, k)) @ ramp]
+    return [
+        x @ ramp,
+        splat(g, 2, 3, m) @ x,
+        splat(g, 2, 3, k) @ splat(g, 3, k, m),
+        g.Expand(ramp, g.vector(m, k)) @ ramp,
+    ]
 
 
 def conv_and_attention_of_values_that_need_no_memory(g):

@@ -1,6 +1,6 @@
 """The built-in verify programs.
 
-Every compile for the emulator runs g++, so it gets one program in four, unless `--target` names it.
+Every compile for the emulator runs g++, so it gets one program in six, unless `--target` names it.
 """
 
 import pytest
@@ -12,7 +12,7 @@ def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
         named = metafunc.config.getoption("target")
         cases = [(name, where) for where in named or ["cpu"] for name in PROGRAMS]
-        cases += [] if named else [(name, "emu:gfx942") for name in list(PROGRAMS)[::4]]
+        cases += [] if named else [(name, "emu:gfx942") for name in list(PROGRAMS)[::6]]
         marks = {True: [pytest.mark.needs("g++")], False: []}
         metafunc.parametrize("name, where", [pytest.param(*case, marks=marks["emu" in case[1]]) for case in cases])
 

@@ -18,7 +18,7 @@ def random_bounds(model: onnx.ModelProto, seed: int) -> dict[str, tuple[int, int
     chooser = random.Random(seed)
     names = sorted({dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim} - {""})
     return {
-        name: chooser.choice([(0, 9), (1, 4), (1, 70), (2, 33), (8, 300)]) for name in names if chooser.random() < 0.3
+        name: chooser.choice([(0, 9), (1, 8), (1, 70), (2, 33), (8, 300)]) for name in names if chooser.random() < 0.3
     }
 
 
@@ -29,9 +29,11 @@ def random_model(seed: int) -> onnx.ModelProto:
         dtype = pool.sketch.dtype if pool.chance(0.85) else pool.pick([DType.i32, DType.i64, DType.u8, DType.bool])
         pool.add(pool.sketch.input(*(pool.dim() for _ in range(pool.pick([1, 2, 2, 3, 3, 4, 4]))), dtype=dtype), True)
     leaves, steps = list(pool.values), pool.random.randint(2, 16)
+    # A graph that leans on a few moves has more of their rare combinations.
+    weights = [move.weight * pool.pick([0.02, 0.02, 1, 1, 4]) for move in MOVES]
     while steps:
         x = pool.recent()
-        (move,) = pool.random.choices(MOVES, [move.weight for move in MOVES])
+        (move,) = pool.random.choices(MOVES, weights)
         if x.rank < move.rank or (move.floats and not x.dtype.is_float):
             continue
         try:

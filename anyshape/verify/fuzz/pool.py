@@ -28,6 +28,7 @@ class Pool:
         self.random = random.Random(seed)
         self.sketch = Sketch(seed, self.pick(_FLOATS))
         self.symbols = [Symbol(name) for name in "abc"[: self.pick([0, 1, 2, 2, 3, 3])]]
+        self._sizes = self.random.sample(_STATIC, self.pick([1, 2, 3, len(_STATIC)]))  # if few, dims often coincide
         self.values: list[Term] = []
         self._inexact: set[Term] = set()
 
@@ -45,7 +46,7 @@ class Pool:
         return self.pick(self.symbols) if self.symbols and self.chance(0.5) else self.static()
 
     def static(self) -> int:
-        return self.pick(_STATIC)
+        return self.pick(self._sizes)
 
     def recent(self) -> Term:
         """A value, mostly one of the last, so that graphs have long chains and shared values both."""
