@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 
 import numpy as np
 import pytest
@@ -194,7 +195,7 @@ def test_depthwise_and_narrow_groups(groups, inputs, outputs, stride):
     weights = noise([groups * outputs, 3, 3, inputs])
     program = traced(lambda x, w: conv(x, w, stride, groups=groups), [b, m, n, groups * inputs], weights)
     (launch,) = check(program, (1, 1, 1), (2, 19, 24)).launches
-    assert outputs > 1 or "insertelement <8 x float> %" not in launch.kernels[0].source  # no weight is gathered
+    assert not re.search(r"insertelement <\d+ x float> %", launch.kernels[0].source)  # nothing is read lane by lane
 
 
 @pytest.mark.parametrize(("channels", "outputs", "pad"), [(21, 37, 1), (64, 32, 0), (272, 260, 2)])
