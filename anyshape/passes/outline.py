@@ -80,7 +80,11 @@ def outline(module: Module, clusters: Iterable[Cluster]) -> Module:
 
     for ins in module.instructions:
         cluster = home.get(ins) or Cluster([ins])
-        if isinstance(ins.op, View) or not (ins.inputs or ins.op.binds or ins in home) or ins is not cluster.members[-1]:
+        if (
+            isinstance(ins.op, View)
+            or not (ins.inputs or ins.op.binds or ins in home)
+            or ins is not cluster.members[-1]
+        ):
             continue
         if cluster.kind is None:
             for member in cluster.members:

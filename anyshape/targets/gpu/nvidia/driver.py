@@ -59,7 +59,9 @@ class CudaDriver(Driver):
     def _call(self, name: str, *arguments: Any) -> Any:
         code, *results = getattr(self._cuda, name)(*arguments)
         if int(code):
-            raise (OutOfMemoryError if int(code) == _OUT_OF_MEMORY else TargetError)(f"{name}: {self.explain(int(code))}")
+            raise (OutOfMemoryError if int(code) == _OUT_OF_MEMORY else TargetError)(
+                f"{name}: {self.explain(int(code))}"
+            )
         return results[0] if len(results) == 1 else results
 
     def explain(self, code: int) -> str:
