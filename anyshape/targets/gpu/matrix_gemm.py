@@ -18,7 +18,7 @@ from anyshape.targets.gpu.source import Draft, Grid, Source
 
 CHUNK, SLAB = 16, 64  # in bytes; device/tiles.hpp explains them
 _FEW_BLOCKS = 24  # a larger tile that gives no more than this would leave most of any card idle
-_LONGEST_EPILOGUE = 48  # the compiler will not repeat a longer one for each of a thread's 64 sums, and spills them
+_LONGEST_EPILOGUE = 48  # a longer one takes too long to compile once for each of a thread's 64 sums
 
 
 @dataclass(frozen=True)

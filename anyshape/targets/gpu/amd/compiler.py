@@ -21,7 +21,8 @@ from anyshape.targets.cache import cached
 from anyshape.targets.gpu.cards import Card
 
 _MOST_WORKERS = 16
-_OPTIONS = ("--hiprtc-no-builtin-header", "-std=c++17", "-O3")
+# A loop over registers must be unrolled however long its body is, or they move to scratch memory.
+_OPTIONS = ("--hiprtc-no-builtin-header", "-std=c++17", "-O3", "-mllvm", "-pragma-unroll-threshold=262144")
 
 
 def _stop(process: subprocess.Popen[bytes], messages: IO[bytes], owner: int) -> None:
