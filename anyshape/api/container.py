@@ -9,10 +9,11 @@ import os
 import secrets
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 from anyshape.errors import InputError, ModelError
 
@@ -22,6 +23,9 @@ ALIGNMENT = 256  # of every blob, so that kernels can use mapped weights where t
 
 # The magic, the version, the CRC-32 of all that follows the header, and the manifest's offset and length.
 _HEADER = struct.Struct("<8sIIQQ")
+_PIECE = 1 << 24
+
+Release: TypeAlias = Callable[[int, int], None]  # unmaps the pages of a range, until they are next read
 
 
 class Writer:
@@ -42,10 +46,20 @@ class Writer:
         self._file.write(_HEADER.pack(MAGIC, VERSION, self._checksum, *place))
 
 
+def _checksum(data: memoryview, release: Release | None) -> int:
+    """Read in pieces and let each go, so that weights which no run touches, as most of an embedding, cost no memory."""
+    checksum = 0
+    for start in range(0, len(data), _PIECE):
+        checksum = zlib.crc32(data[max(start, _HEADER.size) : start + _PIECE], checksum)
+        if release:
+            release(start, _PIECE)
+    return checksum
+
+
 class Reader:
     """A file's checked contents. `what` names it in errors."""
 
-    def __init__(self, data: memoryview, what: str) -> None:
+    def __init__(self, data: memoryview, what: str, release: Release | None = None) -> None:
         self._data, self.what = data, what
         if data[: len(MAGIC)] != MAGIC:
             hint = "it is empty" if not len(data) else "for an ONNX model, use anyshape.compile"
@@ -57,7 +71,7 @@ class Reader:
             )
         if sum(place) > len(data):
             raise ModelError(f"{what} is cut short: it has only {len(data)} bytes")
-        if sum(place) != len(data) or zlib.crc32(data[_HEADER.size :]) != checksum:
+        if sum(place) != len(data) or _checksum(data, release) != checksum:
             raise ModelError(f"{what} is corrupt: its checksum does not match")
         with self.decoding():
             self.manifest: dict[str, Any] = json.loads(bytes(self.blob(place)))
@@ -97,7 +111,8 @@ def mapped(path: str | os.PathLike[str]) -> Reader:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read '{path}': {getattr(error, 'strerror', error)}") from None
-    return Reader(memoryview(data), f"'{path}'")
+    release = partial(data.madvise, mmap.MADV_DONTNEED) if isinstance(data, mmap.mmap) else None
+    return Reader(memoryview(data), f"'{path}'", release)
 
 
 def copied(content: bytes, what: str) -> Reader:
