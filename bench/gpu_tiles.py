@@ -1,4 +1,4 @@
-"""Check and time every tile of the Hopper GEMM, and print the rows from which its cost model is fitted.
+"""Check and time every tile of the Hopper GEMM, and write the rows to which its cost model can be fitted.
 
     python bench/gpu_tiles.py OUT.json
 
