@@ -127,7 +127,7 @@ class Allocate:
 
 @dataclass(eq=False)
 class Locate:
-    """Make a pointer of an i64 address. Host code only."""
+    """Make a pointer of an i64 address."""
 
     pointer: Pointer
     address: Value
@@ -135,7 +135,7 @@ class Locate:
 
 @dataclass(eq=False)
 class Address:
-    """The address of an element, as an i64. Host code only."""
+    """The address of an element, as an i64."""
 
     result: Value
     pointer: Pointer
