@@ -7,12 +7,14 @@ import textwrap
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 import anyshape
 from anyshape.driver.demo import encoder
+from anyshape.targets.gpu import nvidia
 
 
 def compiled(text, target):
@@ -123,3 +125,21 @@ def test_runs_at_ever_new_shapes_keep_nothing(target):
     finally:
         tracemalloc.stop()
     assert after - before < 10_000
+
+
+def test_no_compiler_runs_after_compile(target, monkeypatch):
+    """LLVM makes code only through a target machine, and g++ and hipRTC run only as child processes."""
+    model, reference = anyshape.compile(encoder(), target), anyshape.compile(encoder(), "ref")
+
+    def forbidden(*arguments, **options):
+        pytest.fail("a compiler ran")
+
+    monkeypatch.setenv("ANYSHAPE_CACHE", "off")
+    monkeypatch.setattr(llvm.TargetMachine, "emit_object", forbidden)
+    monkeypatch.setattr(subprocess, "Popen", forbidden)
+    monkeypatch.setattr(nvidia, "compile_sources", forbidden)
+    for shape in [(1, 1), (2, 0), (3, 5), (1, 67), (3, 5)]:
+        np.testing.assert_allclose(model.run(tokens(*shape))[0], reference.run(tokens(*shape))[0], atol=1e-4)
+    if target != "ref":
+        with pytest.raises(pytest.fail.Exception, match="a compiler ran"):
+            anyshape.compile(encoder(), target)
