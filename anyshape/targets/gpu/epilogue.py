@@ -16,45 +16,8 @@ from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.printer import type_name
+from anyshape.targets.gpu.hoisting import fetch_hook
 from anyshape.targets.gpu.source import INT_MAX, Source
-
-
-def _flow(statement: ir.Statement) -> tuple[object, set[object] | None]:
-    """What a statement makes, and what it needs. One with an effect needs None."""
-    match statement:
-        case ir.Compute(result, _, operands):
-            return result, set(operands)
-        case ir.Evaluate(result, dim):
-            return result, set(sym.symbols(dim))
-        case ir.Define(result, value) | ir.Combine(result, _, value):
-            return result, {value}
-        case ir.Load(result, _, offset, mask):
-            return result, set[object](sym.symbols(offset)) | ({mask} if mask else set())
-    return getattr(statement, "result", None), None
-
-
-def _fetch(source: Source, body: ir.Block, name: str, parameters: list[Symbol], unknown: set[object]) -> ir.Block:
-    """Add a hook for the loads of `body` that need nothing `unknown`, and return the body that reads their results."""
-    fetch: ir.Block = []
-    rest: ir.Block = []
-    fields: list[str] = []
-    for statement in body:
-        made, needed = _flow(statement)
-        if needed is None or not unknown.isdisjoint(needed):
-            unknown.add(made)
-        else:
-            fetch.append(statement)
-            if isinstance(statement, ir.Load):
-                field = ir.Variable(statement.result.dtype, statement.result.lanes)
-                source.printer.call_it(field, f"{name}.x{len(fields)}")
-                fields.append(f"{type_name(field)} x{len(fields)};")
-                fetch.append(ir.Assign(field, statement.result))
-                statement = ir.Read(statement.result, field)
-        rest.append(statement)
-    source.member(f"struct Per{name.title()} {{ {' '.join(fields)} }};")
-    source.hook(ir.Function(f"fetch_{name}", list(parameters), fetch if fields else []), f"Per{name.title()}& {name}")
-    return rest
 
 
 def add_hooks(source: Source, problem: Matmul, lanes: int) -> None:
@@ -67,7 +30,7 @@ def add_hooks(source: Source, problem: Matmul, lanes: int) -> None:
     index = problem.place(0 if batches == 1 else batch, 0 if m == 1 else row, column)
     for position, (place, value) in lower.pushed(problem.group.anchor, index, sums, tail).items():
         lower.store(position, place, value, emit.both(live, tail))
-    body = _fetch(source, emit.body, "column", [batch, vector], {row, sums, live})
-    body = _fetch(source, body, "element", [batch, row, vector], {sums, live})
+    body, _ = fetch_hook(source, emit.body, "column", [batch, vector], {row, sums, live})
+    body, _ = fetch_hook(source, body, "element", [batch, row, vector], {sums, live})
     function = ir.Function("finish", [batch, row, vector, sums, live], body)
     source.hook(function, "const PerColumn& column", "const PerElement& element")

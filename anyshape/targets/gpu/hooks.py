@@ -68,14 +68,6 @@ def score(problem: Attention, lanes: int) -> ir.Function:
     return emit.returning("score", problem.score(emit.lower, *emit.index, products, emit.mask), products)
 
 
-def score_in_range(problem: Attention) -> ir.Function:
-    """`float score(batch, m, n, float product)`, for a kernel that keeps the indices in range itself."""
-    emit, product = Emitter(), Value(DType.f32, 1, "product")
-    batch, m, n = Symbol("batch'", 0, INT_MAX, extent=problem.q.batch), Symbol("row'", 0, INT_MAX), Symbol("key'")
-    emit.leave(result := problem.score(Lowering(emit, problem.group), batch, m, n, product))
-    return emit.function("score", [batch, m, n, product], result)
-
-
 def finish_attention(problem: Attention, lanes: int) -> ir.Function:
     """`void finish(batch, m, vector, Vec weighted, float weight)`: the division, the epilogue and the stores."""
     emit = Hook(problem.group, (problem.q.batch, problem.q.rows, problem.v.columns), lanes)

@@ -110,7 +110,6 @@ class _Schedule:
         block = emit.define("block", emit.call("block_x", DType.i32), INT_MAX)
         member, slot = (thread % self.team, thread // self.team) if along else (thread // teams, thread % teams)
         number = emit.value(block * teams + slot)
-        emit.do("let_next_kernel_start")
         emit.do("wait_for_inputs")
         live: Mask = emit("lt", number, self.rows.count)
         if self.team == 1:

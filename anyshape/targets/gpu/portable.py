@@ -6,7 +6,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Attention, Matmul
-from anyshape.targets.gpu import hooks
+from anyshape.targets.gpu import epilogue, hooks
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.source import Draft, Grid, Source
 
@@ -54,7 +54,7 @@ def gemv(name: str, problem: Matmul, card: Card) -> list[Draft]:
         source.sizes(m=m, n=n)
         source.hook(hooks.load("load_a", problem.a, lanes))
         source.hook(hooks.load("load_b", problem.b, lanes))
-        source.hook(hooks.finish_matmul(problem, 1))
+        epilogue.add_hooks(source, problem, 1)
         passes = sym.ceildiv(m, rows)
         grid = Grid(batch * sym.ceildiv(n, threads // team), threads, blocks_y=passes)
         cost = 1000 + 150 * rows + passes * batch * n * k * (dtype.size + rows // 2) // (24 * UNITS)

@@ -28,7 +28,6 @@ def _variant(name: str, group: Group, card: Card, team: Team) -> Draft:
     thread = emit.define("thread", emit.call("thread_id", DType.i32), _THREADS)
     block = emit.define("block", emit.call("block_x", DType.i32), INT_MAX)
     number = emit.value(block * teams + thread // team.size)
-    emit.do("let_next_kernel_start")
     emit.do("wait_for_inputs")
     with emit.when(emit("lt", number, tasks.count)):
         member = Member(Lowering(emit, group), team.size, thread % team.size)

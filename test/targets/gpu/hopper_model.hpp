@@ -73,7 +73,6 @@ inline int block_y() { return sim.block_y; }
 inline int grid_x() { return sim.grid; }
 inline void barrier() { meet(block().barrier, sim.threads); }
 inline char* dynamic_shared() { return block().shared.data(); }
-inline void let_next_kernel_start() {}
 inline void wait_for_inputs() {}
 inline void prefetch_line(const void*) {}
 inline float to_f32(f16 x) { return __builtin_bit_cast(_Float16, x); }
@@ -97,6 +96,8 @@ inline u32 shuffle_xor_bits(u32 x, int mask) { return exchange(&x, 4, [&](auto a
 
 // ampere.hpp
 
+inline int warp_id() { return thread_id() / 32; }
+inline bool any_lane(bool x) { return team_reduce<Max, 32, 1, 32>(u32(x)); }
 inline void start_copy(void* to, const void* from, bool there) {
   sim.me->open.push_back([=] { there ? memcpy(to, from, 16) : memset(to, 0, 16); });
 }
@@ -129,6 +130,7 @@ struct TensorMap { i64 im2col, address, offset, type, rank, dims[5], strides[4],
 inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
 inline u32 swizzled(u32 at) { return at ^ (at >> 7 & 7) << 4; }
 inline void prefetch_map(const TensorMap&) {}
+inline void prefetch_shuffled_tile(const TensorMap&, int, int) {}
 inline void publish_gates() {}
 inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
 inline void cluster_wait() { until([] { return sim.cluster.round != sim.me->cluster_round; }); }
@@ -194,24 +196,46 @@ inline void await_turn(int group) { meet(block().turns[group], 256); }
 inline void give_turn(int group) { arrive(block().turns[group], 256); }
 inline void shed_registers() {}
 inline void claim_registers() {}
-inline u64 matrix_descriptor(u32 at) { return at >> 4; }
+inline void publish_stores() {}
 inline void begin_products() {}
 inline void commit_products() { commit(); }
-template <int N> void pin(float (&)[N]) {}
+template <class T, int N> void pin(T (&)[N]) {}
 template <int PENDING> void await_products() {  // a warpgroup's products finish together
   drain(PENDING);
   meet(block().warps[16 + warpgroup()], 128);
 }
 
-template <class T, int N> void wgmma(float (&d)[N], u64 a, u64 b, int accumulate) {
+// An element of a described matrix. `line` runs along M or N, and it is innermost if the matrix is `transposed`.
+template <class T> float described(u64 matrix, int line, int k, bool transposed = false) {
+  const u32 start = (matrix & 0x3fff) << 4, leading = (matrix >> 16 & 0x3fff) << 4, stride = (matrix >> 32 & 0x3fff) << 4;
+  const u32 span = 256 >> (matrix >> 62), outer = transposed ? k : line, inner = (transposed ? line : k) * sizeof(T);
+  const u32 at = start + outer / 8 * stride + outer % 8 * span + inner / span * leading + inner % span;
+  return to_f32(*(T*)&block().shared.at(at ^ (at >> 7 & (span / 16 - 1)) << 4));
+}
+
+// `a(h, k)` is the element of A in the upper or lower of this thread's two rows.
+template <class T, int N, class A> void start_product(float (&d)[N][4], A a, u64 b, int accumulate, bool transposed) {
   sim.me->open.push_back([=, &d] {
-    const int t = thread_id() % 128;
-    auto at = [](u64 matrix, int row, int k) { return to_f32(*(T*)(dynamic_shared() + swizzled(matrix * 16 + row * 128 + k * sizeof(T)))); };
-    for (int i = 0; i < N; ++i) {
-      if (!accumulate) d[i] = 0;
-      for (int k = 0; k < 32 / sizeof(T); ++k) d[i] += at(a, t / 32 * 16 + t % 32 / 4 + i % 4 / 2 * 8, k) * at(b, i / 4 * 8 + t % 4 * 2 + i % 2, k);
-    }
+    for (int j = 0; j < N; ++j)
+      for (int i = 0; i < 4; ++i) {
+        if (!accumulate) d[j][i] = 0;
+        for (int k = 0; k < 32 / sizeof(T); ++k) d[j][i] += a(i / 2, k) * described<T>(b, 8 * j + thread_id() % 4 * 2 + i % 2, k, transposed);
+      }
   });
+}
+
+template <class T, int N> void wgmma(float (&d)[N][4], u64 a, u64 b, int accumulate, bool) {
+  const int row = thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4;
+  start_product<T>(d, [=](int h, int k) { return described<T>(a, row + 8 * h, k); }, b, accumulate, false);
+}
+
+template <class T, int N> void wgmma(float (&d)[N][4], const Vec<u32, 4>& a, u64 b, int accumulate, bool transposed) {
+  Vec<Vec<float, 16>, 2> rows;
+  exchange(&a, 16, [&](auto all, int l) {
+    for (int h = 0; h < 2; ++h)
+      for (int k = 0; k < 16; ++k) rows[h][k] = to_f32(reinterpret_cast<T*>(&all[l / 4 * 4 + k % 8 / 2][h + k / 8 * 2])[k % 2]);
+  });
+  start_product<T>(d, [=](int h, int k) { return rows[h][k]; }, b, accumulate, transposed);
 }
 
 struct Argument {

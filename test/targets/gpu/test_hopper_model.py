@@ -36,8 +36,8 @@ def modelled(drafts, tmp_path):
         first = source.GEOMETRY_WORDS + maps * tensor_map.WORDS
         arguments = [f"m[{i}]" for i in range(maps)]
         arguments += [f"Argument{{u64(w[{first + i}])}}" for i in range(count.count(",") + 1 - maps)]
-        instruction = r'asm volatile\("\{ \.reg.*wgmma\S*\.(\w+) .*\);'
-        parts.append(re.sub(instruction, lambda m: f"wgmma<{m[1].lstrip('t')}>(d, a, b, accumulate);", draft.source))
+        instruction = r'asm volatile\("\{ \.reg.*wgmma\S*\.t?(\w+) .*(\d); \}".*\);'
+        parts.append(re.sub(instruction, r"wgmma<\1>(d, a, b, accumulate, \2);", draft.source))
         parts.append(f"""extern "C" __attribute__((visibility("default"))) int run_{draft.name}(i64* w) {{
             TensorMap* m = (TensorMap*)(w + {source.GEOMETRY_WORDS});
             for (int i = 0; i < {maps}; ++i) m[i].address = w[{first} + m[i].address];
@@ -111,7 +111,7 @@ def test_convolutions(channels, taps, conv, tmp_path):
     check(tracer, y, [(3, 11, 9)], tmp_path, 1)
 
 
-@pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40)])
+@pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40), (80, 128)])
 def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path):
     tracer = Tracer()
     q = tracer.parameter("q", DType.f16, [B, 2, M, d])

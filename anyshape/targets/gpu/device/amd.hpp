@@ -47,7 +47,6 @@ DEVICE void complete(T& x) {
 }
 
 // A kernel starts only when the one before it has finished, so there is nothing to overlap.
-DEVICE void let_next_kernel_start() {}
 DEVICE void wait_for_inputs() {}
 DEVICE void prefetch_line(const void*) {}
 

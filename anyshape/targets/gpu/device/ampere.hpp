@@ -3,6 +3,8 @@
 #define ANYSHAPE_AMPERE
 
 DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+DEVICE int warp_id() { return __shfl_sync(~0u, thread_id() / 32, 0); }  // so the compiler knows that the lanes agree
+DEVICE bool any_lane(bool x) { return __any_sync(~0u, x); }
 
 template <bool TRANSPOSED>
 DEVICE Vec<u32, 4> load_matrices(const void* row) {

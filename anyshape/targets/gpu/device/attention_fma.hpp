@@ -28,7 +28,6 @@ DEVICE void attention_fma(const P p) {
 
   const int tiles = (p.m() + QUERIES - 1) / QUERIES, batch = block_x() / tiles, m0 = block_x() % tiles * QUERIES;
   const int query = thread_id() / 16, member = thread_id() % 16;
-  let_next_kernel_start();
   wait_for_inputs();
   fill_tile<DV>(q, [&](int row, int vector) { return p.load_q(batch, m0 + row, vector); });
 

@@ -69,7 +69,6 @@ DEVICE void attention_matrix(const P p) {
     if constexpr (WAVE == 32)  // RDNA has half of CDNA's registers, and larger fragments
       UNROLL for (int part = 0; part < Core::PARTS; ++part) complete(sums.parts[part]);
   };
-  let_next_kernel_start();
   wait_for_inputs();
 
   Queries<Core, D_SLABS, QUERIES> q;

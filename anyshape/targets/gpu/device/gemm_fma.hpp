@@ -54,7 +54,6 @@ DEVICE void gemm_fma(const P p) {
     next_a.fetch(m0, k, [&](int line, int vector) { return p.load_a(batch, line, vector); });
     next_b.fetch(n0, k, [&](int line, int vector) { return p.load_b(batch, line, vector); });
   };
-  let_next_kernel_start();
   wait_for_inputs();
 
   Vec<Sum, 4> sums[4 * SQUARES][SQUARES] = {};

@@ -24,7 +24,6 @@ DEVICE void gemm_matrix(const P p) {
   Carrier<T, P::TILE_N, P::SLABS, THREADS, P::B_TURNED, Core> next_b;
   const auto load_a = [&](int line, int vector) { return p.load_a(batch, line, vector); };
   const auto load_b = [&](int line, int vector) { return p.load_b(batch, line, vector); };
-  let_next_kernel_start();
   wait_for_inputs();
 
   typename Core::Sums sums[DOWN][ACROSS] = {};

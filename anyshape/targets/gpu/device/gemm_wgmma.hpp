@@ -21,7 +21,7 @@ struct WgmmaGemm {
   static constexpr int CLUSTER = P::SPLIT * PAIR, A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + P::COLUMNS * 128;
   static constexpr int SLABS = P::ROWS / 64, V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V), VECTORS = SLABS * 2 * ACROSS;
   static constexpr int INBOX_BYTES = P::SPLIT > 1 ? TILE_M * P::COLUMNS * 4 : 0, OWN_STEPS = P::STEPS / P::SPLIT;
-  static constexpr int CONSUMERS = 128 * P::GROUPS;
+  static constexpr int CONSUMERS = 128 * P::GROUPS, PREFETCHED_STEPS = 48;
 
   struct Tile { int batch, m, n; };
 
@@ -48,9 +48,10 @@ struct WgmmaGemm {
     return {int(batch), int((above - batch * tiles_m) * PAIR + rank % PAIR) * TILE_M, int(number % tiles_n) * P::COLUMNS};
   }
 
+  static DEVICE int k_of(int step) { return step / P::TAP_STEPS * P::CHANNELS + step % P::TAP_STEPS * P::STEP_K; }
+
   DEVICE void load_b(const TensorMap& map, Tile t, int step, int stage) const {
-    const int k = step / P::TAP_STEPS * P::CHANNELS + step % P::TAP_STEPS * P::STEP_K;
-    const int half = rank % PAIR * P::COLUMNS / 2;
+    const int k = k_of(step), half = rank % PAIR * P::COLUMNS / 2;
     const u32 to = ring + stage * STAGE_BYTES + A_BYTES + half * 128;
     if constexpr (V == 8) copy_shuffled_tile<P::PAIRED>(to, map, full[stage], k, (t.n + half) / 32);
     else copy_tile(to, map, full[stage], k, t.n, P::B_BATCHED ? t.batch : 0);
@@ -58,12 +59,16 @@ struct WgmmaGemm {
 
   DEVICE void produce(const TensorMap& a, const TensorMap& b) const {
     const int step0 = rank % P::SPLIT * OWN_STEPS;
-    // Weights do not depend on the kernel before, so the first stages of them load while it still runs.
+    // Weights do not depend on the kernel before. While it still runs, the first stages of them load, and the blocks
+    // that share the rest take turns to bring them into the cache.
     int early = P::B_IS_WEIGHT ? (OWN_STEPS < P::STAGES ? OWN_STEPS : P::STAGES) : 0;
     for (int s = 0; s < early; ++s) {
       full[s].arrive_expecting(STAGE_BYTES);
       load_b(b, tile(first), step0 + s, s);
     }
+    if constexpr (P::B_IS_WEIGHT && V == 8 && !P::PAIRED)
+      for (int s = P::STAGES + first / tiles_n; s < OWN_STEPS && s < P::STAGES + PREFETCHED_STEPS; s += minimum(tiles_m, stride / tiles_n + 1))
+        prefetch_shuffled_tile(b, k_of(step0 + s), tile(first).n / 32);
     Cursor at;
     for (int number = first; number < tiles; number += stride) {
       const Tile t = tile(number);
@@ -101,11 +106,11 @@ struct WgmmaGemm {
     }
   }
 
-  DEVICE void multiply(float (&sums)[SLABS][P::COLUMNS / 2], Cursor& at, int row0) const {
+  DEVICE void multiply(float (&sums)[SLABS][P::COLUMNS / 8][4], Cursor& at, int row0) const {
     int previous = 0;
     _Pragma("unroll 1") for (int step = 0; step < OWN_STEPS; ++step, at.advance()) {
       const u32 stage = ring + at.stage * STAGE_BYTES;
-      const u64 a = matrix_descriptor(stage + row0 * 128), b = matrix_descriptor(stage + A_BYTES);
+      const u64 a = Swizzle<128>::descriptor(stage + row0 * 128), b = Swizzle<128>::descriptor(stage + A_BYTES);
       full[at.stage].wait(at.lap);
       begin_products();
       UNROLL for (int k = 0; k < 4; ++k)
@@ -143,16 +148,16 @@ struct WgmmaGemm {
       UNROLL for (int c = 0; c < COLUMNS_AHEAD; ++c) fetch_column(c);
       UNROLL for (int i = 0; i < AHEAD; ++i) fetch_element(i);
 
-      float sums[SLABS][P::COLUMNS / 2];
+      float sums[SLABS][P::COLUMNS / 8][4];
       if (P::TAKE_TURNS && number != first) await_turn(group);
       multiply(sums, at, row0);
       if (P::TAKE_TURNS && number + stride < tiles) give_turn(1 - group);
       await_products<0>();
-      UNROLL for (int s = 0; s < SLABS; ++s) pin(sums[s]);
+      pin(sums);
       release(at.stage ? at.stage - 1 : P::STAGES - 1);
       if (P::TAKE_TURNS) at.advance(OWN_STEPS);
 
-      auto sum = [&](int v, int lane) { return sums[v / 2 % SLABS][(v / (2 * SLABS) * V / 2 + lane / 2) * 4 + v % 2 * 2 + lane % 2]; };
+      auto sum = [&](int v, int lane) { return sums[v / 2 % SLABS][v / (2 * SLABS) * V / 2 + lane / 2][v % 2 * 2 + lane % 2]; };
       auto slot = [&](int from, int i, int quad) { return (((from * OWN + i) * 2 + quad) * CONSUMERS + thread_id()) * 16; };
       if constexpr (P::SPLIT > 1) {
         cluster_wait();
@@ -203,7 +208,6 @@ DEVICE void gemm_wgmma(const P p, const TensorMap& a, const TensorMap& b) {
   barrier();
   if (Gemm::CLUSTER > 1) cluster_arrive();
   if (P::PAIRED) cluster_wait();
-  let_next_kernel_start();
   if (thread_id() >= Gemm::CONSUMERS) {
     if (P::MOVES_REGISTERS) shed_registers();
     if (thread_id() == Gemm::CONSUMERS) gemm.produce(a, b);

@@ -1,7 +1,7 @@
 // GEMM for a few rows, as in decoding. The weights stream through once, and a team of threads shares each column.
 //
 // P gives the type B; ROWS, the rows that a block takes; K, which is static; LANES_K, the lanes of load_a and load_b;
-// TEAM and THREADS; B_IS_WEIGHT; the sizes m() and n(); and finish, with one lane.
+// TEAM and THREADS; B_IS_WEIGHT; the sizes m() and n(); and the hooks of epilogue.py, with one lane.
 #ifndef ANYSHAPE_GEMV
 #define ANYSHAPE_GEMV
 
@@ -12,23 +12,29 @@ DEVICE void gemv(const P p) {
   const int batch = block_x() / groups, n = block_x() % groups * COLUMNS + thread_id() / P::TEAM;
   const int m0 = block_y() * P::ROWS;
 
-  let_next_kernel_start();
   if (!P::B_IS_WEIGHT) wait_for_inputs();
   Vec<typename P::B, V> weights[STEPS];
   UNROLL for (int s = 0; s < STEPS; ++s) weights[s] = p.load_b(batch, n, s * P::TEAM + member);
   if (P::B_IS_WEIGHT) wait_for_inputs();
 
-  float mine = 0;  // member i of the team finishes row i
+  const bool finishes = member < P::ROWS && m0 + member < p.m() && n < p.n();  // member i of the team finishes row i
+  typename P::PerColumn column = {};
+  typename P::PerElement element = {};
+  if (finishes) p.fetch_column(batch, n, column), p.fetch_element(batch, m0 + member, n, element);
+
+  Vec<float, P::ROWS> sums;
   UNROLL for (int i = 0; i < P::ROWS; ++i) {
-    float sum = 0;
+    float even_odd[2] = {};
     UNROLL for (int s = 0; s < STEPS; ++s) {
       const auto x = p.load_a(batch, m0 + i, s * P::TEAM + member);
-      LANES(V) sum += to_f32(x[lane]) * to_f32(weights[s][lane]);
+      LANES(V) even_odd[lane % 2] += to_f32(x[lane]) * to_f32(weights[s][lane]);
     }
-    sum = team_reduce<Add, P::TEAM, 1, P::THREADS>(sum);
-    if (member == i) mine = sum;
+    sums[i] = even_odd[0] + even_odd[1];
   }
-  if (member < P::ROWS) p.finish(batch, m0 + member, n, mine);
+  sums = team_reduce<Add, P::TEAM, 1, P::THREADS>(sums);
+  float mine = sums[0];
+  LANES(P::ROWS) if (member == lane) mine = sums[lane];
+  if (finishes) p.finish(batch, m0 + member, n, mine, true, column, element);
 }
 
 #endif

@@ -61,6 +61,10 @@ DEVICE void copy_shuffled_tile(u32 to, const TensorMap& map, Gate gate, int x, i
                  ::"r"(to), "l"(&map), "r"(gate.at), "r"(x), "r"(y) : "memory");
 }
 
+DEVICE void prefetch_shuffled_tile(const TensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, 0, 0, 0, %2}];" ::"l"(&map), "r"(x), "r"(y));
+}
+
 // One tap of consecutive convolution windows, of which the first starts at (x, y) of `image`.
 DEVICE void copy_windows(u32 to, const TensorMap& map, Gate gate, int channel, int x, int y, int image, u16 dx, u16 dy) {
   asm volatile(TILE_COPY("4d", ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
@@ -75,13 +79,16 @@ DEVICE void give_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + 
 DEVICE void shed_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
-// An operand with K innermost and the 128-byte swizzle, so that groups of eight rows lie 1024 bytes apart.
-DEVICE u64 matrix_descriptor(u32 at) { return (at & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+// Products. They see what a thread wrote to shared memory only once it has published that.
+
+DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Keep the compiler from moving a use of an accumulator across the wait for the products that write it.
-template <int N> DEVICE void pin(float (&sums)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory"); }
+// Keep the compiler from moving work on registers into the span in which products use them.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(Vec<u32, 4>& x) { LANES(4) asm volatile("" : "+r"(x[lane])::"memory"); }
+template <class T, int N> DEVICE void pin(T (&all)[N]) { UNROLL for (int i = 0; i < N; ++i) pin(all[i]); }
 
 #endif

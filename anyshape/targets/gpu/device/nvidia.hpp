@@ -24,15 +24,11 @@ DEVICE char* dynamic_shared() {
 }
 
 // From sm_90 on, a kernel may start while the one before it still runs. Until wait_for_inputs returns, it may read
-// weights, and must touch no other global memory.
-DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
+// weights, and must touch no other global memory. Only then may the next one start: a longer queue of waiting kernels
+// crowds the running one, and measures slower.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }

@@ -14,6 +14,7 @@ from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Matmul, Operand
 from anyshape.targets.gpu import epilogue, hooks, portable
 from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
 from anyshape.targets.gpu.nvidia.tiles import Tile, Work, shortlist
 from anyshape.targets.gpu.source import Draft, Grid, Source
@@ -121,20 +122,6 @@ def _aligned(dtype: DType, *amounts: Dim) -> bool:
     return all(sym.divides(16, amount * dtype.size) for amount in amounts)
 
 
-def _instruction(dtype: DType, columns: int) -> str:
-    """The product of 64 rows by `columns`, over 32 bytes of K. Its text depends on the count of registers."""
-    count, kind = columns // 2, "tf32" if dtype == DType.f32 else dtype.name
-    registers = ", ".join(f"%{i}" for i in range(count))
-    operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    return (
-        f"static DEVICE void multiply(float (&d)[{count}], u64 a, u64 b, int accumulate) {{ asm volatile("
-        f'"{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; '
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.size}.f32.{kind}.{kind} "
-        f'{{{registers}}}, %{count}, %{count + 1}, p, 1, 1{", 0, 0" * dtype.is_half}; }}" '
-        f': {operands} : "l"(a), "l"(b), "r"(accumulate)); }}'
-    )
-
-
 def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[Draft]:
     (batch, m, n, k), dtype = problem.sizes, problem.a.dtype
     if card.matrix != "wgmma" or not (dtype.is_half or (dtype == DType.f32 and options.precision == "tf32")):
@@ -152,7 +139,7 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
     valid = sym.minimum(hooks.fit(batch, m, n), *(x - 1 for x in (*strides, *extents)))
     drafts = []
     for tile in shortlist(work):
-        source = Source(f"{name}_{tile}", problem.group, card, ["hopper", "gemm_wgmma"])
+        source = Source(f"{name}_{tile}", problem.group, card, ["hopper", "swizzle", "gemm_wgmma"])
         source.define(ROWS=tile.rows, COLUMNS=tile.columns, GROUPS=tile.groups, TAKE_TURNS=tile.take_turns)
         source.define(STAGES=tile.stages(work), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=8 if wide else 2)
         source.define(MOVES_REGISTERS=tile.moves_registers, SPARE_BYTES=4 * tile.spare_registers)
@@ -167,7 +154,7 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
             source.sizes(width=a.positions[0], height=a.positions[1])
         else:
             source.define(A_BATCHED=a.batch_stride != 0)
-        source.member(_instruction(dtype, tile.columns))
+        source.member(instructions.from_shared("multiply", dtype, tile.columns))
         epilogue.add_hooks(source, problem, 8 if wide else 2)
         maps = [a.tiled(tile.height), b.shuffled(tile.columns // (1 + tile.paired)) if wide else b.tiled(tile.columns)]
         drafts.append(source.draft("gemm_wgmma", _grid(tile, work, maps), valid=valid, cost=tile.cost(work, UNITS)))
