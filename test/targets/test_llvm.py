@@ -160,6 +160,16 @@ def test_a_register_with_no_live_lane_reads_nothing(dtype):
     assert result.tolist() == [1] * 5 + [0] * 27
 
 
+@pytest.mark.parametrize("dtype", [DType.i8, DType.i16, DType.i32], ids=str)
+@pytest.mark.parametrize("live", [1, 2, 15])
+def test_a_narrowing_store_writes_only_its_live_lanes(dtype, live):
+    emit, lane = Emitter(), ir.lane(16)
+    x, out = ir.Pointer(DType.i64 if dtype == DType.i32 else DType.i32), ir.Pointer(dtype, writable=True)
+    emit.store(out, lane, emit("shr", emit.load(x, lane), 1), emit("lt", emit.value(lane, DType.i32), live))
+    run(emit, [x, out], np.full(16, 2, x.dtype.numpy), result := np.full(16, 7, dtype.numpy))
+    assert result.tolist() == [1] * live + [7] * (16 - live)
+
+
 def test_what_may_fault_stays_under_its_condition_when_code_leaves_loops():
     emit, n, out = Emitter(), Symbol("n"), ir.Pointer(DType.i64, writable=True)
     nowhere = emit.locate(0, DType.i64, writable=False)

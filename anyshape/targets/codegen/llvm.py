@@ -345,9 +345,9 @@ class _Printer(Writer):
 
     def _masked(self, kind: str, pointer: ir.Pointer, address: Operand, mask: Operand | None, x: Operand) -> Operand:
         """A load or a gather, whose dead lanes get `x`, or a store or a scatter of `x`."""
-        if mask and address.lanes == 1 and pointer.dtype.size >= 4:
-            # Where LLVM splits a vector and then finds one part's mask all false, it may load that part unmasked.
-            # So the mask goes through zeros that it cannot see.
+        if mask and mask.lanes > 1:
+            # LLVM mishandles masks that it finds to be constant: it may load an all-false part of a split vector, or
+            # store the whole of a vector of which one lane is live. So the mask goes through zeros that it cannot see.
             zeros = self.make(f"load volatile <{mask.lanes} x i32>, {self._zeros()}", "i32", mask.lanes)
             mask = self.binary("or", mask, self.binary("icmp slt", zeros, 0))
         name = f"llvm.masked.{kind}.{mangled(x.element, x.lanes)}.{mangled('ptr', address.lanes)}"
