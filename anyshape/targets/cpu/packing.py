@@ -1,14 +1,9 @@
-"""Storing weights in the order in which kernels read them.
-
-A constant operand gives way to a packed constant, and the group's body gets the views that make the old operand of
-it. So the IR keeps its meaning, and a kernel can tell from the addresses that it needs no copy.
-"""
+"""Storing weights in the order in which the CPU's kernels read them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 
@@ -16,21 +11,15 @@ from anyshape import ops
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Module
-from anyshape.compiler.rewrite import transform
-from anyshape.compiler.shape import Dims
 from anyshape.ops.folding import constant_value
 from anyshape.ops.views import concrete
-from anyshape.passes.outline import Body
+from anyshape.passes.repack import Form, filter_form, innermost, replace_operands
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.cpu.grouped import has_narrow_groups
 from anyshape.targets.cpu.memory import Slab
 from anyshape.targets.cpu.tiles import Panel
 from anyshape.targets.cpu.vectors import Registers
 from anyshape.targets.cpu.winograd import Transform
-
-Form: TypeAlias = tuple[
-    list[Array], Callable[..., Instruction]
-]  # new constants, and what builds the old operand of them
 
 
 def _pack(matrices: Array, panel: Panel, slab: Slab) -> Array:
@@ -59,27 +48,6 @@ def _repeated(x: Instruction) -> Array | None:
     return value[tuple(slice(1 if stride == 0 else None) for stride in value.strides[:-2])]
 
 
-def _innermost(value: Array, axis: int, dims: Dims) -> Form:
-    """A constant that is broadcast to `dims`, stored with the axis along which vectors will run as its last."""
-    order = (*range(axis), value.ndim - 1, *range(axis, value.ndim - 1))
-
-    def restore(build: Builder, y: Instruction) -> Instruction:
-        y = build(ops.Transpose(order), y)
-        return y if y.dims == dims else build(ops.Broadcast(dims), y)
-
-    return [np.ascontiguousarray(np.moveaxis(value, axis, -1))], restore
-
-
-def _filter(body: Module, user: Instruction, x: Instruction) -> Form | None:
-    """The channels-last form of `x`, if it weighs the taps of a window, as in a depthwise convolution."""
-    value = constant_value(x.inputs[0] if isinstance(x.op, ops.Broadcast) else x)
-    taps = sum(isinstance(ins.op, ops.Window) for ins in body.instructions)
-    if value is None or not isinstance(user.op, ops.Pointwise) or not 0 < taps < value.ndim:
-        return None
-    channels = value.ndim - taps - 1
-    return _innermost(value, channels, x.dims) if value.size > value.shape[channels] > 1 else None
-
-
 class _Packer:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._slab = machine, Slab()
@@ -105,7 +73,7 @@ class _Packer:
             return self._panels(turned.reshape(-1, *turned.shape[-2:]), user, restore)
         if isinstance(user.op, ops.Conv) and (value := constant_value(x)) is not None and value.size > 1:
             if has_narrow_groups(user, Registers.of(self._machine)):
-                return _innermost(value, 0, x.dims)
+                return innermost(value, 0, x.dims)
             if (winograd := Transform.suiting(user)) and np.isfinite(value).all():
                 return self._transformed(value, user, winograd)
             matrices = value.reshape(user.op.groups, -1, math.prod(value.shape[1:]))
@@ -136,36 +104,9 @@ class _Packer:
         )
 
 
-def _replace_operands(
-    module: Module, packed_form: Callable[[Module, Instruction, int, Instruction], Form | None]
-) -> Module:
-    """Offer `packed_form` each read of an outer value: the group's body, the reader, which operand, and the value."""
-
-    def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
-        if not isinstance(ins.op, ops.Fused):
-            return None
-        old, outer = ins.op.body, dict(zip(ins.op.body.parameters, inputs))
-        reads = [(x, at, outer[y]) for x in old.instructions for at, y in enumerate(x.inputs) if y in outer]
-        if not (forms := {(x, at): form for x, at, y in reads if (form := packed_form(old, x, at, y))}):
-            return None
-        body = Body()
-        new = {x: body.operand(operand) for x, operand in outer.items()}
-
-        def restored(constants: list[Array], restore: Callable[..., Instruction]) -> Instruction:
-            return restore(body, *(body.operand(build.constant(value)) for value in constants))
-
-        for x in old.instructions:
-            new[x] = body.copy(
-                x, [restored(*forms[x, at]) if (x, at) in forms else new[y] for at, y in enumerate(x.inputs)]
-            )
-        return body.close(build, ins.op.kind, [new[x] for x in old.outputs])
-
-    return transform(module, replace)
-
-
 def pack_weights(module: Module, machine: Machine) -> Module:
     packer = _Packer(machine)
-    module = _replace_operands(module, lambda _, user, at, x: packer.weights(user, x) if at == 1 else None)
-    return _replace_operands(
-        module, lambda body, user, at, x: (packer.table(user, x) if at == 0 else None) or _filter(body, user, x)
+    module = replace_operands(module, lambda _, user, at, x: packer.weights(user, x) if at == 1 else None)
+    return replace_operands(
+        module, lambda body, user, at, x: (packer.table(user, x) if at == 0 else None) or filter_form(body, user, x)
     )

@@ -54,9 +54,10 @@ def loads_first(body: ir.Block, wanted: Callable[[ir.Load], bool], room: int) ->
         for statement in block:
             made, needed = _flow(statement)
             load = statement if isinstance(statement, ir.Load) else None
+            stays = load and not (wanted(load) and _bytes(load) <= room)
             if isinstance(statement, ir.If):
                 visit(statement.then)
-            elif needed is None or not fixed.isdisjoint(needed) or (load and not (wanted(load) and _bytes(load) <= room)):
+            elif stays or needed is None or not fixed.isdisjoint(needed):
                 fixed.add(made)
             else:
                 movable[made] = statement

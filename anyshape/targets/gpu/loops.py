@@ -12,27 +12,31 @@ from dataclasses import dataclass
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Dims, Index, unflatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.reduction import identity
+from anyshape.ops.views import replaced
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.frame import Frame
-from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.hoisting import loads_first
 from anyshape.targets.gpu.source import INT_MAX, Draft, Grid, Source
+from anyshape.targets.gpu.teams import Team, teams
 
-_BLOCK = 128  # threads, unless a team is larger
-_REGISTER_VECTORS = 4  # how much of a row one thread holds
+_EARLY_INPUTS = 128  # bytes of a thread's registers
 
 
 @dataclass(frozen=True)
 class _Vectors:
-    """Dims, cut into vectors along the last."""
+    """Dims, cut into vectors along the last. If they are `whole`, the variant runs only where no tail is left."""
 
     dims: Dims
     lanes: int
+    whole: bool = False
 
     @property
     def grid(self) -> Dims:
@@ -48,109 +52,100 @@ class _Vectors:
         if self.lanes == 1:
             return index, None
         last = index[-1] * self.lanes + ir.lane(self.lanes)
-        return (*index[:-1], last), None if sym.divides(self.lanes, self.dims[-1]) else emit.below(last, self.dims[-1])
-
-
-def _lanes(group: Group, dims: Dims) -> int:
-    """Enough for 16-byte accesses to the narrowest floats, or fewer where that makes a static size come out even."""
-    sizes = [x.dtype.size for x in (*group.body.parameters, *group.body.outputs) if x.dtype.is_float]
-    lanes = 16 // min(sizes, default=4)
-    last = dims[-1] if dims else 1
-    while isinstance(last, int) and last % lanes and (len(dims) > 1 or last < lanes):
-        lanes //= 2
-    return lanes
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
+        even = self.whole or sym.divides(self.lanes, self.dims[-1])
+        return (*index[:-1], last), None if even else emit.below(last, self.dims[-1])
 
 
 def variants(name: str, group: Group, card: Card) -> list[Draft]:
-    frame = Frame(group)
-    along = frame.reduces_innermost
-    rows = _Vectors(frame.row_dims, 1 if along else _lanes(group, frame.row_dims))
-    columns = _Vectors(frame.column_dims, _lanes(group, frame.column_dims) if along else 1)
-    count, most = columns.count, 1024 if card.is_nvidia else 256
-    choices: list[tuple[int, int | None]]  # the team's size, and the vectors that each member unrolls
-    if not along:
-        small = isinstance(count, int) and count <= 16
-        choices = [(1, int(sym.upper(count)))] if small else [(1, None), (16, None)]
-    elif isinstance(count, int):
-        team = min(max(_power_of_two(-(-count // _REGISTER_VECTORS)), min(_power_of_two(count), 16)), most)
-        choices = [(team, -(-count // team) if count <= 2 * _REGISTER_VECTORS * team else None)]
-    else:
-        # Each element has a mask, which at wave 64 takes two of the hundred scalar registers.
-        held = min(_REGISTER_VECTORS, 16 // columns.lanes) if card.wave == 64 else _REGISTER_VECTORS
-        choices = [(16, min(held, 2)), (card.wave, held), (256, held), (most, None)]
-    drafts = []
-    for rank, (team, unrolled) in enumerate(choices):
-        source = Source(name if len(choices) == 1 else f"{name}_v{rank}", group, card)
-        threads = max(team, _BLOCK) if along or team == 1 else 256
-        blocks = sym.ceildiv(rows.count, threads // team)
-        body = _Schedule(frame, rows, columns, team, unrolled, threads).write()
-        cost = rank if along else sym.ceildiv(blocks, 8 * UNITS) * (sym.ceildiv(count, team) + team // 2)
-        valid = 0 if unrolled is None else team * unrolled - count
-        drafts.append(source.draft(body, Grid(blocks, threads), valid=valid, cost=cost))
+    frame, drafts = Frame(group), []
+    choices = teams(frame, card)
+    for number, team in enumerate(choices):
+        source = Source(name if len(choices) == 1 else f"{name}_v{number}", group, card)
+        source.printer.multiples = team.multiples
+        schedule = _Schedule(frame, team)
+        blocks = sym.ceildiv(schedule.rows.count, team.threads // team.size)
+        valid = [-(symbol % step) for symbol, step in team.multiples.items()]
+        valid += [] if team.loops else [team.size * team.steps - schedule.columns.count]
+        valid += [frame.row_dims[-2] - team.abreast] if team.abreast > 1 else []
+        cost = team.cost(blocks, schedule.columns.count)
+        drafts.append(
+            source.draft(schedule.write(), Grid(blocks, team.threads), valid=sym.minimum(0, *valid), cost=cost)
+        )
     return drafts
 
 
-@dataclass
 class _Schedule:
-    frame: Frame
-    rows: _Vectors
-    columns: _Vectors
-    team: int
-    unrolled: int | None
-    threads: int
+    def __init__(self, frame: Frame, team: Team) -> None:
+        self.frame, self.team, self.emit = frame, team, Emitter()
+        dims = frame.row_dims
+        dims = replaced(dims, len(dims) - 2, sym.ceildiv(dims[-2], team.abreast)) if team.abreast > 1 else dims
+        self.rows = _Vectors(dims, 1 if team.along else team.lanes)
+        self.columns = _Vectors(frame.column_dims, team.lanes if team.along else 1, bool(team.multiples))
 
     def write(self) -> ir.Block:
-        emit, frame, teams = Emitter(), self.frame, self.threads // self.team
-        lower, along = Lowering(emit, frame.group), frame.reduces_innermost
-        thread = emit.define("thread", emit.call("thread_id", DType.i32), self.threads)
+        emit, frame, team = self.emit, self.frame, self.team
+        slots = team.threads // team.size
+        thread = emit.define("thread", emit.call("thread_id", DType.i32), team.threads)
         block = emit.define("block", emit.call("block_x", DType.i32), INT_MAX)
-        member, slot = (thread % self.team, thread // self.team) if along else (thread // teams, thread % teams)
-        number = emit.value(block * teams + slot)
-        emit.do("wait_for_inputs")
+        member, slot = (thread % team.size, thread // team.size) if team.along else (thread // slots, thread % slots)
+        number = emit.value(block * slots + slot)
         live: Mask = emit("lt", number, self.rows.count)
-        if self.team == 1:
+        if team.size == 1:
             with emit.when(emit("not", live or number)):
                 emit.leave()
             live = None
         else:  # spare teams repeat the last row, since every thread must reach the reductions
             number = emit("min", number, self.rows.count - 1)
-        row, row_mask = self.rows.at(emit, emit.define("row", number, self.rows.count))
+        first, row_mask = self.rows.at(emit, emit.define("row", number, self.rows.count))
+        opening = len(emit.body)
+        rows = {Lowering(emit, frame.group): row for row in self._abreast(first)}
         for stage in frame.stages:
-            lanes = max(self.rows.lanes, self.columns.lanes)
-            combiners = [ins.op.combiner for ins in stage if isinstance(ins.op, ops.Reduce)]
-            starts = [emit.value(identity(c, ins.dtype), ins.dtype.arithmetic) for c, ins in zip(combiners, stage)]
-            totals = [emit.variable(start, lanes) for start in starts]
-            for column, mask in self._columns(emit, member):
-                for ins, combiner, start, total in zip(stage, combiners, starts, totals):
-                    x = emit.masked(mask, frame.operand(lower, ins, row, column, emit.both(row_mask, mask)), start)
-                    emit.assign(total, emit(combiner, emit.read(total), x))
-            for ins, combiner, total in zip(stage, combiners, totals):
-                x = emit.combine(combiner, emit.read(total)) if along else emit.read(total)
-                if self.team > 1:
-                    callee = f"team_reduce<{combiner.title()}, {self.team}, {1 if along else teams}, {self.threads}>"
-                    emit.emit(ir.Call(shared := ir.Value(x.dtype, x.lanes), callee, (x,)))
-                    x = shared
-                lower.given[ins] = x
+            self._reduce(stage, rows, row_mask, member)
         with emit.when(live):
-            if frame.has_element_outputs:
-                for column, mask in self._columns(emit, member):
-                    frame.store_element(lower, row, column, emit.both(row_mask, mask))
-            if frame.has_row_outputs:
-                with emit.when(emit.below(member, 1)):
-                    frame.store_row(lower, row, row_mask)
-        return emit.body
+            for lower, row in rows.items():
+                if frame.has_element_outputs:
+                    for column, mask in self._columns(member):
+                        frame.store_element(lower, row, column, emit.both(row_mask, mask))
+                if frame.has_row_outputs:
+                    with emit.when(emit.below(member, 1)):
+                        frame.store_row(lower, row, row_mask)
+        weights = {pointer for pointer, constant in zip(frame.group.inputs, frame.group.constant) if constant}
+        before, rest = loads_first(emit.body[opening:], lambda load: load.pointer in weights, team.early_weights)
+        after, rest = loads_first(rest, lambda load: True, _EARLY_INPUTS)
+        return [*emit.body[:opening], *before, ir.Call(None, "wait_for_inputs", ()), *after, *rest]
 
-    def _columns(self, emit: Emitter, member: Dim) -> Iterator[tuple[Index, Mask]]:
+    def _abreast(self, row: Index) -> list[Index]:
+        """The rows that a thread takes together. At the end of a line they overlap those before, and need no mask."""
+        if (count := self.team.abreast) == 1:
+            return [row]
+        starts = self.frame.row_dims[-2] - count + 1
+        start = self.emit.define("start", self.emit("min", row[-2] * count, starts - 1), starts)
+        return [replaced(row, len(row) - 2, start + step) for step in range(count)]
+
+    def _reduce(self, stage: list[Instruction], rows: dict[Lowering, Index], row_mask: Mask, member: Dim) -> None:
+        emit, team = self.emit, self.team
+        combiners = {ins: ins.op.combiner for ins in stage if isinstance(ins.op, ops.Reduce)}
+        starts = {ins: emit.value(identity(combiners[ins], ins.dtype), ins.dtype.arithmetic) for ins in stage}
+        totals = {(lower, ins): emit.variable(starts[ins], team.lanes) for lower in rows for ins in stage}
+        for column, mask in self._columns(member):
+            for (lower, ins), total in totals.items():
+                x = self.frame.operand(lower, ins, rows[lower], column, emit.both(row_mask, mask))
+                emit.assign(total, emit(combiners[ins], emit.read(total), emit.masked(mask, x, starts[ins])))
+        for (lower, ins), total in totals.items():
+            x = emit.combine(combiners[ins], emit.read(total)) if team.along else emit.read(total)
+            if team.size > 1:
+                stride = 1 if team.along else team.threads // team.size
+                callee = f"team_reduce<{combiners[ins].title()}, {team.size}, {stride}, {team.threads}>"
+                emit.emit(ir.Call(shared := ir.Value(x.dtype, x.lanes), callee, (x,)))
+                x = shared
+            lower.given[ins] = x
+
+    def _columns(self, member: Dim) -> Iterator[tuple[Index, Mask]]:
         """Each vector of the row that this thread takes. The caller's loop body lands inside the emitted loop."""
-        if self.unrolled is None:
-            with emit.loop(self.columns.count, member, self.team, "column") as number:
-                yield self.columns.at(emit, number)
-            return
-        for step in range(self.unrolled):
-            number = member + step * self.team
-            column, tail = self.columns.at(emit, number)
-            yield column, emit.both(emit.below(number, self.columns.count), tail)
+        emit, team, count = self.emit, self.team, self.columns.count
+        span = team.size * team.steps
+        with emit.loop(sym.ceildiv(count, span) if team.loops else 1, hint="lap") as lap:
+            for step in range(team.steps):
+                number = lap * span + step * team.size + member
+                column, tail = self.columns.at(emit, number)
+                yield column, emit.both(emit.below(number, count), tail)

@@ -1,4 +1,4 @@
-"""Store each weight matrix with its K axis innermost, which is how the GEMM and GEMV kernels read it."""
+"""Store each weight matrix with its K axis innermost, and each filter with its channels, as the kernels read them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Broadcast, Dot, Fused, Transpose
 from anyshape.passes.outline import Body
+from anyshape.passes.repack import filter_form, replace_operands
 
 
 def _packed(build: Builder, x: Instruction) -> Instruction:
@@ -28,4 +29,4 @@ def pack_weights(module: Module) -> Module:
         operands = [_packed(build, x) if own is weights else x for own, x in zip(old.parameters, inputs)]
         return body.close(build, "dot", body.inline(old, [body.operand(x) for x in operands]))
 
-    return transform(module, replace)
+    return replace_operands(transform(module, replace), lambda body, user, at, x: filter_form(body, user, x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
@@ -38,6 +38,7 @@ class Printer:
 
     def __init__(self, approximate: bool = False) -> None:
         self.approximate = approximate
+        self.multiples: Mapping[Symbol, int] = {}  # what is known to divide a size, wherever this kernel runs
         self.libm: dict[str, None] = {}  # the functions that must be declared before the text
         self._names: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
@@ -201,7 +202,8 @@ class Printer:
             return None
         address = f"{self.name(pointer)} + ({self.dim(parts[1])})" if parts[1] != 0 else self.name(pointer)
         needed = min(16, lanes * pointer.dtype.size)
-        aligned = pointer.alignment >= needed and sym.divides(needed, parts[1] * pointer.dtype.size)
+        start = sym.substitute(parts[1], {symbol: symbol * step for symbol, step in self.multiples.items()})
+        aligned = pointer.alignment >= needed and sym.divides(needed, start * pointer.dtype.size)
         if aligned and (mask is None or mask.lanes == 1):
             return "", address, f", {self._whole(mask)}" if mask else ""
         return "_any", address, f", {self._whole(mask) if mask else 'true'}"

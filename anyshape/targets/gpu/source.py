@@ -39,7 +39,7 @@ class Grid:
     blocks_y: Dim = 1
     shared: int = 0
     cluster: int = 1
-    resident: int = 1  # how many blocks should fit on a multiprocessor, which limits the registers of each
+    resident: int = 0  # how many blocks must fit on a multiprocessor, which limits registers; 0 leaves it open
     maps: Mapping[str, Dims] = field(default_factory=dict)  # the words that describe each tensor map, by name
 
 

@@ -1,0 +1,121 @@
+"""The ways in which threads may share the rows of a pointwise or reduce group. loops.py writes a kernel for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen.frame import Frame
+from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.gpu.cards import Card
+
+_HELD = 4  # the 16-byte vectors of a row that one thread holds
+_WIDEST_WINDOW = 16  # taps that are unrolled
+
+
+@dataclass(frozen=True)
+class Team:
+    """`size` threads take a row, and each takes `steps` vectors of it at a time: once, or in a loop if it `loops`."""
+
+    size: int
+    steps: int
+    lanes: int
+    along: bool = True  # vectors run along the row, and not across adjacent rows
+    loops: bool = False
+    abreast: int = 1  # the rows that a thread takes together, whose windows overlap
+    multiples: Mapping[Symbol, int] = field(default_factory=dict)  # what must divide a size
+    early_weights: int = 64  # the bytes of weights that a thread loads while the kernel before it still runs
+
+    @property
+    def threads(self) -> int:
+        return max(self.size, 128) if self.along or self.size == 1 else 256
+
+    def cost(self, blocks: Dim, vectors: Dim) -> Dim:
+        """Only an order among one group's teams."""
+        if self.along and self.loops:
+            return (1 << 30) - self.lanes
+        if self.along:  # the snuggest fit. Early weights take registers, so they pay only while blocks are few
+            crowded = sym.clamp(blocks - 8 * UNITS, 0, 1) * 2 - 1 if self.early_weights > 64 else 0
+            return 4 * self.size * self.steps + crowded
+        laps = sym.ceildiv(vectors, self.size * self.steps)
+        work = laps * self.steps * (self.abreast + 1) + 4 * self.size
+        return sym.ceildiv(blocks * self.threads, 128 * UNITS) * work + 40 * laps
+
+
+def _lanes(group: Group) -> int:
+    """Enough for 16-byte accesses to the narrowest floats."""
+    sizes = [x.dtype.size for x in (*group.body.parameters, *group.body.outputs) if x.dtype.is_float]
+    return 16 // min(sizes, default=4)
+
+
+def _dividing(lanes: int, size: Dim) -> int:
+    return lanes if sym.divides(lanes, size) else _dividing(lanes // 2, size)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def teams(frame: Frame, card: Card) -> list[Team]:
+    if not frame.reduces_innermost:
+        return _across(frame, card)
+    most, full = 1024 if card.is_nvidia else 256, _lanes(frame.group)
+    lanes = _dividing(full, frame.column_dims[-1])
+    count = sym.product(frame.column_dims) // lanes
+    if not isinstance(count, int):
+        return _for_any_length(frame, card, most)
+    held = _HELD * min(full // lanes, 2)
+    size = min(max(_power_of_two(-(-count // held)), min(_power_of_two(count), 16)), most)
+    if count > 2 * held * size:
+        return [Team(size, 2, lanes, loops=True)]
+    team = Team(size, -(-count // size), lanes)
+    weights = [x for x, constant in zip(frame.group.body.parameters, frame.group.constant) if constant]
+    eager = card.matrix == "wgmma" and size <= 256 and sum(x.dtype.size for x in weights) * lanes * team.steps > 64
+    return [team, replace(team, early_weights=256)] if eager else [team]
+
+
+def _for_any_length(frame: Frame, card: Card, most: int) -> list[Team]:
+    """Whole vectors where the length allows them, and otherwise single elements, many at a time."""
+    full, last, length = _lanes(frame.group), frame.column_dims[-1], sym.product(frame.column_dims)
+    symbols = sorted(sym.symbols(last), key=str) if not sym.divides(full, last) else []
+    multiples = next(({x: full} for x in symbols if sym.divides(full, sym.substitute(last, {x: full * x}))), {})
+    lanes = _dividing(full, last)
+    ladder = [(16, 2), (card.wave, _HELD), (4 * card.wave, _HELD), (512, _HELD)]
+    found = []
+    if multiples or lanes == full:
+        found += [Team(size, steps, full, multiples=multiples) for size, steps in ladder if size <= most]
+        found.append(Team(most, 2, full, loops=True, multiples=multiples))
+    if lanes < full:  # each element has a mask, which at wave 64 takes two of the hundred scalar registers
+        found += [Team(32, 4, lanes), Team(128, 8, lanes), Team(most // 2, 4, lanes, loops=True)]
+    enough = [team for team in found if not team.loops and team.size * team.steps * team.lanes >= sym.upper(length)]
+    return [
+        team
+        for team in found
+        if not any(x.lanes == team.lanes and found.index(x) < found.index(team) for x in enough)
+        and (team.loops or team.size * team.steps * team.lanes >= sym.lower(length))
+    ]
+
+
+def _across(frame: Frame, card: Card) -> list[Team]:
+    rows, columns = frame.row_dims, frame.column_dims
+    lanes, last, count = _lanes(frame.group), rows[-1] if rows else 1, sym.product(columns)
+    if isinstance(last, int) and (len(rows) > 1 or last < lanes):
+        lanes = _dividing(lanes, last)
+    if not isinstance(count, int):
+        return [Team(size, 2, lanes, along=False, loops=True) for size in (1, 16)]
+    taps = columns[-1] if columns else 1
+    if count <= _WIDEST_WINDOW:
+        found = [Team(1, count, lanes, along=False)]
+    else:
+        line = taps if isinstance(taps, int) and taps <= _WIDEST_WINDOW and card.is_nvidia else 2
+        found = [Team(size, steps, lanes, along=False, loops=True) for size, steps in ((1, line), (16, 2))]
+    overlap = any(
+        isinstance(ins.op, ops.Window) and ins.op.dilation == 1 and sym.upper(ins.op.stride - ins.dims[-1]) < 0
+        for ins in frame.group.body
+    )
+    if overlap and card.is_nvidia and len(rows) > 1 and sym.upper(rows[-2]) >= 4 and len(frame.stages) == 1:
+        found.append(replace(found[0], abreast=4))
+    return found
