@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,8 @@ from anyshape.targets.plan.stopwatch import Stopwatch
 
 
 def _stream_handle(stream: Any) -> int:
+    if type(stream) is int:
+        return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     try:
@@ -55,6 +58,8 @@ class GpuExecutable(Executable):
         self._submitter = Submitter(build, queue, self.runner)
         self._inputs = Ports("input", build.program.inputs, driver)
         self._outputs = Ports("output", build.program.outputs, driver)
+        self._both = Ports("input", build.program.inputs + build.program.outputs, driver)
+        self._repeat: tuple[object, Callable[[bool], None]] | None = None  # the last call, and what makes it again
         self._transfers = Transfers(driver)
         self._late = any(self.runner.plan.late)
         self._checked: object = None  # the last call whose output buffers were found in order
@@ -79,6 +84,14 @@ class GpuExecutable(Executable):
 
     def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
         with self._lock:
+            if self._repeat and out is not None and self._repeat[0] == self._call(inputs, out, stream):
+                self._repeat[1](stream is None)
+                if stream is None:
+                    self._raise_fault()
+                else:
+                    self._pending = self._queue.words[launcher.STREAM]
+                return list(out)
+            self._repeat = None
             try:
                 return self._run(inputs, out, stream)
             except MemoryError as error:
@@ -86,6 +99,15 @@ class GpuExecutable(Executable):
             finally:
                 self._inputs.release()
                 self._outputs.release()
+
+    def _call(self, inputs: Sequence[Any], out: Sequence[Any], stream: Any) -> object:
+        """All that decides a run, if its tensors can be read in one native loop and used where they lie."""
+        both, driver = self._both, self.driver
+        if not (exchange := both.scan([*inputs, *out])) or not both.all_taken:
+            return None
+        if stream is None:
+            stream = exchange.current_stream(driver.dlpack_type, driver.device)
+        return bytes(both.addresses), bytes(both.dims), _stream_handle(stream)
 
     def _run(self, inputs: Sequence[Any], out: Sequence[Any] | None, chosen_stream: Any) -> list[Any]:
         plan, given, wanted = self.runner.plan, self._inputs, self._outputs
@@ -102,16 +124,19 @@ class GpuExecutable(Executable):
             raise InputError("a run on a stream only enqueues, so its inputs and outputs must be on the device")
         wait = chosen_stream is None or given.on_host or plan.reads_back
         staging = self._transfers.stage(given, stream) if given.staged else None
-        lease, addresses = None, wanted.addresses
+        lease, addresses = None, array("q", bytes(wanted.addresses))
         if out is None or wanted.staged or self._late:
-            sizes = [0 if late else size for size, late in zip(wanted.sizes(self._output_dims(frame)), plan.late)]
+            sizes = wanted.sizes(self._output_dims(frame))
+            sizes = [0 if late else size for size, late in zip(sizes, plan.late)] if self._late else sizes
             lease, addresses = self._transfers.lease(sizes, stream)
         buffers = bytes(given.addresses) + bytes(addresses)
         frame.bytes[8 * layout.HEADER : 8 * plan.input_dims_at] = buffers
         self._pending = stream
-        self._submitter.submit(frame, buffers, wait and lease is None)
+        repeat = self._submitter.submit(frame, buffers, wait and lease is None)
         if lease is None:
             results = list(out or ())
+            if repeat and not staging and (call := self._call(inputs, results, chosen_stream)):
+                self._repeat = call, repeat
         elif out is not None or to_host or self._late:
             results = self._deliver(frame, out, to_host, stream, wait)
         else:
@@ -165,7 +190,7 @@ class GpuExecutable(Executable):
             results = targets = list(map(np.empty, self.runner.output_shapes(frame), [t.numpy for t in wanted.types]))
         else:
             lease, addresses = self._transfers.lease(sizes, stream)
-            results, targets = wanted.arrays(lease, addresses, dims), addresses[:]
+            results, targets = wanted.arrays(lease, addresses, dims), list(addresses)
         self._transfers.deliver(targets, frame.words[plan.outputs_at : plan.input_dims_at], sizes, stream, wait)
         return results
 

@@ -9,8 +9,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from anyshape.errors import TargetError
@@ -23,6 +24,7 @@ from anyshape.targets.plan.runner import Frame, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
 _ROAMING_GRAPHS = 8
+_ROAMING_CUTS = (1 / 16, 1 / 4)  # the device runs one part while the host patches the next
 _STREAK = 3  # runs in a row, each mostly like the last, that earn a roaming graph
 
 
@@ -37,8 +39,11 @@ class Queue:
         self.words[launcher.KERNELS], self.words[launcher.DEVICE] = ctypes.addressof(self._functions), driver.context
         self.words[launcher.FUNCTIONS :] = runtime
         self.context = ctypes.addressof(self.words)
+        self.launch, self.play, self.changes, self.patch, self.replay = map(
+            self._function, ("launch", "play", "changes", "patch", "replay"), (3, 1, 2, 6, 2)
+        )
 
-    def function(self, name: str, arguments: int) -> Callable[..., int]:
+    def _function(self, name: str, arguments: int) -> Callable[..., int]:
         prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * (arguments + 1))
         return partial(prototype(self.library.address(name)), self.context)
 
@@ -48,36 +53,49 @@ class Queue:
 
 
 class _Graph:
-    """A captured tape. `tape` says what its nodes hold now, and `key` for which buffers and arena that was."""
+    """A captured tape. `tape` says what its nodes hold now, and `key` for which buffers and arena that was.
 
-    def __init__(self, queue: Queue, tape: Any) -> None:
-        self.tape = type(tape).from_buffer_copy(tape)
+    It is cut into parts at the fractions `cuts`. Each part is launched as soon as it is patched.
+    """
+
+    def __init__(self, queue: Queue, tape: Any, cuts: Sequence[float] = ()) -> None:
+        self.queue, self.tape = queue, type(tape).from_buffer_copy(tape)
         self.key: object = None
         self.patches = 0
-        start, launches, at = queue.function("launch", 3), [], launcher.TAPE_START
+        launches, at = [], launcher.TAPE_START
 
         def enqueue(at: int, stream: int) -> None:
             queue.words[launcher.STREAM] = stream
-            queue.check(start(tape[at], ctypes.addressof(tape) + 8 * (at + 2), tape[at + 1]))
+            queue.check(queue.launch(tape[at], ctypes.addressof(tape) + 8 * (at + 2), tape[at + 1]))
 
         while at < tape[launcher.TAPE_END]:
             launches.append(partial(enqueue, at))
             at += 2 + tape[at + 1]
+        self._nodes = (ctypes.c_int64 * len(launches))()
+        self._parts: list[tuple[int, int, int]] = []  # an executable, and the range of launches that it holds
         own = queue.words[launcher.STREAM]
         try:
-            captured = queue.driver.capture(launches)
+            for first, stop in pairwise(sorted({int(cut * len(launches)) for cut in (0, *cuts, 1)})):
+                captured = queue.driver.capture(launches[first:stop])
+                on_release(self, queue.driver, partial(queue.driver.destroy, captured))
+                self._nodes[first:stop] = list(captured.nodes)
+                self._parts.append((captured.executable, first, stop))
         finally:
             queue.words[launcher.STREAM] = own
-        on_release(self, queue.driver, partial(queue.driver.destroy, captured))
-        self.executable = captured.executable
-        self.nodes = (ctypes.c_int64 * len(launches))(*captured.nodes)
+
+    def replay(self, wait: bool, tape: Any = None) -> None:
+        """Launch the graph, after bringing it into line with `tape` if one is given."""
+        queue, last = self.queue, len(self._nodes)
+        for executable, first, stop in self._parts:
+            if tape is not None:
+                addresses = map(ctypes.addressof, (tape, self.tape, self._nodes))
+                queue.check(queue.patch(*addresses, executable, first, stop))
+            queue.check(queue.replay(executable, wait and stop == last))
 
 
 class Submitter:
     def __init__(self, build: Build, queue: Queue, runner: Runner) -> None:
         self.queue, self.runner = queue, runner
-        self._play, self._changes = queue.function("play", 1), queue.function("changes", 2)
-        self._patch, self._replay = queue.function("patch", 4), queue.function("replay", 2)
         self._record = queue.library.address("record")
         longest = (max(len(kernel.geometry) for kernel in launch.kernels) for launch in build.launches)
         arguments = [len(ins.inputs) + len(ins.shapes) for ins in layout.host_instructions(build.program.main)]
@@ -88,33 +106,41 @@ class Submitter:
         self._streak = 0
         self.stopwatch: Stopwatch | None = None  # while it is set, runs go through it, launch by launch
 
-    def submit(self, frame: Frame, buffers: bytes, wait: bool) -> None:
-        """Run the plan for a frame that holds the addresses `buffers`, on the queue's stream."""
+    def submit(self, frame: Frame, buffers: bytes, wait: bool) -> Callable[[bool], None] | None:
+        """Run the plan for a frame that holds the addresses `buffers`, on the queue's stream.
+
+        If the frame has a graph, return what repeats the run. That holds until the next submission.
+        """
         runner, queue = self.runner, self.queue
+        graph = frame.attached
         if self.stopwatch:
             queue.driver.synchronize(None)
             with self.stopwatch.standing_in(frame):
-                return self._run_plan(frame)
-        graph = frame.attached
-        if not (type(graph) is _Graph and graph.key == (buffers, runner.arena.version)):
+                self._run_plan(frame)
+        elif type(graph) is _Graph and graph.key == (buffers, runner.arena.version):
+            graph.replay(wait)
+            return graph.replay
+        else:
             queue.driver.enter()
             if runner.plan.reads_back:
                 self._run_plan(frame)
-            elif not (graph := self._graph_for(frame)):
-                queue.check(self._play(ctypes.addressof(self._tape)))
-            if not graph:
-                if wait:
-                    queue.driver.synchronize(queue.words[launcher.STREAM])
-                return
-            graph.key = (buffers, runner.arena.version)
-        queue.check(self._replay(graph.executable, wait))
+            elif graph := self._graph_for(frame):
+                graph.key = None  # a patch that fails leaves it between two tapes
+                graph.replay(wait, self._tape)
+                graph.key = (buffers, runner.arena.version)
+                return None
+            else:
+                queue.check(queue.play(ctypes.addressof(self._tape)))
+            if wait:
+                queue.driver.synchronize(queue.words[launcher.STREAM])
+        return None
 
     def _run_plan(self, frame: Frame) -> None:
         if status := self.runner.run_plan(frame.address):
             raise self.runner.error(status, frame)
 
     def _graph_for(self, frame: Frame) -> _Graph | None:
-        """Record the launches, and return a graph that holds them if one is due."""
+        """Record the launches, and return a graph that can be patched to hold them if one is due."""
         tape, self._previous = self._previous, self._tape
         self._tape, address = tape, ctypes.addressof(tape)
         tape[: launcher.TAPE_START] = [launcher.TAPE_START, 0, 0]
@@ -123,28 +149,24 @@ class Submitter:
         launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]
         if launches < 2:
             return None
-        if frame.attached is not None:
-            graph, frame.attached = frame.attached, True  # a patch that fails leaves the graph in doubt
-            if not (type(graph) is _Graph and self._bring_into_line(graph, launches)):
-                graph = _Graph(self.queue, tape)
-            frame.attached = graph
+        if (graph := frame.attached) is not None:
+            if not (type(graph) is _Graph and self._is_patchable(graph, launches)):
+                frame.attached = graph = _Graph(self.queue, tape)
             return graph
         frame.attached = True
-        if not ((graph := self._roaming.pop(signature, None)) and self._bring_into_line(graph, launches * 3 // 4)):
-            alike = 0 <= self._changes(address, ctypes.addressof(self._previous)) <= launches // 2
+        if not ((graph := self._roaming.pop(signature, None)) and self._is_patchable(graph, launches * 3 // 4)):
+            alike = 0 <= self.queue.changes(address, ctypes.addressof(self._previous)) <= launches // 2
             self._streak = self._streak + 1 if alike else 0
             if self._streak < _STREAK:
                 return None
-            graph, self._streak = _Graph(self.queue, tape), 0
+            graph, self._streak = _Graph(self.queue, tape, _ROAMING_CUTS if launches >= 64 else ()), 0
         self._roaming[signature] = graph
         if len(self._roaming) > _ROAMING_GRAPHS:
             del self._roaming[next(iter(self._roaming))]
         return graph
 
-    def _bring_into_line(self, graph: _Graph, most: int) -> bool:
-        tape, held = ctypes.addressof(self._tape), ctypes.addressof(graph.tape)
-        if not 0 <= (changes := self._changes(tape, held)) <= most or graph.patches >= self.queue.driver.most_patches:
-            return False
-        graph.patches += changes
-        self.queue.check(self._patch(tape, held, ctypes.addressof(graph.nodes), graph.executable))
-        return True
+    def _is_patchable(self, graph: _Graph, most: int) -> bool:
+        changes = self.queue.changes(ctypes.addressof(self._tape), ctypes.addressof(graph.tape))
+        fits = 0 <= changes <= most and graph.patches < self.queue.driver.most_patches
+        graph.patches += changes * fits
+        return fits

@@ -165,14 +165,22 @@ def _changes(emit: Calls) -> ir.Function:
 
 
 def _patch(emit: Calls) -> ir.Function:
-    """Bring a graph, and the tape `held` that says what it holds, into line with a tape of the same kernels."""
-    tape, held, nodes, (executable,) = _words("tape"), _words("held"), _words("nodes"), _integers("executable")
-    with emit.each_launch(tape) as (number, at, count), emit.when(emit.differ(tape, held, at + 2, count)):
+    """Bring a graph, and the tape `held` that says what it holds, into line with a tape of the same kernels.
+
+    The graph's `nodes` are the launches from `first` up to `stop`.
+    """
+    tape, held, nodes = map(_words, ("tape", "held", "nodes"))
+    executable, first, stop = _integers("executable", "first", "stop")
+    with (
+        emit.each_launch(tape) as (number, at, count),
+        emit.when(emit("and", emit("le", first, number), emit("lt", number, stop))),
+        emit.when(emit.differ(tape, held, at + 2, count)),
+    ):
         launch = emit.launch(emit.load(tape, at), emit.locate(emit.address(tape, at + 2), DType.i64), emit.value(count))
         emit.dialect.update(emit, launch, executable, emit.load(nodes, number))
         with emit.loop(count) as i:
             emit.store(held, at + 2 + i, emit.load(tape, at + 2 + i))
-    return emit.finish("patch", tape, held, nodes, executable)
+    return emit.finish("patch", tape, held, nodes, executable, first, stop)
 
 
 def _replay(emit: Calls) -> ir.Function:

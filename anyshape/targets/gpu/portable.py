@@ -11,6 +11,7 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.source import Draft, Grid, Source
 
 _GEMV_STEPS = 6  # the most vectors of a weight's column that one thread holds
+_LONG = 1 << 15
 
 
 def gemm(name: str, problem: Matmul, card: Card) -> list[Draft]:
@@ -60,6 +61,22 @@ def gemv(name: str, problem: Matmul, card: Card) -> list[Draft]:
         cost = 1000 + 150 * rows + passes * batch * n * k * (dtype.size + rows // 2) // (24 * UNITS)
         drafts.append(source.draft("gemv", grid, valid=hooks.fit(m, n), cost=cost))
     return drafts
+
+
+def long_gemm(name: str, problem: Matmul, card: Card) -> list[Draft]:
+    """For a K that may be too long for one tile's threads, beside an M and an N that may be small."""
+    batch, m, n, k = problem.sizes
+    if sym.upper(k) < _LONG or sym.lower(m * n) > 4096 or problem.group.kind == "conv":
+        return []
+    source = Source(f"{name}_long", problem.group, card, ["gemm_long"])
+    source.define(Sum=problem.a.dtype.accumulator)
+    source.sizes(m=m, n=n, k=k)
+    source.hook(hooks.load("load_a", problem.a, 1))
+    source.hook(hooks.load("load_b", problem.b, 1))
+    source.hook(hooks.finish_matmul(problem, 1))
+    scattered = sum(not x.layout or x.layout.column_stride != 1 for x in (problem.a, problem.b))
+    cost = 3000 + sym.ceildiv(batch * m * n, UNITS) * (300 + k * (1 + 2 * scattered) // 4)
+    return [source.draft("gemm_long", Grid(batch * m * n, 256), valid=hooks.fit(m, n, k), cost=cost)]
 
 
 def attention(name: str, problem: Attention, card: Card) -> list[Draft]:

@@ -8,7 +8,8 @@ import struct
 import warnings
 from bisect import bisect
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from anyshape.targets.gpu.array import DeviceArray
 from anyshape.targets.gpu.driver import ALIGNMENT, Driver
 from anyshape.targets.gpu.memory import Lease
 from anyshape.targets.plan.runner import split_dims
+
+_FIELDS = attrgetter("_lease", "_address", "_kind", "_dims")
 
 
 class Ports:
@@ -40,6 +43,10 @@ class Ports:
         self._dims = (ctypes.c_int64 * starts[-1])()
         self.dims = memoryview(self._dims).cast("B") if starts[-1] else memoryview(bytearray())
         self._kinds = (ctypes.c_int64 * len(ports))(*map(dlpack.kind_word, self.types, self.ranks))
+        self._kind_list: list[Any] = self._kinds[:]
+        firsts: dict[object, int] = {}  # a decoder's many values have few distinct shapes
+        self._alike = [firsts.setdefault((port.dtype, port.dims), at) for at, port in enumerate(ports)]
+        self._distinct = list(firsts.values())
         self._scan = dlpack.scanner()
         tables = (self._kinds, self.addresses, self._dims)
         self._scan_arguments = (driver.dlpack_type | driver.device << 32, *map(ctypes.addressof, tables))
@@ -52,6 +59,10 @@ class Ports:
     def shapes(self) -> list[tuple[int, ...]]:
         return split_dims(self._dims[:], self.ranks)
 
+    @property
+    def all_taken(self) -> bool:
+        return self._taken == len(self.ports)
+
     def release(self) -> None:
         self.staged, self.borrowed = {}, []
 
@@ -60,13 +71,13 @@ class Ports:
         return bool(self.staged) and not all(isinstance(x, int) for x in self.staged.values())
 
     def sizes(self, dims: bytes) -> list[int]:
-        """The size in bytes of each value, given all their dims. A decoder's many values have few distinct shapes."""
-        keys = [dims[span] for span in self.spans]
-        elements = {key: math.prod(memoryview(key).cast("q")) for key in set(keys)}
-        return [elements[key] * dtype.size for key, dtype in zip(keys, self.types)]
+        """The size in bytes of each value, given all their dims."""
+        spans, types = self.spans, self.types
+        sizes = {at: math.prod(memoryview(dims[spans[at]]).cast("q")) * types[at].size for at in self._distinct}
+        return list(map(sizes.__getitem__, self._alike))
 
     def arrays(self, lease: Lease, addresses: Any, dims: bytes) -> list[DeviceArray]:
-        places = zip(addresses[:], self._kinds[:], self.spans)
+        places = zip(addresses, self._kind_list, self.spans)
         return [DeviceArray(lease, address, kind, dims[span]) for address, kind, span in places]
 
     def scan(self, values: Sequence[Any]) -> dlpack.Exchange | None:
@@ -79,23 +90,31 @@ class Ports:
 
     def locate(self, values: Sequence[Any], stream: int) -> None:
         """Take the values that `scan` left."""
-        if self._taken == len(values):
+        if self.all_taken:
             return
-        addresses: list[Any] = self.addresses[:] if self._taken else [-1] * len(values)
-        dims, ready = self.dims, None
-        for at, (value, kind, span) in enumerate(zip(values, self._kinds[:], self.spans)):
-            if type(value) is DeviceArray and value._kind == kind:
-                lease = value._lease
-                if lease is ready or (lease.stream == stream and lease.pool.driver is self.driver):
-                    addresses[at], dims[span], ready = value._address, value._dims, lease
-                    continue
-            if addresses[at] == -1:
-                addresses[at], shape = self._locate(at, value, stream)
-                if len(shape) != self.ranks[at]:
-                    raise signature.rank_error(self.role, self.ports[at], shape)
-                dims[span] = struct.pack(f"{len(shape)}q", *shape)
-        self.addresses[:] = addresses
-        self.on_device |= ready is not None
+        first = 0
+        for kind, members in groupby(values, type):
+            run = list(members)
+            if not (kind is DeviceArray and self._take_own(first, run, stream)):
+                for at, value in enumerate(run, first):
+                    if not self._taken or self.addresses[at] == -1:
+                        self.addresses[at], shape = self._locate(at, value, stream)
+                        if len(shape) != self.ranks[at]:
+                            raise signature.rank_error(self.role, self.ports[at], shape)
+                        self.dims[self.spans[at]] = struct.pack(f"{len(shape)}q", *shape)
+            first += len(run)
+
+    def _take_own(self, first: int, arrays: list[DeviceArray], stream: int) -> bool:
+        """Take adjacent outputs of earlier runs, such as a decoder's cache, all at once if they need no wait."""
+        stop = first + len(arrays)
+        leases, addresses, kinds, dims = zip(*map(_FIELDS, arrays))
+        ready = all(lease.stream == stream and lease.pool.driver is self.driver for lease in set(leases))
+        if not (ready and list(kinds) == self._kind_list[first:stop]):
+            return False
+        struct.pack_into(f"{len(arrays)}q", self.addresses, 8 * first, *addresses)
+        self.dims[self.spans[first].start : self.spans[stop - 1].stop] = b"".join(dims)
+        self.on_device = True
+        return True
 
     def _locate(self, at: int, value: Any, stream: int) -> tuple[int, tuple[int, ...]]:
         port, driver = self.ports[at], self.driver

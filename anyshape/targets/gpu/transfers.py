@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
+from array import array
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
@@ -32,13 +31,11 @@ class Transfers:
         self.driver, self.pool = driver, Pool(driver)
         self._pinned: PinnedMemory | None = None
 
-    def lease(self, sizes: Sequence[int], stream: int) -> tuple[Lease, Any]:
+    def lease(self, sizes: Sequence[int], stream: int) -> tuple[Lease, array[int]]:
         """One allocation for buffers of these sizes, and an array of their addresses."""
-        *offsets, total = end_to_end(sizes)
-        lease = self.pool.lease(total, stream)
-        addresses, start = (ctypes.c_int64 * len(sizes))(), lease.memory.address
-        addresses[:] = [start + offset for offset in offsets]
-        return lease, addresses
+        padded = [size + -size % ALIGNMENT for size in sizes]
+        lease = self.pool.lease(sum(padded), stream)
+        return lease, array("q", accumulate(padded, initial=lease.memory.address))[:-1]
 
     def _bounce(self, size: int, stream: int) -> PinnedMemory | None:
         if not 0 < size <= _LARGEST_PINNED:

@@ -22,7 +22,8 @@ def variants(name: str, group: Group, card: Card, options: Options) -> list[Draf
         case "dot" | "conv":
             product = Matmul.of(group)
             tiled = wgmma.variants(name, product, card, options) or matrix_gemm.variants(name, product, card, options)
-            return portable.gemv(name, product, card) + (tiled or portable.gemm(name, product, card))
+            narrow = portable.gemv(name, product, card) + portable.long_gemm(name, product, card)
+            return narrow + (tiled or portable.gemm(name, product, card))
         case "attention":
             problem = Attention(group)
             tiled = mma_attention.variants(name, problem, card)

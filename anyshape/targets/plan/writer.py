@@ -65,6 +65,8 @@ class _PlanWriter:
         self.guards: list[Guard] = []
         self.blocks = layout.WORKSPACE_BLOCK + 1
         self.launchers: dict[str, ir.Function] = {}
+        self.distinct = {key: at for at, key in enumerate(dict.fromkeys(site.group.key for site in sites.values()))}
+        self.choices = ir.Pointer(DType.i64, "choices", writable=True)  # each group's variant, once a run has picked it
 
     def measure(self) -> ir.Function:
         emit, main = PlanFunction(self.plan), self.program.main
@@ -89,6 +91,9 @@ class _PlanWriter:
     def run(self) -> ir.Function:
         emit, main = PlanFunction(self.plan), self.program.main
         emit.recall(self.declared)
+        emit.emit(ir.Allocate(self.choices, max(len(self.distinct), 1)))
+        with emit.loop(len(self.distinct)) as at:
+            emit.store(self.choices, at, -1)
         home = buffers(main)
         addresses = {home[x]: emit.word(layout.HEADER + at) for at, x in enumerate(main.parameters)}
         for at, (x, late) in enumerate(zip(main.outputs, self.plan.late)):
@@ -208,7 +213,8 @@ class _PlanWriter:
     def _launch(self, emit: PlanFunction, site: Site, addresses: Sequence[Value]) -> None:
         if site.group.key not in self.launchers:
             self.launchers[site.group.key] = self._launcher(site, f"launch_{len(self.launchers)}")
-        status = emit.call(self.launchers[site.group.key].name, DType.i64, emit.frame, site.number, *addresses)
+        name = self.launchers[site.group.key].name
+        status = emit.call(name, DType.i64, emit.frame, self.choices, site.number, *addresses)
         emit.fail_unless(emit("eq", status, 0), status)
 
     def _launcher(self, site: Site, name: str) -> ir.Function:
@@ -219,10 +225,14 @@ class _PlanWriter:
         emit.emit(ir.Define(UNITS, emit.word(layout.UNITS)))
         with emit.when(emit("eq", sym.total(x.shape.elements for x in group.body.outputs), 0)):
             emit.leave(0)
-        choice, lowest = emit.value(-1), emit.value((1 << 63) - 1)
-        for kernel, number in site.kernels.items():
-            better = emit("and", emit("le", 0, kernel.valid), emit("lt", kernel.cost, lowest))
-            choice, lowest = emit("where", better, number, choice), emit("where", better, kernel.cost, lowest)
+        place, settled = self.distinct[group.key], set(group.sizes) <= {*self.declared, UNITS, SITE}
+        with emit.when(emit("lt", emit.load(self.choices, place), 0) if settled else None):
+            choice, lowest = emit.value(-1), emit.value((1 << 63) - 1)
+            for kernel, number in site.kernels.items():
+                better = emit("and", emit("le", 0, kernel.valid), emit("lt", kernel.cost, lowest))
+                choice, lowest = emit("where", better, number, choice), emit("where", better, kernel.cost, lowest)
+            emit.store(self.choices, place, choice)
+        choice = emit.load(self.choices, place)
         most = max(len(kernel.geometry) for kernel in site.kernels) + len(group.parameters)
         words = emit.allocate("words", DType.i64, most)
         for kernel, number in site.kernels.items():
@@ -236,7 +246,7 @@ class _PlanWriter:
                 emit.host(layout.LAUNCH, number, words, len(arguments))
                 emit.leave(0)
         emit.leave(layout.TOO_LARGE)
-        return emit.function(name, [emit.frame, SITE, *addresses], Value(DType.i64))
+        return emit.function(name, [emit.frame, self.choices, SITE, *addresses], Value(DType.i64))
 
 
 def _slot(buffer: Buffer) -> int | None:

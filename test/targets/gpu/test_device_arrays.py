@@ -48,6 +48,20 @@ def test_outputs_stay_the_callers_while_buffers_and_shapes_change(torch, model):
         check(torch, given, outputs)
 
 
+def test_a_repeated_call_sees_new_values_new_shapes_and_faults(torch, model):
+    given, out = inputs(torch, 6), [torch.empty(1, 8, device="cuda"), torch.empty(6, 8, device="cuda")]
+    for _ in range(6):
+        given[0].normal_()
+        check(torch, given, model.run(given, out=out))
+    given[1][2] = 6
+    with pytest.raises(anyshape.Error, match="out of range"):
+        model.run(given, out=out)
+    given[1].zero_()
+    with pytest.raises(anyshape.Error, match="rows"):
+        model.run([x[:5] for x in given], out=out)
+    check(torch, given, model.run(given, out=out))
+
+
 def test_outputs_outlive_the_model_and_feed_another_run(torch):
     model, (x, at) = anyshape.compile(anyshape.Program.parse(TEXT), "gpu"), inputs(torch, 9)
     rows = model.run([x, at])[1]

@@ -42,6 +42,10 @@ DEVICE Vec<Half, N> narrowed(const Vec<float, N>& x) {
   return bit_cast<Vec<Half, N>>(pairs);
 }
 
+template <class Sum, class T> DEVICE Sum summand(T x) { return Sum(x); }
+template <class Sum> DEVICE Sum summand(f16 x) { return to_f32(x); }
+template <class Sum> DEVICE Sum summand(bf16 x) { return to_f32(x); }
+
 // A float as an integer: towards zero, saturating, and 0 for NaN.
 template <class To, class From>
 DEVICE To saturated(From x, To lowest, To highest) {

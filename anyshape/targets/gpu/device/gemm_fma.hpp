@@ -6,10 +6,6 @@
 #ifndef ANYSHAPE_GEMM_FMA
 #define ANYSHAPE_GEMM_FMA
 
-template <class Sum, class T> DEVICE Sum summand(T x) { return Sum(x); }
-template <class Sum> DEVICE Sum summand(f16 x) { return to_f32(x); }
-template <class Sum> DEVICE Sum summand(bf16 x) { return to_f32(x); }
-
 // One operand's share of a step: DEPTH values of K for each of the tile's rows, stored with K outermost.
 template <class Sum, class T, int TILE, int DEPTH, bool TURNED>
 struct FmaPanel {
