@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from anyshape.compiler import symbolic as sym
@@ -43,6 +43,8 @@ class Printer:
         self._names: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
         self._varying: set[Symbol] = set()
+        self._quotients: ChainMap[str, str] = ChainMap()  # the names of those in scope, by their text
+        self._lines: list[str] | None = None  # of the block that is being printed
 
     def name(self, x: Value | Variable | Pointer | Symbol) -> str:
         """A model's symbol gets a trailing underscore, which keeps it apart from keywords and from our own names."""
@@ -78,7 +80,12 @@ class Printer:
         return [f"DEVICE {returns} {function.name}({parameters}) const {{", *self.block(function.body), "}"]
 
     def block(self, block: ir.Block) -> list[str]:
-        return [f"  {line}" for statement in block for line in self._statement(statement)]
+        outer, lines = (self._lines, self._quotients), list[str]()
+        self._lines, self._quotients = lines, self._quotients.new_child()
+        for statement in block:
+            lines += list(self._statement(statement))
+        self._lines, self._quotients = outer
+        return [f"  {line}" for line in lines]
 
     # Expressions
 
@@ -115,7 +122,16 @@ class Printer:
         if natural and isinstance(b, int):
             return f"i64(u64({left}) {operator} {right})"
         quotient = f"{'quotient' if natural else 'floor_quotient'}({left}, {right})"
+        if self._lines is not None and not any(ir.is_lane(x) or x in self._varying for x in sym.symbols(a, b)):
+            quotient = self._named(quotient, self._lines)
         return quotient if function == "floordiv" else f"({left} - ({right}) * {quotient})"
+
+    def _named(self, quotient: str, lines: list[str]) -> str:
+        """Work a quotient out once. It holds a branch, which keeps the vendors' compilers from seeing the repeats."""
+        if quotient not in self._quotients:
+            self._quotients[quotient] = self.name(Value(DType.i64, hint="q"))
+            lines.append(f"const i64 {self._quotients[quotient]} = {quotient};")
+        return self._quotients[quotient]
 
     def _polynomial(self, x: Dim) -> str:
         reach = sum(max(-sym.lower(t), sym.upper(t)) for t in (sym.polynomial({m: c}) for m, c in sym.terms(x).items()))

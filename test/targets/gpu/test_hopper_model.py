@@ -19,7 +19,7 @@ from anyshape.targets.base import Options
 from anyshape.targets.codegen.group import SITE, UNITS, Group
 from anyshape.targets.gpu import source, variants
 from anyshape.targets.gpu.emulator.compiler import build_library
-from anyshape.targets.gpu.nvidia import tensor_map, wgmma
+from anyshape.targets.gpu.nvidia import attention, tensor_map, wgmma
 from anyshape.targets.gpu.nvidia.tiles import TILES
 
 pytestmark = pytest.mark.needs("g++")
@@ -89,6 +89,14 @@ def test_every_gemm_tile(tmp_path, monkeypatch):
     check(tracer, y.cast(DType.f16), [(1, 261)], tmp_path, len(TILES))
 
 
+def test_tiles_in_bands(tmp_path, monkeypatch):
+    monkeypatch.setattr(wgmma, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(wgmma, "_BAND_ROWS", 256)
+    tracer = Tracer()
+    y = tracer.parameter("x", DType.f16, [M, 64]).dot(weight(tracer, DType.f16, 288, 64).transpose((1, 0)))
+    check(tracer, y.cast(DType.f16), [(1, 330)], tmp_path, 2)
+
+
 @pytest.mark.parametrize("dtype", [DType.bf16, DType.f32])
 def test_a_batch_of_products_with_an_odd_width(dtype, tmp_path):
     tracer = Tracer()
@@ -112,11 +120,13 @@ def test_convolutions(channels, taps, conv, tmp_path):
 
 
 @pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40), (80, 128)])
-def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path):
+def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "shortlist", lambda *case: [x for x in attention.BLOCKS if x.suits(*case)])
     tracer = Tracer()
     q = tracer.parameter("q", DType.f16, [B, 2, M, d])
     k, v = (tracer.parameter(name, DType.f16, [B, 1, N, size]) for name, size in (("k", d), ("v", e)))
     hidden = (tracer.parameter("mask", DType.f32, [M, N]) < -1) | (tracer.parameter("rows", DType.f32, [M, 1]) < -0.5)
-    p = hidden.where(-np.inf, q.dot(k.transpose((0, 1, 3, 2))) * d**-0.5).softmax([-1])
+    scores = q.dot(k.transpose((0, 1, 3, 2))) * d**-0.5 + tracer.parameter("bias", DType.f32, [B, 1, 1, N])
+    p = hidden.where(-np.inf, scores).softmax([-1])
     y = p.apply("isnan").where(0, p).cast(DType.f16) @ v
-    check(tracer, y.transpose((0, 2, 1, 3)), [(1, 1, 300), (1, 37, 70), (2, 3, 0)], tmp_path, 4)
+    check(tracer, y.transpose((0, 2, 1, 3)), [(1, 1, 400), (1, 37, 70), (2, 3, 0)], tmp_path, 8)

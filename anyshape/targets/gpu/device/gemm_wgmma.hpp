@@ -6,6 +6,7 @@
 //   ROWS, COLUMNS  one warpgroup's share of a tile
 //   GROUPS         warpgroups. They share each tile, or, if they TAKE_TURNS, one multiplies while the other finishes
 //   SPLIT          blocks of a cluster that share the K of one tile, and exchange their sums
+//   BAND           rows of tiles that are taken column by column, so that a B too large for the cache is read less
 //   PAIRED         two blocks of a cluster take tiles one above the other, and each loads half of B for both
 //
 // A thread's sums are pairs of columns, eight apart. With LANES_N of 8, B's map shuffles each 32 rows so that four
@@ -44,8 +45,10 @@ struct WgmmaGemm {
   const int tiles = p.batches() * tiles_m * tiles_n;
 
   DEVICE Tile tile(u32 number) const {
-    const u32 above = number / tiles_n, batch = P::BATCHED ? above / tiles_m : 0;
-    return {int(batch), int((above - batch * tiles_m) * PAIR + rank % PAIR) * TILE_M, int(number % tiles_n) * P::COLUMNS};
+    const u32 top = number / (P::BAND * tiles_n) * P::BAND, rest = number - top * tiles_n;
+    const u32 height = P::BAND == 1 ? 1 : minimum<u32>(P::BAND, p.batches() * tiles_m - top);
+    const u32 above = top + rest % height, batch = P::BATCHED ? above / tiles_m : 0;
+    return {int(batch), int((above - batch * tiles_m) * PAIR + rank % PAIR) * TILE_M, int(rest / height) * P::COLUMNS};
   }
 
   static DEVICE int k_of(int step) { return step / P::TAP_STEPS * P::CHANNELS + step % P::TAP_STEPS * P::STEP_K; }
@@ -66,7 +69,7 @@ struct WgmmaGemm {
       full[s].arrive_expecting(STAGE_BYTES);
       load_b(b, tile(first), step0 + s, s);
     }
-    if constexpr (P::B_IS_WEIGHT && V == 8 && !P::PAIRED)
+    if constexpr (P::B_IS_WEIGHT && V == 8 && !P::PAIRED && P::BAND == 1)
       for (int s = P::STAGES + first / tiles_n; s < OWN_STEPS && s < P::STAGES + PREFETCHED_STEPS; s += minimum(tiles_m, stride / tiles_n + 1))
         prefetch_shuffled_tile(b, k_of(step0 + s), tile(first).n / 32);
     Cursor at;

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
@@ -12,13 +12,28 @@ from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Attention, Operand
-from anyshape.targets.gpu import hooks
+from anyshape.targets.gpu import costs, hooks
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.hoisting import fetch_hook
 from anyshape.targets.gpu.nvidia import instructions
+from anyshape.targets.gpu.nvidia.rates import RATES
 from anyshape.targets.gpu.source import INT_MAX, Draft, Grid, Source
 
 _PARTIAL_BYTES = 48
+_MOST_VARIANTS = 6
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the choice of a block depends on. The head sizes `d` and `e` are padded to whole 16s."""
+
+    batch: Dim
+    m: Dim
+    n: Dim
+    d: int
+    e: int
+    per_key: int  # the most bytes that the score function reads for a key, and for a query and a key
+    per_pair: int
 
 
 @dataclass(frozen=True)
@@ -46,18 +61,34 @@ class Block:
     def tile(self) -> int:
         return self.keys * self.warps_n
 
-    def inbox(self, d: int, e: int, per_key: int) -> int:
-        """The bytes of shared memory that come before the inbox, for head sizes that are padded to whole 16s."""
-        d_pitch, e_pitch = (size + (0 if self.grouped else 8) for size in (d, e))
-        sweep = self.stages * self.tile * (2 * (d_pitch + e_pitch) + per_key) + 2 * self.queries * d_pitch
-        return max(sweep, 4 * self.warps_n * self.queries * (e + 8))
+    @property
+    def rates(self) -> tuple[int, ...]:
+        return RATES[str(self)]
 
-    def cost(self, batch: Dim, m: Dim, n: Dim, width: int) -> Dim:
-        """Nanoseconds: the longer of one block's path and of all blocks' work."""
-        blocks, tiles = batch * sym.ceildiv(m, self.queries) * self.split, sym.ceildiv(n, self.tile * self.split)
-        work = round(self.queries * self.tile * (width + 64) / 2400 + self.tile * width / 90)
-        path = 250 + round(self.slabs * self.keys * (width + 64) / 30)
-        return 1500 + sym.maximum(tiles * path, sym.ceildiv(blocks, UNITS) * (tiles * work + 200))
+    def inbox(self, work: Work) -> int:
+        """The bytes of shared memory that come before the inbox."""
+        d, e = (size + (0 if self.grouped else 8) for size in (work.d, work.e))
+        sweep = self.stages * self.tile * (2 * (d + e) + work.per_key) + 2 * self.queries * d
+        return max(sweep, 4 * self.warps_n * self.queries * (work.e + 8))
+
+    def shared_bytes(self, work: Work) -> int:
+        return self.inbox(work) + (self.queries * work.e // 8 * _PARTIAL_BYTES + 8) * (self.split > 1)
+
+    def count(self, work: Work) -> Dim:
+        return work.batch * sym.ceildiv(work.m, self.queries) * self.split
+
+    def suits(self, work: Work, card: Card) -> bool:
+        if (self.grouped or self.split > 1) and card.matrix != "wgmma":
+            return False
+        registers = self.slabs * (work.e // 2 + self.keys // 2 * (1 + bool(work.per_pair)))
+        return registers <= (128 if self.warps_n == 1 else 256) and self.shared_bytes(work) <= card.shared
+
+    def counts(self, work: Work, units: Dim) -> list[Dim]:
+        """A start, and one block's tiles; then the busiest unit's blocks, tiles, products and fetched pairs."""
+        tiles, width = sym.ceildiv(work.n, self.tile * self.split), (work.d + work.e) // 32
+        busiest = 16 * sym.ceildiv(self.count(work), units)
+        swept = busiest * tiles
+        return [16, 16 * tiles, busiest * width, swept, swept * width, swept * bool(work.per_pair)]
 
 
 BLOCKS = [
@@ -88,16 +119,38 @@ def _copyable(x: Operand, batch: Symbol) -> bool:
     )
 
 
-def _add_score_hooks(source: Source, problem: Attention, batch: Symbol) -> int:
-    """Add fetch_key, fetch_pair and score, and return the most bytes that the first fetches."""
+def shortlist(work: Work, card: Card) -> list[Block]:
+    cases = {
+        replace(work, batch=batch, m=m, n=n): None
+        for batch in costs.samples(work.batch, [12, 48, 384])
+        for n in costs.samples(work.n, [16, 64, 128, 256, 512, 2048])
+        for m in ([n] if work.m == work.n else costs.samples(work.m, [1, n]))
+    }
+    return costs.shortlist([block for block in BLOCKS if block.suits(work, card)], list(cases), _MOST_VARIANTS)
+
+
+def _source(name: str, problem: Attention, card: Card, headers: list[str], batch: Symbol) -> tuple[Source, Work]:
+    """A source with the hooks, which are the same for every block."""
+    source, (count, m, n, d, e) = Source(name, problem.group, card, headers), problem.sizes
+    assert isinstance(d, int) and isinstance(e, int)
+    source.define(T=problem.q.dtype, D=d, E=e)
+    source.sizes(m=m, n=n)
+    for word, x in (("key", problem.k), ("value", problem.v)):
+        assert x.layout
+        printer, pointer = source.printer, problem.group.inputs[x.layout.input]
+        start = f"{printer.name(pointer)} + ({printer.dim(x.layout.start(batch))})"
+        source.member(f"DEVICE const T* {word}s({printer.declaration(batch)}) const {{ return {start}; }}")
+        source.member(f"DEVICE i64 {word}_stride() const {{ return {printer.dim(x.layout.row_stride)}; }}")
+    source.hook(hooks.load("load_q", problem.q, 8))
     emit, product = Emitter(), ir.Value(DType.f32, 1, "product")
     row, key = Symbol("row'", 0, INT_MAX), Symbol("column'")
     emit.leave(result := problem.score(Lowering(emit, problem.group), batch, row, key, product))
     body, per_key = fetch_hook(source, emit.body, "key", [batch, key], {row, product})
-    body, _ = fetch_hook(source, body, "pair", [batch, row, key], {product})
-    function = ir.Function("score", [batch, row, key, product], body, result)
-    source.hook(function, "const PerKey& key", "const PerPair& pair")
-    return per_key
+    body, per_pair = fetch_hook(source, body, "pair", [batch, row, key], {product})
+    score = ir.Function("score", [batch, row, key, product], body, result)
+    source.hook(score, "const PerKey& key", "const PerPair& pair")
+    source.hook(hooks.finish_attention(problem, 8))
+    return source, Work(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair)
 
 
 def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
@@ -107,43 +160,18 @@ def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
         return []
     if not (_copyable(problem.k, number) and _copyable(problem.v, number)):
         return []
-    padded = (d + -d % 16, e + -e % 16)
-    drafts: list[Draft] = []
-    for block in BLOCKS:
-        if (card.matrix != "wgmma" and (block.grouped or block.split > 1)) or (block.grouped and padded[1] > 256):
-            continue
-        if block.slabs > 1 and sum(padded) > 128:
-            continue
-        if drafts and sym.upper(m) <= block.queries // 2 and block.warps_n == 1:
-            continue
+    drafts, work = [], _source(name, problem, card, [], number)[1]
+    for block in shortlist(work, card):
         products = ["swizzle", "attention_group"] if block.grouped else ["attention_warp"]
-        source = Source(f"{name}_{block}", problem.group, card, ["ampere", "hopper", *products, "attention_mma"])
-        source.define(T=dtype, D=d, E=e, WARPS_M=block.warps_m, WARPS_N=block.warps_n, SLABS=block.slabs)
-        source.define(KEYS=block.keys, STAGES=block.stages, SPLIT=block.split)
-        source.sizes(m=m, n=n)
+        source, _ = _source(f"{name}_{block}", problem, card, ["ampere", "hopper", *products, "attention_mma"], number)
+        source.define(WARPS_M=block.warps_m, WARPS_N=block.warps_n, SLABS=block.slabs, KEYS=block.keys)
+        source.define(STAGES=block.stages, SPLIT=block.split, HAS_PER_KEY=work.per_key > 0, INBOX=block.inbox(work))
         if block.grouped:
             source.member(instructions.from_shared("multiply_keys", dtype, block.keys))
-            source.member(instructions.from_registers("multiply_values", dtype, padded[1]))
-        for word, x in (("key", problem.k), ("value", problem.v)):
-            assert x.layout
-            printer, pointer = source.printer, problem.group.inputs[x.layout.input]
-            start = f"{printer.name(pointer)} + ({printer.dim(x.layout.start(number))})"
-            source.member(f"DEVICE const T* {word}s({printer.declaration(number)}) const {{ return {start}; }}")
-            source.member(f"DEVICE i64 {word}_stride() const {{ return {printer.dim(x.layout.row_stride)}; }}")
-        source.hook(hooks.load("load_q", problem.q, 8))
-        per_key = _add_score_hooks(source, problem, number)
-        source.hook(hooks.finish_attention(problem, 8))
-        source.define(HAS_PER_KEY=per_key > 0, INBOX=(inbox := block.inbox(*padded, per_key)))
-        shared = inbox + (block.queries * -(-e // 8) * _PARTIAL_BYTES + 8) * (block.split > 1)
-        if shared > card.shared:
-            continue
-        grid = Grid(
-            batch * sym.ceildiv(m, block.queries) * block.split,
-            32 * block.warps_m * block.warps_n,
-            shared=shared,
-            cluster=block.split,
-            resident=block.resident if sum(padded) <= 128 else 1,
-        )
+            source.member(instructions.from_registers("multiply_values", dtype, work.e))
+        shared, roomy = block.shared_bytes(work), work.d + work.e <= 128 and not (work.per_pair and block.keys > 64)
+        resident = min(block.resident if roomy else -(-block.resident // 2), card.shared // shared)
+        grid = Grid(block.count(work), 32 * block.warps_m * block.warps_n, 1, shared, block.split, resident)
         template = f"attention_mma<{'Group' if block.grouped else 'Warp'}Products>"
-        drafts.append(source.draft(template, grid, valid=hooks.fit(m, n), cost=block.cost(batch, m, n, sum(padded))))
+        drafts.append(source.draft(template, grid, valid=hooks.fit(m, n), cost=costs.cost(block, work, UNITS)))
     return drafts

@@ -8,9 +8,10 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen.problems import Matmul
+from anyshape.targets.gpu import costs
+from anyshape.targets.gpu.nvidia.rates import RATES
 
 _SHARED_BYTES = 227 * 1024  # of a multiprocessor, less the 1 KiB that each block reserves
-_TYPICAL_UNITS = 132
 _MOST_VARIANTS = 7
 
 
@@ -24,11 +25,13 @@ class Work:
     steps: int
     wide: bool  # the epilogue takes eight columns at a time
     epilogue: int  # instructions an element, roughly
+    reads: int  # the epilogue's operands that are not weights
 
     @staticmethod
     def of(problem: Matmul, steps: int, wide: bool) -> Work:
         rows = [ins.op.scalar for ins in problem.group.body.instructions if isinstance(ins.op, ops.Pointwise)]
-        return Work(*problem.sizes[:3], steps, wide, 2 + sum(6 if row.is_costly else 1 for row in rows))
+        epilogue, reads = 2 + sum(6 if row.is_costly else 1 for row in rows), problem.group.constant.count(False) - 1
+        return Work(*problem.sizes[:3], steps, wide, epilogue, max(reads, 0))
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Tile:
     def __str__(self) -> str:
         marks = "_turns" * self.take_turns + "_paired" * self.paired + f"_split{self.split}" * (self.split > 1)
         return f"{self.height}x{self.columns}{marks}_r{self.resident}"
+
+    @property
+    def rates(self) -> tuple[int, ...]:
+        return RATES[str(self)]
 
     @property
     def height(self) -> int:
@@ -101,15 +108,11 @@ class Tile:
             return self.count(work)
         return sym.minimum(self.count(work), sym.maximum(units * self.resident // self.cluster, 1) * self.cluster)
 
-    def cost(self, work: Work, units: Dim) -> Dim:
-        """Nanoseconds: a start, and for each round of tiles the slower of its loads and products, and its epilogue."""
-        steps, area = work.steps // self.split, self.height * self.columns
-        step = max(area / 55, (self.height + self.columns / (1 + self.paired)) * 1.7)
-        finish = area * work.epilogue / 180 / self.split
-        overlapped = self.take_turns or self.resident > 1
-        each = max(steps * step, finish) if overlapped else steps * step + finish
-        start = 1500 + 300 * (self.cluster > 1) + finish * overlapped
-        return round(start) + sym.ceildiv(self.count(work), units) * round(each)
+    def counts(self, work: Work, units: Dim) -> list[Dim]:
+        """A start; one tile's steps; the busiest unit's steps and epilogues; and the average one's steps and reads."""
+        steps, count = work.steps // self.split, self.count(work)
+        busiest, average = 16 * sym.ceildiv(count, units), 16 * count // units
+        return [16, 16 * steps, busiest * steps, busiest * work.epilogue, average * steps, average * work.reads]
 
 
 TILES = [
@@ -118,52 +121,27 @@ TILES = [
     Tile(64, 64),
     Tile(64, 64, split=2),
     Tile(64, 64, split=4),
-    Tile(64, 64, resident=3),
-    Tile(64, 96),
-    Tile(64, 96, split=2),
-    Tile(64, 96, split=3),
-    Tile(64, 128, split=2),
-    Tile(64, 96, groups=2, resident=1, split=2),
-    Tile(64, 160, groups=2, resident=1),
-    Tile(64, 128, groups=2, resident=1, take_turns=True),
-    Tile(128, 96, groups=2, resident=1, take_turns=True),
-    Tile(64, 128),
-    Tile(64, 128, split=4),
-    Tile(64, 64, groups=2),
     Tile(64, 64, groups=2, resident=1),
     Tile(64, 96, groups=2, resident=1),
+    Tile(64, 96, groups=2, resident=1, split=2),
     Tile(64, 128, groups=2, resident=1),
+    Tile(64, 128, groups=2, resident=1, take_turns=True),
     Tile(64, 192, groups=2, resident=1),
     Tile(64, 192, groups=2, resident=1, paired=True),
     Tile(64, 256, groups=2, resident=1),
     Tile(64, 256, groups=2, resident=1, paired=True),
     Tile(128, 64, groups=2, resident=1, take_turns=True),
-    Tile(128, 128, groups=2, resident=1, take_turns=True),
+    Tile(128, 96, groups=2, resident=1, take_turns=True),
     Tile(128, 128, groups=2, resident=1, take_turns=True, paired=True),
 ]
 
 
 def shortlist(work: Work) -> list[Tile]:
-    """A few tiles, chosen so that at every likely size one of them costs little more than the best of all."""
-    tiles = [tile for tile in TILES if tile.suits(work)]
-
-    def samples(size: Dim, ladder: list[int]) -> set[int]:
-        return {int(min(max(x, sym.lower(size), 1), max(sym.upper(size), 1))) for x in ladder}
-
-    heights = [size * 3 // 2**half for size in (32 << i for i in range(13)) for half in (1, 2)]
+    heights = [size * 3 // 2**half for size in (32 << i for i in range(12)) for half in (1, 2)]
     cases = [
         replace(work, batch=batch, m=m, n=n)
-        for batch in samples(work.batch, [1, 16])
-        for m in samples(work.m, heights)
-        for n in samples(work.n, [64, 512, 4096])
+        for batch in costs.samples(work.batch, [1, 16])
+        for m in costs.samples(work.m, heights)
+        for n in costs.samples(work.n, [64, 512, 4096])
     ]
-    costs = {tile: [sym.upper(tile.cost(case, _TYPICAL_UNITS)) for case in cases] for tile in tiles}
-    best = [min(column) for column in zip(*costs.values())]
-
-    def loss(chosen: list[Tile]) -> float:
-        return sum(min(costs[tile][at] for tile in chosen) / least for at, least in enumerate(best)) / len(best)
-
-    chosen: list[Tile] = []
-    while len(chosen) < _MOST_VARIANTS and (not chosen or loss(chosen) > 1.005):
-        chosen.append(min(tiles, key=lambda tile: loss([*chosen, tile])))
-    return chosen
+    return costs.shortlist([tile for tile in TILES if tile.suits(work)], cases, _MOST_VARIANTS)

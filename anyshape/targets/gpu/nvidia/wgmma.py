@@ -12,7 +12,7 @@ from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.base import Options
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Matmul, Operand
-from anyshape.targets.gpu import epilogue, hooks, portable
+from anyshape.targets.gpu import costs, epilogue, hooks, portable
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
@@ -20,6 +20,8 @@ from anyshape.targets.gpu.nvidia.tiles import Tile, Work, shortlist
 from anyshape.targets.gpu.source import Draft, Grid, Source
 
 _STEP_BYTES = 128  # of K in one stage: the width of the swizzle
+_CACHED_BYTES = 16 << 20  # the largest B that stays in the L2 cache while A streams past
+_BAND_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
     strides = [x for side in (a, b) for x in side.tiled(64).strides]
     extents = a.dims if isinstance(a, _Windows) else ()
     valid = sym.minimum(hooks.fit(batch, m, n), *(x - 1 for x in (*strides, *extents)))
-    drafts = []
+    large, drafts = sym.upper(n) * k * dtype.size > _CACHED_BYTES, []
     for tile in shortlist(work):
         source = Source(f"{name}_{tile}", problem.group, card, ["hopper", "swizzle", "gemm_wgmma"])
         source.define(ROWS=tile.rows, COLUMNS=tile.columns, GROUPS=tile.groups, TAKE_TURNS=tile.take_turns)
@@ -146,6 +148,7 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
         source.define(STEPS=work.steps, STEP_K=step, TAP_STEPS=tap_steps, CHANNELS=channels)
         source.define(BATCHED=batch != 1, B_BATCHED=b.batch_stride != 0, B_IS_WEIGHT=problem.group.constant[b.input])
         source.define(WINDOWS=isinstance(a, _Windows), WHOLE_TILES_N=sym.divides(tile.columns, n))
+        source.define(BAND=max(_BAND_ROWS // (tile.height * (1 + tile.paired)), 1) if large else 1)
         source.sizes(batches=batch, m=m, n=n)
         if isinstance(a, _Windows):
             for at, axis in enumerate("XY"):
@@ -157,7 +160,9 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
         source.member(instructions.from_shared("multiply", dtype, tile.columns))
         epilogue.add_hooks(source, problem, 8 if wide else 2)
         maps = [a.tiled(tile.height), b.shuffled(tile.columns // (1 + tile.paired)) if wide else b.tiled(tile.columns)]
-        drafts.append(source.draft("gemm_wgmma", _grid(tile, work, maps), valid=valid, cost=tile.cost(work, UNITS)))
+        drafts.append(
+            source.draft("gemm_wgmma", _grid(tile, work, maps), valid=valid, cost=costs.cost(tile, work, UNITS))
+        )
     # A tensor map has no zero size or stride. Where those could come with an output that is not empty, add a way out.
     implied = all(sym.divides(atom, batch * m * n) for x in (*strides, *extents) for atom in sym.atoms(x))
     positive = all(c > 0 for x in strides for c in sym.terms(x).values())
