@@ -139,7 +139,8 @@ class SizeSpace:
     def _work(self) -> Dim:
         """Roughly the nanoseconds that the reference takes."""
         computed = [ins for ins in self.program.main.walk() if ins.inputs and not isinstance(ins.op, ops.View)]
-        elements = sym.total(ins.shape.elements for ins in (*self.program.main.parameters, *computed))
+        stored = dict.fromkeys((*self.program.main.parameters, *computed, *self.program.main.outputs))
+        elements = sym.total(ins.shape.elements for ins in stored)
         loops = [ins.op for ins in computed if isinstance(ins.op, ops.Loop) and ins.op.proceed == 1]
         steps = sym.total(loop.limit * len(loop.body.instructions) for loop in loops)
         return 4 * elements + sym.floordiv(sym.total(map(multiply_adds, computed)), 8) + 20_000 * steps

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import time
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
+import numpy as np
+
+from anyshape import ops
 from anyshape.api.compilation import parse_onnx
 from anyshape.api.model import Model
 from anyshape.api.recipe import Recipe
-from anyshape.compiler.dtype import DType
+from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.ir import Instruction, Program
 from anyshape.errors import InputError, TargetError
+from anyshape.ops.interpreter import evaluate_module
+from anyshape.targets import signature
 from anyshape.verify.fuzz.graphs import random_bounds, random_model
 from anyshape.verify.harness import Harness, Trial
 from anyshape.verify.references import Reference
@@ -19,6 +28,7 @@ from anyshape.verify.sizes import estimate
 
 SHAPES = 8
 _EFFORT = 4 * 10**6  # for one shape, in the reference's nanoseconds
+_SLIGHT = 0.01  # the largest difference that jitter may excuse, since it can also flip a comparison
 
 
 @dataclass(frozen=True)
@@ -97,14 +107,46 @@ def _judge(seed: int, recipe: Recipe, against: str, shapes: int) -> Verdict:
 def _is_unstable(harness: Harness, model: Model, trial: Trial, precision: str | None) -> bool:
     """Whether rounding alone moves the outputs that differ about as far.
 
-    The reference shows that by running again in float64, on inputs that are off by a rounding of their own.
+    The reference shows that by running again in float64, on inputs that are off by a rounding of their own, and by
+    running with its sums jittered.
     """
     if trial.error:
         return False
-    coarse = {None: DType.f32, "bf16": DType.bf16}.get(precision, DType.f16).numpy
-    rounded = [x.astype(coarse) if x.dtype == DType.f32.numpy else x for x in trial.inputs]
+    rounded = [x.astype(_coarsest(precision)) if x.dtype == DType.f32.numpy else x for x in trial.inputs]
     rounded = [x * (1 + 2**-52) if x.dtype == DType.f64.numpy else x for x in rounded]
     usual = Reference.named("ref", harness.program).run(trial.inputs)
     other = Reference.named("float64", harness.program).run(rounded)
-    pairs = zip(trial.differences, harness.differences(usual, other, model.outputs))
-    return all(noise.fault or 0 < found.rms < 8 * noise.rms for found, noise in pairs if found.fault)
+    shifts = harness.differences(usual, other, model.outputs)
+    jitters = harness.differences(usual, _jittered(harness.program, trial.inputs, precision), model.outputs)
+    return all(
+        shift.fault or 0 < found.rms < 8 * shift.rms or found.largest < min(4 * jitter.largest, _SLIGHT)
+        for found, shift, jitter in zip(trial.differences, shifts, jitters)
+        if found.fault
+    )
+
+
+def _jittered(program: Program, inputs: Sequence[Array], precision: str | None) -> list[Array]:
+    """The outputs if each sum is off by a rounding. That shows a cancellation which no change of the inputs undoes."""
+    rng = np.random.default_rng(0)
+
+    def jitter(ins: Instruction, operands: list[Array], results: list[Array]) -> None:
+        if ins.dtype.is_float and _rounds(ins):
+            step = ml_dtypes.finfo(_coarsest(precision) if ins.dtype == DType.f32 else ins.dtype.numpy).eps
+            terms = operands[0].size / max(results[0].size, 1) if isinstance(ins.op, ops.Reduce) else 1
+            signs = rng.choice([-1.0, 1.0], results[0].shape) * (1 if ins.dtype.is_half else terms**0.5)
+            results[0] = np.asarray(results[0] * (1 + signs * float(step))).astype(results[0].dtype)
+
+    sizes = signature.bind(program.inputs, [x.shape for x in inputs])
+    return evaluate_module(program.main, inputs, sizes, jitter)
+
+
+def _rounds(ins: Instruction) -> bool:
+    match ins.op:
+        case ops.Dot() | ops.Conv() | ops.Reduce("add") | ops.Pointwise("add" | "sub"):
+            return True
+    return isinstance(ins.op, ops.Cast) and ins.dtype.is_half and ins.inputs[0].dtype.is_float
+
+
+def _coarsest(precision: str | None) -> np.dtype[Any]:
+    """The type to which a model at this precision rounds fp32."""
+    return {None: DType.f32, "bf16": DType.bf16}.get(precision, DType.f16).numpy
