@@ -1,6 +1,6 @@
 """The fp32 functions and the 16-bit conversions that the LLVM printer expands in line, written in kernel IR.
 
-They use no branch and no library, so they work on any vector. The coefficients are minimax fits of relative error,
+They work on any vector, and only a huge angle needs the C library. The coefficients are minimax fits of relative error,
 listed from the constant term up.
 """
 
@@ -20,6 +20,10 @@ _ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, which then stand
 _EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668396, 0.008368797, 0.0013814459)  # on ±ln(2)/2
 _SHORT_EXP = (1.0, 0.9999997, 0.49999145, 0.1666764, 0.041898496, 0.0082902275)
 _LOG = (-0.49999988, 0.33333308, -0.25001523, 0.20003009, -0.16611104, 0.14163588, -0.13209338, 0.13004191, -0.07821093)
+_SIN = (-0.1666666, 0.0083330665, -0.0001980959, 2.6057505e-06)  # (sin(x) - x) / x³ in x², on ±π/2
+_PI_HIGH = round(math.pi * 2**28) / 2**28  # its product with half-integers below `_FARTHEST` is exact in fp64
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what fp64's π lacks
+_FARTHEST = 2.0**20
 _ERF = (  # erf(x)/x as a ratio of polynomials in x², up to x = 4
     (1.1283791, 0.19354568, 0.05310183, 0.0038833714, 0.0002845667, 1.9867796e-06),
     (1.0, 0.50485796, 0.115350254, 0.015207306, 0.0011855782, 3.7420188e-05),
@@ -89,6 +93,21 @@ def _odd_ratio(f: Emitter, x: Value, fit: Sequence[Sequence[float]], reach: floa
     return _clamp(f, f("div", f("mul", x, above), below), -1, 1)
 
 
+def _wave(f: Emitter, x: Value, name: str) -> Value:
+    """The sine of the distance to the nearest zero, which is worked out in fp64."""
+    wide, phase = f.cast(x, DType.f64), 0.5 * (name == "cos")
+    rounded = f("add", f("fma", wide, 1 / math.pi, phase), 1.5 * 2**52)
+    zero = f("sub", f("sub", rounded, 1.5 * 2**52), phase)
+    r = f.cast(f("fma", zero, -_PI_LOW, f("fma", zero, -_PI_HIGH, wide)), DType.f32)
+    y = f("fma", f("mul", square := f("mul", r, r), r), _polynomial(f, _SIN, square), r)
+    flip = f("shl", f.cast(f.bitcast(rounded, DType.i64), DType.i32), 31)
+    y = _clamp(f, f.bitcast(f("xor", f.bitcast(y, DType.i32), flip), DType.f32), -1, 1)
+    result, far = f.variable(y if phase else f("where", f("eq", x, 0), x, y)), f("lt", _FARTHEST, f("abs", x))
+    with f.when(f.combine("max", far)):
+        f.assign(result, f("where", far, f.cast(f(name, wide), DType.f32), f.read(result)))
+    return f.read(result)
+
+
 def f16_to_f32(f: Emitter, x: Value) -> Value:
     bits = f.cast(f.bitcast(x, DType.u16), DType.u32)
     moved = f("shl", f("and", bits, 0x7FFF), 13)
@@ -121,6 +140,8 @@ def f32_to_bf16(f: Emitter, x: Value) -> Value:
 
 
 EXPANSIONS: dict[str, Callable[[Emitter, Value], Value]] = {
+    "sin": lambda f, x: _wave(f, x, "sin"),
+    "cos": lambda f, x: _wave(f, x, "cos"),
     "erf": lambda f, x: _odd_ratio(f, x, _ERF, 4.5),
     "tanh": lambda f, x: _odd_ratio(f, x, _TANH, 12.0),
 } | {function.__name__: function for function in (exp, log, f16_to_f32, f32_to_f16, bf16_to_f32, f32_to_bf16)}
