@@ -130,6 +130,7 @@ def ours(folder: Path, name: str, meeting: Path, workers: int, profiling: bool) 
     for size in CASES[name]:
         inputs = on_device(feeds := zoo.feeds(name, size))
         outputs = [torch.from_dlpack(x).clone() for x in model.run(inputs)]
+        feeds = {key: inputs[key].cpu().numpy().astype(x.dtype) for key, x in feeds.items()}  # as they were rounded
         error = zoo.distance([x.float().cpu().numpy() for x in outputs], reference.run(None, feeds))
         calls[size] = (lambda inputs=inputs, outputs=outputs: model.run(inputs, out=outputs)), error
     del reference
@@ -171,12 +172,8 @@ def peer(name: str, meeting: Path, workers: int) -> None:
             times = [clock(call, 15) for call in calls] + [clock(replayed(call)) for call in calls]
             report(who="peer", model=name, size=size, ms=min(times), modes=times)
         if stream:
-            report(
-                who="peer",
-                model=name,
-                size="stream",
-                ms=statistics.mean(once(lambda x=x: compiled(*x)) for x in stream),
-            )
+            times = [once(lambda x=x: compiled(*x)) for x in stream]  # the median forgives it any recompile
+            report(who="peer", model=name, size="stream", ms=statistics.median(times))
 
 
 def table(rows: list[dict]) -> bool:

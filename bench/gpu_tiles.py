@@ -34,6 +34,8 @@ IMAGES = [(batch, 224, 224) for batch in (1, 3, 9, 24, 60)]
 DECODE = [(1, 1, 30), (1, 1, 200), (1, 1, 500), (4, 1, 2000), (16, 1, 256), (1, 128, 0), (1, 1024, 0), (8, 200, 0)]
 SIZES = {"minilm": TEXT, "bert": TEXT, "resnet50": IMAGES, "smollm2": DECODE, "whisper": [(1,), (8,)]}
 MODELS = ["minilm", "bert_dynamo", "resnet50_dynamo", "smollm2_dynamo", "whisper_dynamo"]
+SHARPNESS = 25  # of the smooth stand-in for taking the cheapest variant
+INERTIA = 0.001
 
 
 def forced_graphs(model: anyshape.Model, inputs: dict, outputs: list) -> list[tuple[list[int], graphs._Graph]]:
@@ -95,31 +97,45 @@ def measure(folder: Path, out: Path, name: str, meeting: Path, workers: int) -> 
     (out / f"{name}.json").write_text(json.dumps(rows))
 
 
-def fit(out: Path) -> None:
-    """Least squares on relative errors. A time counts for more where its variant is nearly the best, and much used."""
-    from scipy.optimize import nnls
+def fit_family(family: list, work: type, rows: list[dict]) -> np.ndarray:
+    """Start from least squares, and then lower the time that choosing by the rates would lose, while staying near."""
+    from scipy.optimize import minimize, nnls
 
+    counts = np.array([[x.counts(work(**row["work"]), costs.TYPICAL_UNITS) for x in family] for row in rows]) / 16
+    took = np.array([[row["ns"].get(str(x), np.inf) for x in family] for row in rows])
+    timed, best, cases = np.isfinite(took), took.min(1, keepdims=True), len({row["case"] for row in rows})
+    share = np.array([[row["share"]] for row in rows])
+    took, losses = np.where(timed, took, best), np.where(timed, took / best - 1, 0) * share / cases
+    weights = timed * (best / took) ** 2 * np.minimum(20 * share, 1) ** 0.5  # the nearly best and much used count most
+    start = np.array([nnls(counts[:, j] * (w / took[:, j])[:, None], w)[0] for j, w in enumerate(weights.T)])
+    unit, weights = 1 / (counts / best[..., None]).mean((0, 1)), weights**2 / (weights**2).sum()
+
+    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+        predicted = (counts * x.reshape(start.shape) * unit).sum(2) + 1
+        odds = timed * (np.where(timed, predicted, np.inf).min(1, keepdims=True) / predicted).clip(0, 1) ** SHARPNESS
+        odds, error, moved = odds / odds.sum(1, keepdims=True), np.log(predicted / took), x - (start / unit).ravel()
+        lost = (odds * losses).sum(1, keepdims=True)
+        slope = (2 * weights * error - SHARPNESS * odds * (losses - lost)) / predicted
+        total = lost.sum() + (weights * error**2).sum() + INERTIA * moved @ moved
+        return total, ((slope[..., None] * counts).sum(0) * unit).ravel() + 2 * INERTIA * moved
+
+    found = minimize(objective, (start / unit).ravel(), jac=True, bounds=[(0, None)] * start.size)
+    fitted = (found.x.reshape(start.shape) * unit).round().astype(int)
+    chosen = np.where(timed, (counts * fitted).sum(2), np.inf).argmin(1)
+    print(f"{work.__module__}: these rates lose {losses[np.arange(len(rows)), chosen].sum():.1%} of a model's time")
+    return fitted
+
+
+def fit(out: Path) -> None:
     rows = [row for path in sorted(out.glob("*.json")) for row in json.loads(path.read_text()) if row["ns"]]
-    totals, losses, lines = Counter(), Counter(), []
+    totals, lines = Counter(), []
     for row in rows:
-        row["best"], row["predicted"] = min(row["ns"].values()), {}
-        totals[row["case"]] += row["uses"] * row["best"]
-    for variant, work in [*((x, tiles.Work) for x in tiles.TILES), *((x, attention.Work) for x in attention.BLOCKS)]:
-        own = [row for row in rows if str(variant) in row["ns"]]
-        counts = np.array([variant.counts(work(**row["work"]), costs.TYPICAL_UNITS) for row in own]) / 16
-        took, best = np.array([[row["ns"][str(variant)], row["best"]] for row in own]).T
-        share = np.array([row["uses"] / totals[row["case"]] for row in own]) * best
-        weights = (best / took) ** 2 * np.minimum(20 * share, 1) ** 0.5
-        fitted = nnls(counts * (weights / took)[:, None], weights)[0].round()
-        lines.append(f'    "{variant}": {tuple(map(int, fitted))},\n')
-        for row, predicted in zip(own, counts @ fitted):
-            row["predicted"][str(variant)] = predicted
-    for row in (row for row in rows if row["predicted"]):
-        chosen, best = min(row["predicted"], key=row["predicted"].get), min(map(row["ns"].get, row["predicted"]))
-        losses[row["case"]] += row["uses"] * (row["ns"][chosen] - best) / totals[row["case"]]
-    print(
-        f"choosing by these rates loses {statistics.mean(losses.values()):.1%}, and {max(losses.values()):.1%} at worst"
-    )
+        totals[row["case"]] += row["uses"] * min(row["ns"].values())
+    for row in rows:
+        row["share"] = row["uses"] * min(row["ns"].values()) / totals[row["case"]]
+    for family, work in [(tiles.TILES, tiles.Work), (attention.BLOCKS, attention.Work)]:
+        own = [row for row in rows if any(str(x) in row["ns"] for x in family)]
+        lines += [f'    "{x}": {tuple(own)},\n' for x, own in zip(family, fit_family(family, work, own).tolist())]
     head = (path := Path(rates.__file__)).read_text().partition("{\n")[0]
     path.write_text(head + "{\n" + "".join(lines) + "}\n")
 

@@ -74,7 +74,7 @@ class GpuTarget(Target):
             return _Absent(f"this model is compiled for {self.name}, which is not here to run it: {error}")
         if driver.card != self.card.name:
             return _Absent(f"this model is compiled for {self.name}, but device {device} is {driver.card}")
-        return GpuExecutable(build, driver)
+        return GpuExecutable(build, driver, self.card.lookahead)
 
 
 class _Absent(Executable):

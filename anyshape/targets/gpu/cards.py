@@ -15,6 +15,7 @@ class Card:
     wave: int  # threads that run in lockstep
     shared: int  # the most shared memory (LDS) that a block may have, in bytes
     matrix: str | None = None  # the family of its matrix instructions
+    lookahead: int = 0  # how far ahead in the weights, in bytes, products fetch into the L2 cache
 
     @property
     def is_nvidia(self) -> bool:
@@ -34,7 +35,7 @@ CARDS = {
         Card("sm_86", 32, 99 * _KIB, "mma"),
         Card("sm_87", 32, 163 * _KIB, "mma"),
         Card("sm_89", 32, 99 * _KIB, "mma"),
-        Card("sm_90", 32, 227 * _KIB, "wgmma"),
+        Card("sm_90", 32, 227 * _KIB, "wgmma", lookahead=8 << 20),
     ]
 }
 

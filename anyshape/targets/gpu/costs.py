@@ -14,7 +14,7 @@ from anyshape.compiler.symbolic import Dim
 Work = TypeVar("Work", contravariant=True)
 
 TYPICAL_UNITS = 132
-_CLOSE_ENOUGH = 1.015
+_CLOSE_ENOUGH = 1.004
 
 
 class Costed(Protocol[Work]):

@@ -20,6 +20,7 @@ from anyshape.targets.gpu.driver import Driver
 from anyshape.targets.gpu.graphs import Queue, Submitter
 from anyshape.targets.gpu.memory import DeviceMemory, PinnedMemory, on_release
 from anyshape.targets.gpu.ports import Ports, overlapped_inputs
+from anyshape.targets.gpu.source import LARGEST_PREFETCH
 from anyshape.targets.gpu.transfers import Transfers, end_to_end
 from anyshape.targets.plan import layout
 from anyshape.targets.plan.runner import Frame, Runner
@@ -38,13 +39,13 @@ def _stream_handle(stream: Any) -> int:
 
 
 class GpuExecutable(Executable):
-    def __init__(self, build: Build, driver: Driver) -> None:
+    def __init__(self, build: Build, driver: Driver, lookahead: int) -> None:
         driver.enter()
         self.driver, self.units, self._lock = driver, driver.units, threading.RLock()
         functions, unload = driver.load(build.kernels)
         on_release(self, driver, unload)
         try:
-            constants = self._upload([op.value for op in layout.stored_constants(build.program.main)])
+            constants = self._upload([op.value for op in layout.stored_constants(build.program.main)], lookahead)
         except MemoryError as error:
             raise TargetError(f"the weights do not fit in the device's memory: {error}") from None
         self._fault_memory = PinnedMemory(driver, 4)
@@ -65,7 +66,7 @@ class GpuExecutable(Executable):
         self._checked: object = None  # the last call whose output buffers were found in order
         self._pending: int | None = None  # the stream of a run that may not have finished
 
-    def _upload(self, weights: Sequence[Array]) -> list[int]:
+    def _upload(self, weights: Sequence[Array], lookahead: int) -> list[int]:
         """Copy the constants into one allocation. A weight that serves in two shapes, as a tied one does, goes once."""
         flat = {}
         keys = []
@@ -73,7 +74,7 @@ class GpuExecutable(Executable):
             keys.append((x.ctypes.data, x.nbytes) if x.flags.c_contiguous else id(x))
             flat[keys[-1]] = x
         offsets = end_to_end(x.nbytes for x in flat.values())
-        self._weights = DeviceMemory(self.driver, offsets[-1])
+        self._weights = DeviceMemory(self.driver, offsets[-1] + lookahead * (offsets[-1] > LARGEST_PREFETCH))
         addresses = {key: self._weights.address + offset for key, offset in zip(flat, offsets)}
         for key, x in flat.items():
             if x.size:

@@ -58,7 +58,7 @@ def gemv(name: str, problem: Matmul, card: Card) -> list[Draft]:
         epilogue.add_hooks(source, problem, 1)
         passes = sym.ceildiv(m, rows)
         grid = Grid(batch * sym.ceildiv(n, threads // team), threads, blocks_y=passes)
-        cost = 1000 + 150 * rows + passes * batch * n * k * (dtype.size + rows // 2) // (24 * UNITS)
+        cost = 1700 + 40 * rows + passes * batch * n * k * (2 * dtype.size + rows - 1) // (62 * UNITS)
         drafts.append(source.draft("gemv", grid, valid=hooks.fit(m, n), cost=cost))
     return drafts
 

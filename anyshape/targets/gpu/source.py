@@ -22,7 +22,7 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.printer import Printer
 
 INT_MAX = (1 << 31) - 1
-_LARGEST_PREFETCH = 1 << 16  # bytes
+LARGEST_PREFETCH = 1 << 16  # the bytes of a weight that its own kernel fetches
 _DISCONTINUOUS = tuple(map(ops.Pointwise, ("floor", "ceil", "round", "rem")))
 
 # A kernel's geometry is these words, and then `MAPS` descriptions of tensor maps, which come first among its arguments.
@@ -139,7 +139,11 @@ class Source:
         return [f"KERNEL({launch.threads}, {launch.resident})", f"{self.name}({', '.join(parameters)}) {{"]
 
     def _prefetches(self, launch: Grid) -> Iterator[str]:
+        """Weights lie in the order of their use, so products that each fetch their own share ahead cover them all."""
+        streams = self.card.lookahead and self.group.kind in ("dot", "conv")
         for pointer, x, constant in zip(self.group.inputs, self.group.body.parameters, self.group.constant):
             size = (x.shape.address([dim - 1 for dim in x.dims]) + 1) * x.dtype.size
-            if constant and isinstance(size, int) and 0 < size <= _LARGEST_PREFETCH:
+            if constant and isinstance(size, int) and 0 < size <= LARGEST_PREFETCH:
                 yield f"  prefetch<{launch.threads}>({self.printer.name(pointer)}, {size});"
+            elif constant and isinstance(size, int) and streams and 0 < size <= 2 * self.card.lookahead:
+                yield f"  prefetch_span({self.printer.name(pointer)}, {self.card.lookahead}, {size - size % 16});"

@@ -37,9 +37,8 @@ class Team:
         """Only an order among one group's teams."""
         if self.along and self.loops:
             return (1 << 30) - self.lanes
-        if self.along:  # the snuggest fit. Early weights take registers, so they pay only while blocks are few
-            crowded = sym.clamp(blocks - 8 * UNITS, 0, 1) * 2 - 1 if self.early_weights > 64 else 0
-            return 4 * self.size * self.steps + crowded
+        if self.along:
+            return self.size * self.steps
         laps = sym.ceildiv(vectors, self.size * self.steps)
         work = laps * self.steps * (self.abreast + 1) + 4 * self.size
         return sym.ceildiv(blocks * self.threads, 128 * UNITS) * work + 40 * laps
@@ -71,10 +70,7 @@ def teams(frame: Frame, card: Card) -> list[Team]:
     size = min(max(_power_of_two(-(-count // held)), min(_power_of_two(count), 16)), most)
     if count > 2 * held * size:
         return [Team(size, 2, lanes, loops=True)]
-    team = Team(size, -(-count // size), lanes)
-    weights = [x for x, constant in zip(frame.group.body.parameters, frame.group.constant) if constant]
-    eager = card.matrix == "wgmma" and size <= 256 and sum(x.dtype.size for x in weights) * lanes * team.steps > 64
-    return [team, replace(team, early_weights=256)] if eager else [team]
+    return [Team(size, -(-count // size), lanes, early_weights=256 if card.matrix == "wgmma" and size <= 256 else 64)]
 
 
 def _for_any_length(frame: Frame, card: Card, most: int) -> list[Team]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from anyshape import ops
@@ -112,6 +111,8 @@ def _is_unstable(harness: Harness, model: Model, trial: Trial, precision: str | 
     """
     if trial.error:
         return False
+    if precision == "fp16" and _leaves_fp16(harness.program, trial.inputs):
+        return True
     rounded = [x.astype(_coarsest(precision)) if x.dtype == DType.f32.numpy else x for x in trial.inputs]
     rounded = [x * (1 + 2**-52) if x.dtype == DType.f64.numpy else x for x in rounded]
     usual = Reference.named("ref", harness.program).run(trial.inputs)
@@ -131,13 +132,25 @@ def _jittered(program: Program, inputs: Sequence[Array], precision: str | None) 
 
     def jitter(ins: Instruction, operands: list[Array], results: list[Array]) -> None:
         if ins.dtype.is_float and _rounds(ins):
-            step = ml_dtypes.finfo(_coarsest(precision) if ins.dtype == DType.f32 else ins.dtype.numpy).eps
+            step = np.spacing(np.ones((), _coarsest(precision) if ins.dtype == DType.f32 else ins.dtype.numpy))
             terms = operands[0].size / max(results[0].size, 1) if isinstance(ins.op, ops.Reduce) else 1
             signs = rng.choice([-1.0, 1.0], results[0].shape) * (1 if ins.dtype.is_half else terms**0.5)
             results[0] = np.asarray(results[0] * (1 + signs * float(step))).astype(results[0].dtype)
 
     sizes = signature.bind(program.inputs, [x.shape for x in inputs])
     return evaluate_module(program.main, inputs, sizes, jitter)
+
+
+def _leaves_fp16(program: Program, inputs: Sequence[Array]) -> bool:
+    """Whether a product, which that precision stores in 16 bits, is too large for them."""
+    peaks = [0.0]
+
+    def note(ins: Instruction, operands: list[Array], results: list[Array]) -> None:
+        if isinstance(ins.op, ops.Dot | ops.Conv) and ins.dtype == DType.f32:
+            peaks.extend(np.abs(x[np.isfinite(x)]).max(initial=0) for x in (*operands, *results))
+
+    evaluate_module(program.main, inputs, signature.bind(program.inputs, [x.shape for x in inputs]), note)
+    return max(peaks) > float(np.finfo(np.float16).max)
 
 
 def _rounds(ins: Instruction) -> bool:

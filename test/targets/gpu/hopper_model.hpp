@@ -74,6 +74,7 @@ inline int grid_x() { return sim.grid; }
 inline void barrier() { meet(block().barrier, sim.threads); }
 inline char* dynamic_shared() { return block().shared.data(); }
 inline void wait_for_inputs() {}
+inline void prefetch_span(const void*, u32, u32) {}
 inline void prefetch_line(const void*) {}
 inline float to_f32(f16 x) { return __builtin_bit_cast(_Float16, x); }
 inline f16 to_f16(float x) { return __builtin_bit_cast(f16, _Float16(x)); }
@@ -130,7 +131,6 @@ struct TensorMap { i64 im2col, address, offset, type, rank, dims[5], strides[4],
 inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
 inline u32 swizzled(u32 at) { return at ^ (at >> 7 & 7) << 4; }
 inline void prefetch_map(const TensorMap&) {}
-inline void prefetch_shuffled_tile(const TensorMap&, int, int) {}
 inline void publish_gates() {}
 inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
 inline void cluster_wait() { until([] { return sim.cluster.round != sim.me->cluster_round; }); }

@@ -9,7 +9,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Symbol, evaluate
 from anyshape.ops.tracing import Tracer
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.gpu import source
+from anyshape.targets.gpu import costs, source
 from anyshape.targets.gpu.cards import CARDS
 from anyshape.targets.gpu.nvidia.tiles import TILES, Work, shortlist
 
@@ -45,9 +45,9 @@ def test_products_compile_for_the_matrix_cores(card, precision, instruction):
 
 @pytest.mark.parametrize(("n", "steps"), [(8, 1), (64, 9), (768, 48), (1000, 32), (4096, 64)])
 def test_a_few_tiles_are_nearly_as_good_as_all(n, steps):
-    work = Work(1, SEQ, n, steps, wide=n % 32 == 0, epilogue=4)
+    work = Work(1, SEQ, n, steps, wide=n % 32 == 0, epilogue=4, reads=0)
     chosen, suitable = shortlist(work), [tile for tile in TILES if tile.suits(work)]
     assert all(tile.shared_bytes(work) * tile.resident <= CARDS["sm_90"].shared for tile in suitable)
     for m in (1, 100, 1000, 30000):
-        best, ours = (min(evaluate(t.cost(work, 132), {SEQ: m}) for t in tiles) for tiles in (suitable, chosen))
+        best, ours = (min(evaluate(costs.cost(t, work, 132), {SEQ: m}) for t in tiles) for tiles in (suitable, chosen))
         assert ours <= 1.25 * best

@@ -10,7 +10,7 @@
 #ifndef ANYSHAPE_ATTENTION_MMA
 #define ANYSHAPE_ATTENTION_MMA
 
-// Eight columns of a softmax's weighted sum over some of the keys, with their highest score and total weight.
+// Eight columns of a softmax's weighted sum over some of the keys, with the score whose weight is 1, and the total weight.
 struct Partial {
   Vec<float, 8> sums;
   float peak, weight;
@@ -38,7 +38,7 @@ struct FlashAttention {
   static constexpr int TILE = P::KEYS * P::WARPS_N, STEP = TILE * P::SPLIT, DS = Products::DS, ES = Products::ES, NS = Products::NS;
   static constexpr int K_PITCH = 16 * DS + Products::PADDING, V_PITCH = 16 * ES + Products::PADDING, STAGE = TILE * (K_PITCH + V_PITCH);
   static constexpr int VECTORS = (P::E + 7) / 8, ITEMS = QUERIES * VECTORS, OWN_ITEMS = ITEMS / P::SPLIT;
-  static constexpr float LOG2E = 1.44269504f;
+  static constexpr float LOG2E = 1.44269504f, SLACK = 5;
   static_assert(TILE <= THREADS, "a thread fetches for one key");
 
   const P& p;
@@ -63,7 +63,18 @@ struct FlashAttention {
   // Rows are padded to whole 16s with zeros, and so is the tile from row `live` on.
   template <int WIDTH>
   static DEVICE void start_rows(T* to, const T* from, i64 stride, int live) {
-    constexpr int ACROSS = (WIDTH + 15) / 16 * 2;
+    constexpr int ACROSS = (WIDTH + 15) / 16 * 2, DOWN = THREADS / ACROSS;
+    if constexpr (WIDTH % 16 == 0 && THREADS % (8 * ACROSS) == 0 && TILE % DOWN == 0) {  // a thread's copies lie evenly apart
+      const int row = u32(thread_id()) / ACROSS, column = u32(thread_id()) % ACROSS * 8;
+      to += Products::template place<TILE, WIDTH>(row, column);
+      const T* const first = from + row * stride + column;
+      if (live >= TILE)
+        UNROLL for (int i = 0; i < TILE; i += DOWN) start_copy(to + Products::template place<TILE, WIDTH>(i, 0), first + i * stride, true);
+      else
+        UNROLL for (int i = 0; i < TILE; i += DOWN)
+          start_copy(to + Products::template place<TILE, WIDTH>(i, 0), row + i < live ? first + i * stride : from, row + i < live);
+      return;
+    }
     UNROLL for (int i = 0; i < (TILE * ACROSS + THREADS - 1) / THREADS; ++i) {
       const u32 at = thread_id() + i * THREADS;
       const int row = at / ACROSS, column = at % ACROSS * 8;
@@ -118,27 +129,36 @@ struct FlashAttention {
     UNROLL for (int stage = 0; stage < P::STAGES; ++stage) share_key(fetched[stage], stage);
   }
 
-  // Take a row's new scores into its running softmax. A NaN is passed over by fmaxf, and arrives through its own weight.
-  DEVICE void soften(int s, int h, float (&scores)[NS][4], Vec<u32, 4> (&weights)[NS / 2]) {
-    float highest = peak[s][h];
-    UNROLL for (int j = 0; j < NS; ++j) highest = fmaxf(highest, fmaxf(scores[j][2 * h], scores[j][2 * h + 1]));
-    highest = fmaxf(highest, shuffle_xor(highest, 1));
-    highest = fmaxf(highest, shuffle_xor(highest, 2));
-    float shift = highest == -infinity() ? 0 : highest;
-    const float decay = fast_exp(peak[s][h] - shift);
-    peak[s][h] = highest;
-    weight[s][h] *= decay;
-    if (any_lane(magnitude(shift) > 256)) {  // too large to be scaled before it is subtracted
-      UNROLL for (int j = 0; j < NS; ++j) scores[j][2 * h] -= shift, scores[j][2 * h + 1] -= shift;
-      shift = 0;
+  // Bring a slab's `peak` near its highest score. It may lag by SLACK, so most tiles leave it and the sums alone.
+  // A NaN is passed over by fmaxf, and arrives through its own weight.
+  DEVICE void follow_peak(int s, const float (&scores)[NS][4]) {
+    float highest[2] = {peak[s][0], peak[s][1]};
+    UNROLL for (int j = 0; j < NS; ++j) LANES(4) highest[lane / 2] = fmaxf(highest[lane / 2], scores[j][lane]);
+    if (!any_lane(highest[0] > peak[s][0] + SLACK || highest[1] > peak[s][1] + SLACK)) return;
+    UNROLL for (int h = 0; h < 2; ++h) {
+      highest[h] = fmaxf(highest[h], shuffle_xor(highest[h], 1));
+      highest[h] = fmaxf(highest[h], shuffle_xor(highest[h], 2));
+      const float decay = highest[h] == peak[s][h] ? 1 : fast_exp(peak[s][h] - highest[h]);
+      peak[s][h] = highest[h];
+      weight[s][h] *= decay;
+      UNROLL for (int e = 0; e < 2 * ES; ++e) sums[s][e][2 * h] *= decay, sums[s][e][2 * h + 1] *= decay;
     }
-    UNROLL for (int j = 0; j < NS; ++j) {
-      const float low = fast_exp2(fmaf(scores[j][2 * h], LOG2E, shift * -LOG2E));
-      const float high = fast_exp2(fmaf(scores[j][2 * h + 1], LOG2E, shift * -LOG2E));
-      weight[s][h] += low + high;
-      weights[j / 2][j % 2 * 2 + h] = pair_bits(low, high, T());
+  }
+
+  DEVICE void exponentiate(int s, float (&scores)[NS][4], Vec<u32, 4> (&weights)[NS / 2]) {
+    float shift[2];
+    UNROLL for (int h = 0; h < 2; ++h) shift[h] = peak[s][h] == -infinity() ? 0 : peak[s][h];
+    if (any_lane(fmaxf(magnitude(shift[0]), magnitude(shift[1])) > 256)) {  // too large to be scaled before it is subtracted
+      UNROLL for (int j = 0; j < NS; ++j) LANES(4) scores[j][lane] -= shift[lane / 2];
+      shift[0] = shift[1] = 0;
     }
-    UNROLL for (int e = 0; e < 2 * ES; ++e) sums[s][e][2 * h] *= decay, sums[s][e][2 * h + 1] *= decay;
+    UNROLL for (int j = 0; j < NS; ++j)
+      UNROLL for (int h = 0; h < 2; ++h) {
+        const float low = fast_exp2(fmaf(scores[j][2 * h], LOG2E, shift[h] * -LOG2E));
+        const float high = fast_exp2(fmaf(scores[j][2 * h + 1], LOG2E, shift[h] * -LOG2E));
+        weight[s][h] += low + high;
+        weights[j / 2][j % 2 * 2 + h] = pair_bits(low, high, T());
+      }
   }
 
   DEVICE void sweep() {
@@ -159,8 +179,7 @@ struct FlashAttention {
           const float score = p.score(batch, row(s, i / 2), key, scores[s][j][i], shared[4 * j][i % 2], per_pair[s][j][i]);
           scores[s][j][i] = there ? score : -infinity();
         });
-        UNROLL for (int s = 0; s < SLABS; ++s)
-          UNROLL for (int h = 0; h < 2; ++h) soften(s, h, scores[s], weights[s]);
+        UNROLL for (int s = 0; s < SLABS; ++s) follow_peak(s, scores[s]), exponentiate(s, scores[s], weights[s]);
         products.weigh(sums, weights, stages + stage * STAGE + TILE * K_PITCH + key0 * V_PITCH);
       }
       await_copies<P::STAGES - 2>();

@@ -22,7 +22,7 @@ struct WgmmaGemm {
   static constexpr int CLUSTER = P::SPLIT * PAIR, A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + P::COLUMNS * 128;
   static constexpr int SLABS = P::ROWS / 64, V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V), VECTORS = SLABS * 2 * ACROSS;
   static constexpr int INBOX_BYTES = P::SPLIT > 1 ? TILE_M * P::COLUMNS * 4 : 0, OWN_STEPS = P::STEPS / P::SPLIT;
-  static constexpr int CONSUMERS = 128 * P::GROUPS, PREFETCHED_STEPS = 48;
+  static constexpr int CONSUMERS = 128 * P::GROUPS;
 
   struct Tile { int batch, m, n; };
 
@@ -51,10 +51,9 @@ struct WgmmaGemm {
     return {int(batch), int((above - batch * tiles_m) * PAIR + rank % PAIR) * TILE_M, int(rest / height) * P::COLUMNS};
   }
 
-  static DEVICE int k_of(int step) { return step / P::TAP_STEPS * P::CHANNELS + step % P::TAP_STEPS * P::STEP_K; }
-
   DEVICE void load_b(const TensorMap& map, Tile t, int step, int stage) const {
-    const int k = k_of(step), half = rank % PAIR * P::COLUMNS / 2;
+    const int k = step / P::TAP_STEPS * P::CHANNELS + step % P::TAP_STEPS * P::STEP_K;
+    const int half = rank % PAIR * P::COLUMNS / 2;
     const u32 to = ring + stage * STAGE_BYTES + A_BYTES + half * 128;
     if constexpr (V == 8) copy_shuffled_tile<P::PAIRED>(to, map, full[stage], k, (t.n + half) / 32);
     else copy_tile(to, map, full[stage], k, t.n, P::B_BATCHED ? t.batch : 0);
@@ -62,16 +61,12 @@ struct WgmmaGemm {
 
   DEVICE void produce(const TensorMap& a, const TensorMap& b) const {
     const int step0 = rank % P::SPLIT * OWN_STEPS;
-    // Weights do not depend on the kernel before. While it still runs, the first stages of them load, and the blocks
-    // that share the rest take turns to bring them into the cache.
+    // Weights do not depend on the kernel before, so the first stages of them load while it still runs.
     int early = P::B_IS_WEIGHT ? (OWN_STEPS < P::STAGES ? OWN_STEPS : P::STAGES) : 0;
     for (int s = 0; s < early; ++s) {
       full[s].arrive_expecting(STAGE_BYTES);
       load_b(b, tile(first), step0 + s, s);
     }
-    if constexpr (P::B_IS_WEIGHT && V == 8 && !P::PAIRED && P::BAND == 1)
-      for (int s = P::STAGES + first / tiles_n; s < OWN_STEPS && s < P::STAGES + PREFETCHED_STEPS; s += minimum(tiles_m, stride / tiles_n + 1))
-        prefetch_shuffled_tile(b, k_of(step0 + s), tile(first).n / 32);
     Cursor at;
     for (int number = first; number < tiles; number += stride) {
       const Tile t = tile(number);

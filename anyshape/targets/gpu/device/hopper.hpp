@@ -61,10 +61,6 @@ DEVICE void copy_shuffled_tile(u32 to, const TensorMap& map, Gate gate, int x, i
                  ::"r"(to), "l"(&map), "r"(gate.at), "r"(x), "r"(y) : "memory");
 }
 
-DEVICE void prefetch_shuffled_tile(const TensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, 0, 0, 0, %2}];" ::"l"(&map), "r"(x), "r"(y));
-}
-
 // One tap of consecutive convolution windows, of which the first starts at (x, y) of `image`.
 DEVICE void copy_windows(u32 to, const TensorMap& map, Gate gate, int channel, int x, int y, int image, u16 dx, u16 dy) {
   asm volatile(TILE_COPY("4d", ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"

@@ -33,6 +33,15 @@ DEVICE void wait_for_inputs() {
 }
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
+#if __CUDA_ARCH__ >= 900
+// Have the grid bring `bytes`, a multiple of 16 that lie `ahead` of a weight, into the L2 cache.
+DEVICE void prefetch_span(const void* weight, u32 ahead, u32 bytes) {
+  const u32 share = (bytes / min(gridDim.x, 128u) + 1023) / 1024 * 1024, start = blockIdx.x * share;
+  if (threadIdx.x == 0 && blockIdx.y == 0 && blockIdx.x < 128 && start < bytes)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(weight) + ahead + start), "r"(min(share, bytes - start)));
+}
+#endif
+
 DEVICE float to_f32(f16 x) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));

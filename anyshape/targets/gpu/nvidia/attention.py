@@ -92,21 +92,16 @@ class Block:
 
 
 BLOCKS = [
-    Block(1, 4, 32, 2),
     Block(1, 8, 16, 2),
-    Block(1, 8, 32, 1),
     Block(1, 4, 32, 2, split=4),
     Block(1, 4, 32, 2, split=8),
     Block(1, 8, 16, 2, split=2),
-    Block(2, 2, 64, 2),
     Block(2, 4, 32, 2),
-    Block(4, 2, 64, 1),
     Block(4, 1, 64, 3),
     Block(4, 1, 64, 2, slabs=2),
     Block(4, 1, 64, 4, grouped=True),
     Block(4, 1, 128, 3, grouped=True),
     Block(8, 1, 64, 2, stages=3, grouped=True),
-    Block(12, 1, 128, 1, stages=3, grouped=True),
 ]
 
 

@@ -54,7 +54,7 @@ class CudaDriver(Driver):
         self.context = int(self._context)
         self.enter()
         self._capturing = self._call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-        self._capture_lock = threading.Lock()
+        self._capture_lock = threading.RLock()  # a collection may free memory while this thread is freeing some
 
     def _call(self, name: str, *arguments: Any) -> Any:
         code, *results = getattr(self._cuda, name)(*arguments)

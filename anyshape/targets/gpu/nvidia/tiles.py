@@ -94,7 +94,7 @@ class Tile:
         return self.stages(work) * 128 * (self.height + self.columns) + self._inbox_bytes + 256
 
     def suits(self, work: Work) -> bool:
-        fits = sym.upper(work.n) > self.columns // 2 or self.columns == 32
+        fits = sym.upper(work.n) > self.columns // 2 or self.columns <= 64
         splits = work.steps % self.split == 0 and work.steps >= 3 * self.split
         return fits and (self.cluster == 1 or (work.wide and (self.paired or splits)))
 
@@ -123,14 +123,11 @@ TILES = [
     Tile(64, 64, split=4),
     Tile(64, 64, groups=2, resident=1),
     Tile(64, 96, groups=2, resident=1),
-    Tile(64, 96, groups=2, resident=1, split=2),
     Tile(64, 128, groups=2, resident=1),
     Tile(64, 128, groups=2, resident=1, take_turns=True),
     Tile(64, 192, groups=2, resident=1),
     Tile(64, 192, groups=2, resident=1, paired=True),
-    Tile(64, 256, groups=2, resident=1),
     Tile(64, 256, groups=2, resident=1, paired=True),
-    Tile(128, 64, groups=2, resident=1, take_turns=True),
     Tile(128, 96, groups=2, resident=1, take_turns=True),
     Tile(128, 128, groups=2, resident=1, take_turns=True, paired=True),
 ]
