@@ -23,6 +23,7 @@ from anyshape.targets.cpu import intrinsics
 from anyshape.targets.cpu.loops import Rows, duration, innermost, is_read_in_step, pointwise, weight, widened
 from anyshape.targets.cpu.prefetch import fetch_for
 from anyshape.targets.cpu.schedule import Buffer, Phase, Schedule, Workspace
+from anyshape.targets.cpu.softmax import SoftmaxLowering, softmax_parts
 from anyshape.targets.cpu.vectors import CACHE_LINE, Registers, Sweep, named
 
 _MOST_UNROLLED = 4  # taps of a window, along its last axis
@@ -48,6 +49,7 @@ class _Reduction:
             self._sweep = Sweep(extent, 1, extent if isinstance(extent, int) and 0 < extent <= _MOST_UNROLLED else 1)
         self._lanes = self.rows.lanes * self._sweep.lanes
         self._kept: dict[Instruction, Buffer] = {}
+        self.softmax = softmax_parts(frame.group.body)
 
     def keep_costly_operands(self, space: Workspace) -> None:
         """Have each thread keep a row of those operands, such as a softmax's exponentials, that are needed again."""
@@ -133,15 +135,20 @@ class _Reduction:
                 emit.store(buffer.pointer(lower), flatten(column, self._columns), value)
             return value
 
+        def combined(reduction: Instruction, a: Value, b: Value) -> Value:
+            return (
+                emit("where", emit("lt", a, b), b, a) if reduction in self.softmax else emit(_combiner(reduction), a, b)
+            )
+
         def visit(columns: list[Index], mask: Mask) -> None:
             if done == 1 and part is None and mask is None:
                 self._fetch(lower, row, columns)
             for reduction, total in zip(stage, totals):
                 terms = [operand(reduction, column, mask) for column in columns]
                 while len(terms) > 1:
-                    terms = [*terms[2:], emit(_combiner(reduction), *terms[:2])]
+                    terms = [*terms[2:], combined(reduction, *terms[:2])]
                 term = emit.masked(mask, terms[0], _identity(emit, reduction, terms[0].dtype))
-                emit.assign(total, emit(_combiner(reduction), emit.read(total), emit.cast(term, total.dtype)))
+                emit.assign(total, combined(reduction, emit.read(total), emit.cast(term, total.dtype)))
 
         self._walk(emit, part, visit)
         values = [emit.read(total) for total in totals]
@@ -179,7 +186,7 @@ def _whole_rows(plan: _Reduction) -> Schedule:
         plan.store(lower, row, live, None)
 
     def write(lower: Lowering, task: Dim) -> None:
-        plan.rows.run(lower.emit, task, partial(visit, lower))
+        plan.rows.run(lower.emit, task, partial(visit, SoftmaxLowering(lower, plan.softmax)))
 
     return Schedule(
         [Phase(plan.rows.tasks, duration(plan.frame), write)], space.size, prelude=intrinsics.PREFETCH, cost=1
@@ -197,6 +204,7 @@ def _shared_rows(plan: _Reduction, valid: Dim) -> Schedule:
 
     def write(done: int, parts: int, lower: Lowering, task: Dim) -> None:
         emit, number, part = lower.emit, task // parts, task % parts
+        lower = SoftmaxLowering(lower, plan.softmax)
 
         def visit(row: Index, live: Mask) -> None:
             for reduction in (x for stage in frame.stages[:done] for x in stage):
