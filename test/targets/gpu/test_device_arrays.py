@@ -140,3 +140,15 @@ def test_threads_share_a_model(torch, model):
     assert len(results) == 40
     for given, outputs in results:
         check(torch, given, outputs)
+
+
+def test_a_tensor_of_over_two_billion_elements(torch):
+    text = """main(x: f16[n, 64]) {
+      %0 = pointwise[neg](x)
+      %1 = reduce[max, [1]](%0)
+      return %0, %1
+    }"""
+    x = torch.randn((1 << 25) + 3, 64, device="cuda", dtype=torch.float16)
+    negated, peaks = map(torch.from_dlpack, anyshape.compile(anyshape.Program.parse(text), "gpu").run([x]))
+    assert torch.equal(negated, -x)
+    assert torch.equal(peaks, negated.amax(1, keepdim=True))
