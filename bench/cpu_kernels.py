@@ -87,14 +87,15 @@ def kernel_table(threads: int) -> None:
         starts = [4 * LANES * share * thread for thread in range(threads)]
         return lambda: list(workers.map(lambda at: function(x.ctypes.data + at, y.ctypes.data + at, count), starts))
 
+    rows = []
+
     def row(
         title: str, text: str, given: np.ndarray, weights: dict, amount: int, limit: Callable, most: int, unit: str
     ) -> None:
         model = anyshape.compile(onnx_model(text, {"x": ["m", given.shape[1]]}, weights), "cpu", threads=threads)
         out = [y] if given is x else model.run([given])
         ours, peak = fastest([lambda: model.run([given], out=out), limit], turn=0.08)
-        rate, ceiling = amount / ours / 1e9, most / peak / 1e9
-        print(f"| {title} | {rate:.1f} {unit} | {ceiling:.1f} {unit} | {rate / ceiling:.0%} |", flush=True)
+        rows.append((title, amount / ours / 1e9, most / peak / 1e9, unit, (unit, most)))
 
     print("| Kernel | Rate | The machine's limit | Share |\n|---|---|---|---|")
     for m, n, k in GEMMS:
@@ -125,4 +126,7 @@ def kernel_table(threads: int) -> None:
             2 * x.nbytes,
             "GB/s",
         )
+    for title, rate, _, unit, kind in rows:  # a busy neighbour only ever lowers a probe, so its best reading counts
+        ceiling = max(other[2] for other in rows if other[4] == kind)
+        print(f"| {title} | {rate:.1f} {unit} | {ceiling:.1f} {unit} | {rate / ceiling:.0%} |")
     print()

@@ -68,7 +68,11 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None, device: in
 
     A file from another release, CPU or card is compiled again, with a warning. Otherwise no compiler runs.
     """
-    return Model(*saving.read(container.mapped(path), device), threads=threads, device=device)
+    from anyshape.targets.codegen.native import unmap_llvm
+
+    model = Model(*saving.read(container.mapped(path), device), threads=threads, device=device)
+    unmap_llvm()
+    return model
 
 
 def _unpickled(content: bytes, threads: int | None, device: int) -> Model:

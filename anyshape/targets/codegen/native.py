@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import mmap
 import os
 import threading
 from collections.abc import Sequence
@@ -107,6 +109,15 @@ def _object_file(source: str, machine: Machine, optimize: bool) -> bytes:
                 return bytes(generator.emit_object(module))
         except RuntimeError as error:
             raise TargetError(f"LLVM refused the generated code: {error}") from None
+
+
+def unmap_llvm() -> None:
+    """Take LLVM's own machine code, some 30 MB, out of this process's memory. It is paged back in if it runs again."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
+        for span, mode, *_, path in map(str.split, maps):
+            if mode == "r-xp" and path.endswith("/libllvmlite.so"):
+                start, end = (int(x, 16) for x in span.split("-"))
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 class Library:
