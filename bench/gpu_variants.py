@@ -69,6 +69,7 @@ def check(name: str) -> bool:
                     if difference.fault:
                         print(name, sizes, *(kernel.name for kernel in kernels), difference)
                         right = False
+    ran |= {launch.kernels[0] for launch in model.launches if len(launch.kernels) == 1}
     print(f"{name}: {len(ran)} of {len(model._build.kernels)} kernels ran", flush=True)
     return right
 
