@@ -101,6 +101,22 @@ def test_a_shape_that_repeats_is_replayed_and_moved_buffers_are_patched():
     check(y, other)
 
 
+def test_a_long_decoder_is_replayed_in_parts_as_its_cache_grows():
+    layers = " ".join(f"p{i} = MatMul(h{i}, w)  h{i + 1} = Tanh(p{i})" for i in range(70))
+    text = f"""(float[1, 8] x, float[n, 8] cache) => (float[] y, float[] longer) {{
+        h0 = ReduceMax<keepdims = 1>(cache, zero)  {layers}  y = Add(h70, x)  longer = Concat<axis = 0>(cache, y)
+    }}"""
+    graph = onnx_model(text, w=np.eye(8, dtype="f")[::-1] * 1.5, zero=np.int64([0]))
+    model, reference = anyshape.compile(graph, "gpu"), anyshape.compile(graph, "ref")
+    cache = expected = normal(1, 8)
+    for step in range(9):
+        calls()
+        _, cache = model.run([RocmTensor(x := normal(1, 8, seed=step)), cache])
+        log, (_, expected) = calls(), reference.run([x, expected])
+        np.testing.assert_allclose(np.asarray(cache), expected, atol=1e-4)
+    assert (count(log, "hipGraphLaunch"), count(log, "hipModuleLaunchKernel")) == (3, 0)
+
+
 def test_a_graph_is_not_patched_without_end(monkeypatch):
     monkeypatch.setattr(amd.open_driver(0, None), "most_patches", 3)
     model, y = anyshape.compile(GRAPH, "gpu"), np.zeros((9, 40), np.float32)

@@ -46,15 +46,15 @@ def modelled(drafts, tmp_path):
     return ctypes.CDLL(path)
 
 
-def check(tracer, y, shapes, tmp_path, expected_variants):
-    """Run each variant of the program's last launch that uses the matrix cores, beside the interpreter."""
+def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|attention_mma"):
+    """Run each variant of the program's last launch whose source matches `kind`, beside the interpreter."""
     target, options = targets.resolve("gpu:sm_90"), Options("tf32")
     program = run_passes(tracer.program([("y", y)]), target.passes(options))
     site = [ins for ins in program.main if isinstance(ins.op, ops.Fused)][-1]
     bases = [view_chain(x)[0] for x in site.inputs]
     group = Group(site.op.kind, site.op.body, tuple(isinstance(x.op, ops.Constant) for x in bases), 16)
     drafts = variants.variants("kernel", group, target.card, options)
-    drafts = [draft for draft in drafts if re.search("gemm_wgmma|attention_mma", draft.source)]
+    drafts = [draft for draft in drafts if re.search(kind, draft.source)]
     assert len(drafts) >= expected_variants
     library = modelled(drafts, tmp_path)
     for shape in shapes:
@@ -66,7 +66,7 @@ def check(tracer, y, shapes, tmp_path, expected_variants):
             program.main, inputs, sizes, lambda ins, _, results, seen=values: seen.update({ins: results[0]})
         )
         buffers, sizes = [np.ascontiguousarray(values[x]) for x in bases], sizes | {UNITS: 2, SITE: 0}
-        for draft in drafts:
+        for draft in (draft for draft in drafts if sym.evaluate(draft.valid, sizes) >= 0):
             got = np.full_like(values[site], np.nan, order="C")
             words = [*draft.geometry, *(x.ctypes.data for x in (*buffers, got)), 0, 0, *group.sizes]
             launch = np.array([sym.evaluate(word, sizes) for word in words], np.int64)
@@ -117,6 +117,13 @@ def test_convolutions(channels, taps, conv, tmp_path):
     x = tracer.parameter("x", DType.f16, [B, *(M, N)[: len(taps)], channels])
     y = tracer(conv, x, weight(tracer, DType.f16, 32, *taps, channels)).apply("relu")
     check(tracer, y, [(3, 11, 9)], tmp_path, 1)
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (7, 1)])
+def test_a_thread_takes_several_depthwise_windows(taps, stride, tmp_path):
+    tracer, conv = Tracer(), ops.Conv((stride, stride), (1, 1), (taps // 2,) * 2, (taps // 2,) * 2, groups=16)
+    y = tracer(conv, tracer.parameter("x", DType.f16, [B, M, N, 16]), weight(tracer, DType.f16, 16, taps, taps, 1))
+    check(tracer, y.cast(DType.f16), [(2, 3, 8), (1, 5, 13)], tmp_path, 1, kind=r"const i64 start\d")
 
 
 @pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40), (80, 128)])

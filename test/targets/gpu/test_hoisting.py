@@ -1,0 +1,30 @@
+"""What a loop kernel loads before it waits for the kernel before it."""
+
+import re
+
+import numpy as np
+import pytest
+from models import normal, onnx_model
+
+import anyshape
+
+pytestmark = pytest.mark.needs("nvrtc")
+
+
+def loads_around_the_wait(graph):
+    """For each kernel, the inputs that it reads before the wait, and those after."""
+    for kernel in anyshape.compile(graph, "gpu:sm_90").launches[-1].kernels:
+        body = kernel.source.partition(f"\n{kernel.name}(")[2].partition("{")[2]
+        yield [set(re.findall(r"\b(in\d+)(?: \+|\[)", part)) for part in body.split("wait_for_inputs();")]
+
+
+def test_a_norms_weights_come_before_the_wait_and_its_input_after():
+    text = "(float[n, 768] x) => (float[] y) { y = LayerNormalization(x, scale, shift) }"
+    ((before, after),) = loads_around_the_wait(onnx_model(text, scale=normal(768), shift=normal(768, seed=1)))
+    assert (before, after) == ({"in1", "in2"}, {"in0"})
+
+
+def test_a_weight_whose_address_comes_from_an_input_waits():
+    text = "(int64[n] at) => (float[] y) { y = Gather(table, at) }"
+    ((before, after),) = loads_around_the_wait(onnx_model(text, table=np.arange(640, dtype="f").reshape(80, 8)))
+    assert (before, after) == (set(), {"in0", "in1"})
