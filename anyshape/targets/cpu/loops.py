@@ -19,6 +19,7 @@ from anyshape.targets.cpu.schedule import Phase, Schedule
 from anyshape.targets.cpu.vectors import Registers, Sweep, named, share
 
 _TASK = 4096  # elements
+_FEW = 4  # elements, such as an image's channels, which are too few to fill a vector by gathering
 _STRIP = 64  # elements along the vectors in a task that transposes, so that the lines which it gathers from stay cached
 
 
@@ -63,6 +64,8 @@ class Rows:
     def __init__(self, frame: Frame, lanes: int) -> None:
         self._dims = frame.row_dims
         self._axis = innermost(self._dims)
+        if not frame.axes and self._axis > 0 and sym.upper(self._dims[self._axis]) <= _FEW and self._gathers(frame):
+            self._axis = innermost(self._dims[: self._axis])
         extent = self._dims[self._axis] if self._dims and lanes > 1 else 1
         self._sweep = Sweep(extent, 1 if extent == 1 else lanes)
         self.lanes = self._sweep.lanes

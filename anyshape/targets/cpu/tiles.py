@@ -44,6 +44,9 @@ class Panel:
         lanes, vectors = registers.lanes(b.accumulator), registers.count // 8
         while vectors > 1 and sym.upper(columns) <= lanes * vectors // 2:
             vectors //= 2
+        if vectors > 2 and isinstance(columns, int):  # a narrower tile is a little slower, but may leave less padding
+            narrow, wide = (sym.round_up(columns, count * lanes) for count in (2, vectors))
+            vectors = 2 if sym.upper(narrow) < 0.85 * sym.upper(wide) else vectors
         if b.size > 1:
             return Panel(b, b.accumulator, lanes, vectors)
         return Panel(b, a if a != b and intrinsics.multiplies_bytes(machine) else DType.i16, lanes, vectors)
