@@ -99,7 +99,7 @@ def test_every_plan_launches_its_own_variant_and_serves_overrides(target):
     for index, name in enumerate(names):
         g.build_plan_at_index(index)
         assert g.get_plan_name() == name
-        for dims in [(2, 20000), (3, 5)]:
+        for dims in [(2, 20000), (3, 8), (3, 5)]:
             given, got = normal(dims, np.float32), np.empty(dims, np.float32)
             g.execute_plan_at_index({x: given, y: got}, None, index, override_uids=[x, y], override_shapes=[dims] * 2)
             np.testing.assert_allclose(got, cases.softmax(given, 1), rtol=1e-4)
