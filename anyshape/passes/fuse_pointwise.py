@@ -81,6 +81,9 @@ class _Read:
         match ins.op:
             case Reshape() if role in (_OTHER, _REPEATED) and ins.op.regroups(ins.inputs[0].dims):
                 depth += _RESHAPE_DEPTH
+            case Reshape() if ins.shape.elements != ins.inputs[0].shape.elements:
+                # Only a guard says that the counts agree, and a kernel tells its outputs apart by their counts.
+                role = _REPEATED if role == _REPEATED else _OTHER
             case Elementwise() | Reshape():
                 pass
             case Broadcast(dims) if role.name in ("root", "element"):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from frontend.onnx_cases import Case, assert_same, feeds, parse, run, sizes
+from models import onnx_model
 
 import anyshape
 
@@ -119,3 +120,20 @@ def test_outputs_that_no_kernel_computes_belong_to_the_caller(target):
         for position, y in enumerate(outputs):
             y[...] = position + 10
         assert [y.max() for y in outputs] == list(range(10, 16))
+
+
+def test_a_reshape_whose_count_of_elements_is_equal_only_by_a_guard(target):
+    """A reduction's kernel must not store a value from before such a reshape as though it had one element a row."""
+    text = """(float[a, 3, a, a] x) => (float[] peak, float[] rest) {
+        padded = Pad(x, pads)
+        lead = Shape<end = 2>(padded)  third = Shape<start = 2, end = 3>(padded)  square = Mul(third, third)
+        dims = Concat<axis = 0>(lead, square)  flat = Reshape<allowzero = 1>(padded, dims)
+        peak = ReduceMax(flat, zero)  rest = Neg(flat)
+    }"""
+    model = anyshape.compile(onnx_model(text, pads=np.int64([2, 1, 0, 0, 1, -1, -1, -1]), zero=np.int64([0])), target)
+    for a in (2, 4):
+        x = np.arange(3 * a**3, dtype=np.float32).reshape(a, 3, a, a) + 1
+        flat = np.pad(x[:, :-1, :-1, :-1], [(2, 1), (1, 0), (0, 0), (0, 0)]).reshape(a + 3, 3, -1)
+        peak, rest = model.run([x])
+        np.testing.assert_array_equal(peak, flat.max(0, keepdims=True))
+        np.testing.assert_array_equal(rest, -flat)
