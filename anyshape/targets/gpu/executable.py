@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -125,7 +124,8 @@ class GpuExecutable(Executable):
             raise InputError("a run on a stream only enqueues, so its inputs and outputs must be on the device")
         wait = chosen_stream is None or given.on_host or plan.reads_back
         staging = self._transfers.stage(given, stream) if given.staged else None
-        lease, addresses = None, array("q", bytes(wanted.addresses))
+        lease = None
+        addresses: Any = wanted.addresses
         if out is None or wanted.staged or self._late:
             sizes = wanted.sizes(self._output_dims(frame))
             sizes = [0 if late else size for size, late in zip(sizes, plan.late)] if self._late else sizes

@@ -164,7 +164,7 @@ def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
         if block.grouped:
             source.member(instructions.from_shared("multiply_keys", dtype, block.keys))
             source.member(instructions.from_registers("multiply_values", dtype, work.e))
-        shared, roomy = block.shared_bytes(work), work.d + work.e <= 128 and not (work.per_pair and block.keys > 64)
+        shared, roomy = block.shared_bytes(work), work.d + work.e <= 128
         resident = min(block.resident if roomy else -(-block.resident // 2), card.shared // shared)
         grid = Grid(block.count(work), 32 * block.warps_m * block.warps_n, 1, shared, block.split, resident)
         template = f"attention_mma<{'Group' if block.grouped else 'Warp'}Products>"
