@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +44,7 @@ class DType(Enum):
         return np.dtype(str(self.value))
 
     @staticmethod
+    @cache  # NumPy works a type's name out in Python, each time that it is asked
     def of(dtype: np.dtype[Any]) -> DType:
         try:
             return DType(dtype.name)

@@ -117,6 +117,7 @@ def test_runs_at_ever_new_shapes_keep_nothing(target):
             for m in range(1, 100):
                 model.run([np.ones((n, m), np.float32)])
         gc.collect()
+        sys._clear_type_cache()  # it holds on to as many as 4,096 of the attribute names that C code has looked up
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
@@ -124,7 +125,7 @@ def test_runs_at_ever_new_shapes_keep_nothing(target):
         before, after = held_after([7, 1]), held_after(range(2, 7))
     finally:
         tracemalloc.stop()
-    assert after - before < 10_000
+    assert after - before < 1_000  # two bytes for each run
 
 
 def test_no_compiler_runs_after_compile(target, monkeypatch):
