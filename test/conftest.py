@@ -28,7 +28,7 @@ hypothesis.settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--target", action="append", help="a target for the `target` fixture; may be given many times")
-    parser.addoption("--exhaustive", action="store_true", help="take every verify program for every AMD card")
+    parser.addoption("--exhaustive", action="store_true", help="run every verify program on every emulated AMD card")
 
 
 def pytest_configure(config):

@@ -19,6 +19,8 @@ def assembly(target: str, kernel: Kernel) -> str:
         rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
         tools = ["llvm-objdump", *["objdump"] * (not target.startswith("gpu"))]
         flags, homes = ["-d", "--no-show-raw-insn"], [f"{rocm}/bin", f"{rocm}/llvm/bin"]
+        if target.startswith("gpu"):  # an AMD code object holds several kernels
+            flags.append(f"--disassemble-symbols={kernel.name}")
     search = os.pathsep.join([*homes, os.environ.get("PATH", os.defpath)])
     if not (tool := next(filter(None, (shutil.which(name, path=search) for name in tools)), None)):
         raise TargetError(f"the assembly of {target} needs {' or '.join(tools)} on PATH")

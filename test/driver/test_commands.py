@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -92,6 +93,13 @@ def test_emit_writes_the_kernels(anyshape, require):
     anyshape("compile model.onnx --target emu:gfx942 --emit hip -o kernels")
     assert len(files := list(Path("kernels").glob("*.hip"))) >= 3 and all("__global__" in x.read_text() for x in files)
     assert "\tret" in anyshape("compile model.onnx --cpu --emit asm").out  # objdump comes with g++
+
+
+@pytest.mark.needs("hiprtc")
+def test_each_amd_kernel_is_disassembled_alone_though_they_share_a_code_object(anyshape):
+    anyshape("compile model.onnx --target gpu:gfx942 --emit asm -o kernels")
+    listed = {x.stem: re.findall(r"<(\w+)>:", x.read_text()) for x in Path("kernels").iterdir()}
+    assert len(listed) >= 3 and all(found == [name] for name, found in listed.items())
 
 
 def test_a_mismatch_exits_with_1_and_is_diagnosed(anyshape, monkeypatch):

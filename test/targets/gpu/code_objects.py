@@ -31,22 +31,23 @@ def _run(tool, *arguments):
 
 
 def read(binaries):
-    """A code object for each binary, which must hold one kernel."""
+    """What the binaries say of each of their kernels, by its name."""
     if not binaries:
-        return []
+        return {}
     with tempfile.TemporaryDirectory() as folder:
-        paths = [f"{folder}/{number}.co" for number in range(len(binaries))]
-        for path, binary in zip(paths, binaries):
+        paths = {binary: f"{folder}/{number}.co" for number, binary in enumerate(binaries)}
+        for binary, path in paths.items():
             with open(path, "wb") as file:
                 file.write(binary)
-        notes = _run("llvm-readelf", "--notes", *paths).split("amdhsa.kernels:")[1:]
-        listings = _run("llvm-objdump", "--disassemble", *paths).split("file format")[1:]
-    assert len(notes) == len(listings) == len(binaries)
-    return [
-        CodeObject(
-            {key: int(value) for key, value in re.findall(r"^(?:    |  - )\.(\w+):\s+(\d+)$", note, re.MULTILINE)},
+        notes = re.split(r"^  - (?=\.)", _run("llvm-readelf", "--notes", *paths.values()), flags=re.MULTILINE)[1:]
+        parts = re.split(r"^\w+ <(\w+)>:$", _run("llvm-objdump", "--disassemble", *paths.values()), flags=re.MULTILINE)
+    listings = dict(zip(parts[1::2], parts[2::2]))
+    names = [re.search(r"^    \.name:\s+(\w+)$", note, re.MULTILINE)[1] for note in notes]
+    return {
+        name: CodeObject(
+            {key: int(value) for key, value in re.findall(r"^(?:    )?\.(\w+):\s+(\d+)$", note, re.MULTILINE)},
             [int(size) for size in re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(?!\s|hidden)", note)],
-            set(re.findall(r"^\t(\w+)", listing, re.MULTILINE)),
+            set(re.findall(r"^\t(\w+)", listings[name], re.MULTILINE)),
         )
-        for note, listing in zip(notes, listings)
-    ]
+        for name, note in zip(names, notes)
+    }

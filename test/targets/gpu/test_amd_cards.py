@@ -1,7 +1,7 @@
 """The verify programs for each AMD card: built by hipRTC and inspected, and run on the emulator.
 
-All of them for all five cards take most of an hour, and need `--exhaustive`. Without it, each card gets the programs
-that reach every template, and a share of the others. test/verify runs a share on emu:gfx942.
+Every program is built for all five cards. To run them all needs `--exhaustive`. Without it, gfx1100 and gfx1201 run the
+programs that reach every template, and a share of the others. test/verify runs a share on emu:gfx942.
 """
 
 import os
@@ -21,14 +21,14 @@ from anyshape.verify.programs import PROGRAMS
 AMD = ["gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
 TEMPLATES = ["linear_gelu_k128_n192_f16", "conv_c64_o64_taps3_bf16", "gemm_transposed_a1_b0_f32"]
 TEMPLATES += ["attention_with_padding_head64_f16", "causal_attention_head128_bf16", "attention_head80_f32"]
-SHARE = 25  # a card takes one in so many of the others
+SHARE = 25  # a card runs one in so many of the others
 
 
 def pytest_generate_tests(metafunc):
     if "program" in metafunc.fixturenames:
-        everything = metafunc.config.getoption("exhaustive")
         compiles = "compiles" in metafunc.function.__name__
-        cards = AMD if compiles or everything else ["gfx1100", "gfx1201"]
+        everything = compiles or metafunc.config.getoption("exhaustive")
+        cards = AMD if everything else ["gfx1100", "gfx1201"]
         cases = [
             (card, name)
             for number, name in enumerate(PROGRAMS)
@@ -45,8 +45,9 @@ def test_compiles_with_no_spill_and_with_matrix_instructions(card, program):
     sample, family = PROGRAMS[program], CARDS[card].matrix
     model = anyshape.compile(sample.onnx(), f"gpu:{card}", precision=sample.precision)
     kernels = list(dict.fromkeys(kernel for site in model.launches for kernel in site.kernels))
-    on_matrix_cores = []
-    for kernel, code in zip(kernels, code_objects.read([kernel.binary for kernel in kernels])):
+    codes, on_matrix_cores = code_objects.read([kernel.binary for kernel in kernels]), []
+    for kernel in kernels:
+        code = codes[kernel.name]
         assert not code.faults(CARDS[card]), kernel.name
         if "Atom<T>" in kernel.source:
             assert any(word.startswith(f"v_{family[:4]}_f32") for word in code.instructions), kernel.name
@@ -78,7 +79,7 @@ def test_long_hooks_do_not_spill():
     )
     kernels = [kernel for site in anyshape.compile(graph, "gpu:gfx1100").launches for kernel in site.kernels]
     codes = code_objects.read([kernel.binary for kernel in kernels])
-    assert not [(kernel.name, faults) for kernel, x in zip(kernels, codes) if (faults := x.faults(CARDS["gfx1100"]))]
+    assert not [(x.name, faults) for x in kernels if (faults := codes[x.name].faults(CARDS["gfx1100"]))]
 
 
 def build(card, text):
@@ -93,7 +94,7 @@ def test_the_inspection_finds_scratch_memory_and_a_narrow_argument():
       for (int i = 0; i < at; ++i) local[out[i]] = i;
       *out = local[at];
     }"""
-    (code,) = code_objects.read(build(CARDS["gfx942"], text))
+    code = code_objects.read(build(CARDS["gfx942"], text))["probe"]
     assert [fault.split(" is ")[0] for fault in code.faults(CARDS["gfx942"])] == [
         "private_segment_fixed_size",
         "an argument",

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +22,7 @@ from anyshape.targets.cache import cached
 from anyshape.targets.gpu.cards import Card
 
 _MOST_WORKERS = 16
+_KERNELS_IN_A_UNIT = 8  # a unit costs hipRTC more than a small kernel does, and several units keep the cores busy
 # A loop over registers must be unrolled however long its body is, or they move to scratch memory.
 _OPTIONS = ("--hiprtc-no-builtin-header", "-std=c++17", "-O3", "-mllvm", "-pragma-unroll-threshold=262144")
 
@@ -98,15 +100,18 @@ def _compile(card: Card, options: list[str], source: str) -> bytes:
 
 
 def compile_sources(card: Card, sources: Sequence[str]) -> list[bytes]:
+    """Adjacent sources are compiled as one unit, and so get the same binary."""
     identity, options = _identity(), [f"--offload-arch={card.name}", *_OPTIONS]
 
-    def one(source: str) -> bytes:
-        return cached(["hiprtc", identity, *options, source], partial(_compile, card, options, source))
+    def unit(first: int) -> list[bytes]:
+        members = sources[first : first + _KERNELS_IN_A_UNIT]
+        text = "\n".join(members)
+        return [cached(["hiprtc", identity, *options, text], partial(_compile, card, options, text))] * len(members)
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     pool = ThreadPoolExecutor(min(cores, _MOST_WORKERS))
     try:
-        return list(pool.map(one, sources))
+        return list(chain.from_iterable(pool.map(unit, range(0, len(sources), _KERNELS_IN_A_UNIT))))
     finally:
         pool.shutdown(cancel_futures=True)
         del _idle[1:]
