@@ -17,7 +17,7 @@ from anyshape.ops.interpreter import Nested
 from anyshape.ops.pointwise import Cast, Pointwise
 from anyshape.ops.reduction import Reduce
 from anyshape.ops.sizes import Sizes
-from anyshape.ops.views import Broadcast, View, Window, view_chain
+from anyshape.ops.views import Broadcast, View, Window, is_alias, view_chain
 
 SMALL = 64  # the most elements that a tensor of symbolic integers has
 _GROWTH = 1 << 20  # the most elements that folding may make beyond those that it was given
@@ -174,7 +174,7 @@ def fold(ins: Instruction, build: Builder) -> Instruction | None:
     try:
         if all(isinstance(x.op, Constant) for x in bases):
             given = sum(sym.upper(x.shape.elements) for x in bases)
-            if sym.upper(ins.shape.elements) > given + (SMALL if isinstance(op, View) else _GROWTH):
+            if sym.upper(ins.shape.elements) > given + (SMALL if is_alias(ins) else _GROWTH):
                 return None
             if max(sym.upper(x.shape.elements) for x in ins.inputs) > 4 * given + _GROWTH:
                 return None

@@ -5,10 +5,15 @@ Convolution is channels-last and the front end wraps it in transposes. Between t
 
 from __future__ import annotations
 
-from anyshape.compiler.ir import Instruction, Module
+from collections.abc import Sequence
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.ir import Constant, Instruction, Module, Parameter
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
 from anyshape.compiler.shape import Dims
-from anyshape.ops import Concat, Elementwise, Gather, Pad, Reduce, Slice, Transpose, Window
+from anyshape.ops import Broadcast, Concat, Elementwise, Gather, Pad, Reduce, Reshape, Slice, Transpose, Window
+from anyshape.ops.views import view_chain
+from anyshape.passes.rules import channel_groups
 from anyshape.passes.simplify import RULES as SIMPLIFICATIONS
 
 
@@ -16,16 +21,29 @@ def _unpermuted(values: Dims, transpose: Transpose) -> Dims:
     return transpose.source_index(values, ())
 
 
-@rule(Elementwise)
-def sink_below_elementwise(ins: Instruction, build: Rewriter) -> Instruction | None:
-    """Follow the first transposed operand, and turn the others its way."""
-    for x in ins.inputs:
-        if isinstance(turn := x.op, Transpose):
-            return build(turn, build(ins.op, *(build(turn.inverse, y) for y in ins.inputs)))
-    return None
+def _leader(operands: Sequence[Instruction]) -> Instruction:
+    """The operand whose layout the others follow. Turning them all leaves the choice as it is, so it is made once."""
+
+    def reluctance(x: Instruction) -> tuple[bool, bool, bool]:
+        base = view_chain(x)[0].op
+        return isinstance(x.op, Broadcast), isinstance(base, Constant), isinstance(base, Parameter)
+
+    return min(operands, key=reluctance)
 
 
-@rule(Reduce, Pad, Slice, Window, Concat, Gather)
+@rule(Elementwise, Concat)
+def sink_below_join(ins: Instruction, build: Rewriter) -> Instruction | None:
+    """Follow one operand, and turn the others its way."""
+    if not isinstance(turn := _leader(ins.inputs).op, Transpose):
+        return None
+    if isinstance(op := ins.op, Concat):
+        op = Concat(turn.order[op.axis])
+        if op.axis != ins.shape.rank - 1 and any(x.op != turn for x in ins.inputs):
+            return None  # it does not join channels, and a key-value cache is not to be turned for one new row
+    return build(turn, build(op, *(build(turn.inverse, x) for x in ins.inputs)))
+
+
+@rule(Reduce, Pad, Slice, Window, Gather)
 def sink_below_axis_op(ins: Instruction, build: Rewriter) -> Instruction | None:
     """Do the same along the axes' old places."""
     if not isinstance(turn := ins.inputs[0].op, Transpose):
@@ -41,8 +59,6 @@ def sink_below_axis_op(ins: Instruction, build: Rewriter) -> Instruction | None:
         case Window(axis, count, size, stride, dilation):
             y = build(Window(turn.order[axis], count, size, stride, dilation), x)
             turn = Transpose((*turn.order, len(turn.order)))
-        case Concat(axis) if all(part.op == turn for part in rest):
-            y = build(Concat(turn.order[axis]), *(part.inputs[0] for part in ins.inputs))
         case Gather(axis) if len(rest) == 1 and rest[0].shape.rank == 1:
             y = build(Gather(turn.order[axis]), x, *rest)
         case _:
@@ -50,5 +66,37 @@ def sink_below_axis_op(ins: Instruction, build: Rewriter) -> Instruction | None:
     return build(turn, y)
 
 
+def _runs(old: Dims, new: Dims) -> list[tuple[range, range]]:
+    """A reshape, cut into runs of old axes that become runs of new ones. Only guards may vouch for one of the runs."""
+    for i in range(1, len(old)):
+        for j in range(1, len(new)):
+            if sym.product(old[:i]) == sym.product(new[:j]) or sym.product(old[i:]) == sym.product(new[j:]):
+                tails = [
+                    (range(a.start + i, a.stop + i), range(b.start + j, b.stop + j)) for a, b in _runs(old[i:], new[j:])
+                ]
+                return _runs(old[:i], new[:j]) + tails
+    return [(range(len(old)), range(len(new)))]
+
+
+@rule(Reshape)
+def sink_below_reshape(ins: Instruction, build: Rewriter) -> Instruction | None:
+    """Put the runs of axes that a reshape keeps apart in the order in which they lie, if another is then the last."""
+    (turned,) = ins.inputs
+    if not isinstance(turn := turned.op, Transpose) or 0 in turned.dims + ins.dims:
+        return None
+    depths = {
+        run: max((turn.order[axis] for axis in run[0] if turned.dims[axis] != 1), default=-1)
+        for run in _runs(turned.dims, ins.dims)
+    }
+    if not (sizable := [depth for depth in depths.values() if depth >= 0]) or sizable[-1] == max(sizable):
+        return None
+    moved = sorted(depths, key=depths.__getitem__)
+    before, after = (tuple(axis for run in moved for axis in run[side]) for side in (0, 1))
+    y = build(Reshape(tuple(ins.dims[axis] for axis in after)), build(Transpose(before), turned))
+    return build(Transpose(after).inverse, y)
+
+
 def layout(module: Module) -> Module:
-    return rewrite(module, [*SIMPLIFICATIONS, sink_below_elementwise, sink_below_axis_op])
+    return rewrite(
+        module, [*SIMPLIFICATIONS, sink_below_join, sink_below_axis_op, sink_below_reshape, *channel_groups.RULES]
+    )

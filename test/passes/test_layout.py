@@ -1,6 +1,10 @@
-from passes.rewriting import assert_rewrites
+import pytest
+from passes.rewriting import applied, assert_keeps, assert_rewrites, assert_same_meaning
 
+from anyshape import parse_onnx
+from anyshape.ops import Transpose
 from anyshape.passes.layout import layout
+from anyshape.verify.programs import PROGRAMS
 
 
 def test_transposes_cancel_across_pointwise_ops_and_reductions():
@@ -48,3 +52,74 @@ def test_a_pooling_window_moves_with_its_axis():
           return %4
         }""",
     )
+
+
+def test_operands_in_two_layouts_follow_the_computed_one():
+    assert_rewrites(
+        layout,
+        before="""
+        main(x: f32[4, h], y: f32[h, 4]) {
+          %0 = pointwise[neg](y)
+          %1 = transpose[[1, 0]](%0)
+          %2 = pointwise[add](x, %1)
+          %3 = pointwise[relu](%2)
+          return %3
+        }""",
+        after="""
+        main(x: f32[4, h], y: f32[h, 4]) {
+          %0 = pointwise[neg](y)
+          %1 = transpose[[1, 0]](x)
+          %2 = pointwise[add](%1, %0)
+          %3 = pointwise[relu](%2)
+          %4 = transpose[[1, 0]](%3)
+          return %4
+        }""",
+    )
+
+
+def test_a_cache_is_not_turned_to_suit_its_new_rows():
+    assert_keeps(
+        layout,
+        """
+        main(past: f32[4, n], y: f32[m, 4]) {
+          %0 = pointwise[neg](y)
+          %1 = transpose[[1, 0]](%0)
+          %2 = concat[1](past, %1)
+          return %2
+        }""",
+    )
+
+
+def test_tokens_that_become_an_image_stay_channels_last():
+    assert_rewrites(
+        layout,
+        before="""
+        main(x: f32[n, h*w, 4], like: f32[h, w]) {
+          %0 = transpose[[0, 2, 1]](x)
+          %1 = reshape[[n, 4, h, w]](%0)
+          %2 = pointwise[relu](%1)
+          %3 = transpose[[0, 2, 3, 1]](%2)
+          return %3
+        }""",
+        after="""
+        main(x: f32[n, h*w, 4], like: f32[h, w]) {
+          %0 = reshape[[n, h, w, 4]](x)
+          %1 = pointwise[relu](%0)
+          return %1
+        }""",
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "group_norm_between_convs_groups4_f32",
+        "group_norm_between_convs_groups1_f32",
+        "upsample_and_join_nearest_f32",
+        "upsample_and_join_linear_f32",
+    ],
+)
+def test_only_the_input_and_the_output_of_a_network_are_transposed(name):
+    result = applied(layout, program := parse_onnx(PROGRAMS[name].onnx()))
+    assert sum(isinstance(ins.op, Transpose) for ins in result.main.instructions) == 2
+    assert_same_meaning(program, result)

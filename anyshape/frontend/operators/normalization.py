@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.layout import split_axis
+from anyshape.frontend.operators.layout import merge_axes, split_axis
 from anyshape.frontend.registry import operator
 from anyshape.ops.tracing import Operand, Tensor
 from anyshape.ops.views import Window, replaced
@@ -78,8 +78,8 @@ def instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 @operator("GroupNormalization")
 def group_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    y = split_axis(x, 1, node.positive("num_groups"), -1)
-    y = standardize(y, range(2, y.rank), node.number("epsilon", 1e-5))[0]
+    y = merge_axes(split_axis(x, 1, node.positive("num_groups"), -1), 2, x.rank + 1)
+    y = standardize(y, [2], node.number("epsilon", 1e-5))[0]
     if node.opset >= 21:  # before that there is a scale and a bias for each group
         y = y.reshape(x.dims)
     return affine(y, _by_channel(node, y, scale), _by_channel(node, y, bias)).cast(x.dtype).reshape(x.dims)

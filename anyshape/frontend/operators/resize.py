@@ -142,10 +142,10 @@ def _interpolated(node: Node, x: Tensor, axis: int, stretch: Stretch, whole: Ten
     cubic = node.text("mode") == "cubic"
     reach, narrowing = _antialiased(node, stretch, 1 + cubic) if node.flag("antialias") else (1 + cubic, 1)
 
-    def tap(offset: Tensor) -> tuple[Tensor, Tensor]:
-        """The elements at an offset from the whole part, times their weights, and the weights. Taps are axis + 1."""
-        places = whole.unsqueeze(1) + offset
-        distance = (fraction.unsqueeze(1) - offset.cast(DType.f32)).apply("abs") * narrowing
+    def tap(whole: Tensor, fraction: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """The elements at an offset from the whole part, times their weights, and the weights."""
+        places = whole + offset
+        distance = (fraction - offset.cast(DType.f32)).apply("abs") * narrowing
         weight = cubic_weight(distance, node.number("cubic_coeff_a", -0.75)) if cubic else (1 - distance).apply("relu")
         if node.flag("exclude_outside"):
             weight = ((places >= 0) & (places < stretch.old)).where(weight, 0)
@@ -154,14 +154,14 @@ def _interpolated(node: Node, x: Tensor, axis: int, stretch: Stretch, whole: Ten
         return weight.apply("eq", 0).where(0, x.gather(axis, clamp(places, 0, stretch.old - 1)) * weight), weight
 
     if isinstance(reach, int) and reach <= 2:  # few enough to be pointwise
-        taps = [tap(node.tracer.sizes(offset)) for offset in range(1 - reach, 1 + reach)]
+        taps = [tap(whole, fraction, node.tracer.sizes(offset)) for offset in range(1 - reach, 1 + reach)]
         y, total = (reduce(Tensor.__add__, (pair[side] for pair in taps)) for side in (0, 1))
     else:
-        terms, weights = tap(node.tracer.iota(2 * reach) + (1 - reach))
-        y, total = terms.reduce("add", [axis + 1]), weights.reduce("add", [1])
+        terms, weights = tap(whole.unsqueeze(1), fraction.unsqueeze(1), node.tracer.iota(2 * reach) + (1 - reach))
+        y, total = terms.reduce("add", [axis + 1]).squeeze(axis + 1), weights.reduce("add", [1]).squeeze(1)
     if node.flag("antialias") or node.flag("exclude_outside"):
         y = y / total.apply("eq", 0).where(1, total)
-    return y.squeeze(axis + 1)
+    return y
 
 
 @operator("Resize", "Upsample")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyshape.compiler.dtype import DType
 from anyshape.verify.programs.sample import Outputs, sample
 from anyshape.verify.sketch import Sketch, Term
 
@@ -74,3 +75,22 @@ def bottleneck(g: Sketch) -> Outputs:
 def squeeze_and_excite(g: Sketch) -> Outputs:
     x = convolved(g, g.input("batch", 8, "h", "w"), 8, 3, groups=8)
     return g.Concat(x * g.Sigmoid(convolved(g, g.GlobalAveragePool(x), 8, 1)), x, axis=1)
+
+
+@sample("f32", "to_fp16", groups=4)
+@sample(groups=1)
+def group_norm_between_convs(g: Sketch, groups: int) -> Outputs:
+    x = convolved(g, g.input("batch", 3, "h", "w"), 24, 3)
+    y = g.InstanceNormalization(
+        g.Reshape(x, g.constant([0, groups, -1], DType.i64)), g.weight(groups), g.weight(groups)
+    )
+    return convolved(g, g.Tanh(g.Reshape(y, g.Shape(x)) * g.weight(24, 1, 1)), 8, 1)
+
+
+@sample(mode="nearest")
+@sample(mode="linear")
+def upsample_and_join(g: Sketch, mode: str) -> Outputs:
+    """The two sizes that are joined agree only by a guard."""
+    x = convolved(g, g.input("batch", 3, "h", "w"), 40, 3)
+    y = g.Resize(convolved(g, x, 32, 3, stride=2), None, g.constant([1, 1, 2, 2], DType.f32), mode=mode)
+    return convolved(g, g.Concat(y, x, axis=1), 8, 1)

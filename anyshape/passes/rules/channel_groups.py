@@ -1,0 +1,51 @@
+"""Rules that do a group norm's work channel by channel, where the channels lie innermost.
+
+Exporters reshape `[n, channels, h, w]` to `[n, groups, -1]`, which no strides describe if the tensor is channels-last.
+"""
+
+from __future__ import annotations
+
+from anyshape.compiler.ir import Instruction
+from anyshape.compiler.rewrite import Rewriter, rule
+from anyshape.ops import Broadcast, Elementwise, Reduce, Reshape, Transpose
+
+
+def _image(x: Instruction) -> Instruction | None:
+    """The channels-last tensor of which `x` is the groups, if it is."""
+    match x:
+        case Instruction(Reshape((batch, int(groups), _)), [Instruction(Transpose(order)) as image]) if len(order) > 2:
+            whole, channels = image.dims[0] == batch, image.dims[1]
+            if whole and order[1] == len(order) - 1 and isinstance(channels, int) and 0 < groups < channels:
+                return image if channels % groups == 0 else None
+    return None
+
+
+@rule(Reduce)
+def reduce_channels_first(ins: Instruction, build: Rewriter) -> Instruction | None:
+    """Combine each channel's pixels, and then each group's channels."""
+    match ins:
+        case Instruction(Reduce(combiner, (2,)), [x]) if (image := _image(x)) and not x.dtype.is_half:
+            totals = build(Reduce(combiner, tuple(range(2, image.shape.rank))), image)
+            return build(ins.op, build(Reshape((*x.dims[:2], image.dims[1] // x.dims[1])), totals))
+    return None
+
+
+@rule(Elementwise)
+def compute_by_channel(ins: Instruction, build: Rewriter) -> Instruction | None:
+    """Where the other operands have one value a group, repeat it for each channel."""
+    if not (image := next(filter(None, map(_image, ins.inputs)), None)):
+        return None
+
+    def ungrouped(x: Instruction) -> Instruction:
+        if _image(x):
+            return build(Reshape(image.dims), x)
+        batch, groups, channels = x.inputs[0].dims[0], x.dims[1], image.dims[1]
+        repeated = build(Broadcast((batch, groups, channels // groups)), x.inputs[0])
+        return build(Broadcast(image.dims), build(Reshape((batch, channels) + (1,) * (image.shape.rank - 2)), repeated))
+
+    if all(_image(x) or (isinstance(x.op, Broadcast) and x.inputs[0].dims[2] == 1) for x in ins.inputs):
+        return build(Reshape(ins.dims), build(ins.op, *map(ungrouped, ins.inputs)))
+    return None
+
+
+RULES = [reduce_channels_first, compute_by_channel]
