@@ -50,6 +50,10 @@ class Conv(Op):
     after: Dims
     groups: int = 1
 
+    def is_depthwise(self, weights: Dims) -> bool:
+        """Whether each of several channels is convolved alone, into one."""
+        return weights[-1] == 1 and weights[0] == self.groups > 1
+
     def positions(self, spatial: Dims, taps: Dims) -> Dims:
         return tuple(
             sym.maximum(0, sym.floordiv(size + a + b - (k - 1) * dilation - 1, stride) + 1)

@@ -92,7 +92,7 @@ class _Read:
                 role = _Role("row", (dims, axes)) if all(pairs[axis][0] == 1 for axis in axes) else _REPEATED
             case Broadcast() | Window():
                 role = _REPEATED
-            case Gather() if operand == 0:
+            case Gather() if operand == 0 or ins.inputs[operand].shape.elements != ins.shape.elements:
                 role = _REPEATED
             case _:
                 role = _REPEATED if role == _REPEATED else _OTHER

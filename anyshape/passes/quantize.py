@@ -26,6 +26,8 @@ def weights_of(ins: Instruction) -> Array | None:
     if not (isinstance(ins.op, Dot | Conv) and ins.inputs[0].dtype == DType.f32):
         return None
     w = ins.inputs[1]
+    if isinstance(ins.op, Conv) and ins.op.is_depthwise(w.dims):
+        return None
     if isinstance(ins.op, Dot) and isinstance(w.op, Broadcast) and w.inputs[0].dims[-2:] == w.dims[-2:]:
         w = w.inputs[0]
     if isinstance(w.op, Constant) and w.op.value.size and np.isfinite(w.op.value).all():

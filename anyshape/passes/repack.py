@@ -17,7 +17,6 @@ from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Dims
-from anyshape.ops.folding import constant_value
 from anyshape.passes.outline import Body
 
 Form: TypeAlias = tuple[list[Array], Callable[..., Instruction]]  # new constants, and what makes the old one of them
@@ -32,16 +31,6 @@ def innermost(value: Array, axis: int, dims: Dims) -> Form:
         return y if y.dims == dims else build(ops.Broadcast(dims), y)
 
     return [np.ascontiguousarray(np.moveaxis(value, axis, -1))], restore
-
-
-def filter_form(body: Module, user: Instruction, x: Instruction) -> Form | None:
-    """The channels-last form of `x`, if it weighs the taps of a window, as in a depthwise convolution."""
-    value = constant_value(x.inputs[0] if isinstance(x.op, ops.Broadcast) else x)
-    taps = sum(isinstance(ins.op, ops.Window) for ins in body.instructions)
-    if value is None or not isinstance(user.op, ops.Pointwise | ops.Cast) or not 0 < taps < value.ndim:
-        return None
-    channels = value.ndim - taps - 1
-    return innermost(value, channels, x.dims) if value.size > value.shape[channels] > 1 else None
 
 
 def replace_operands(

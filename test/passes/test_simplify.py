@@ -1,4 +1,4 @@
-from passes.rewriting import assert_rewrites
+from passes.rewriting import assert_keeps, assert_rewrites
 
 from anyshape.passes.simplify import simplify
 
@@ -202,3 +202,16 @@ def test_stores_part_of_a_chain_that_scrambles_too_often():
           return %8
         }""",
     )
+
+
+def test_zeros_that_are_padded_on_before_a_convolution_become_its_own():
+    text = """
+        main(x: f32[1, n, 2], y: f32[3, 2, 2]) {{
+          %0 = constant[{}](): f32[]
+          %1 = pad[[0, 1, 0], [0, 2, 0]](x, %0)
+          %2 = conv[[2], [1], [1], [0]](%1, y)
+          return %2
+        }}"""
+    after = "main(x: f32[1, n, 2], y: f32[3, 2, 2]) { %0 = conv[[2], [1], [2], [2]](x, y); return %0 }"
+    assert_rewrites(simplify, before=text.format(0.0), after=after)
+    assert_keeps(simplify, text.format(1.0))

@@ -175,17 +175,45 @@ def test_tied_embeddings_are_stored_once():
 @pytest.mark.parametrize(
     ("channels", "weights", "options", "dtype"),
     [
-        (3, (20, 7, 7, 3), {"stride": 2, "pad": 3}, DType.f32),
-        (3, (20, 4, 4, 3), {"stride": 4, "pad": 0}, DType.f32),
+        (3, (80, 7, 7, 3), {"stride": 2, "pad": 3}, DType.f32),
+        (3, (220, 4, 4, 3), {"stride": 4, "pad": 0}, DType.f32),
         (70, (18, 3, 3, 70), {"stride": 2}, DType.f32),
-        (400, (9, 2, 2, 400), {"dilation": 2}, DType.f32),
-        (12, (60, 3, 3, 4), {"groups": 3}, DType.f32),
+        (400, (19, 2, 2, 400), {"dilation": 2}, DType.f32),
+        (12, (900, 3, 3, 4), {"groups": 3}, DType.f32),
         (101, (20, 3, 3, 101), {}, DType.i8),
     ],
 )
 def test_convolutions_by_taps(channels, weights, options, dtype):
     program = traced(lambda x, w: conv(x, w, **options), [b, m, n, channels], noise(weights, dtype), dtype=dtype)
     assert reads_packed_weights(check(program, (1, 1, 1), (2, 9, 14), (1, 31, 29), (0, 4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("channels", "weights", "options", "dtype"),
+    [
+        (3, (20, 7, 7, 3), {"stride": 2, "pad": 3}, DType.f32),
+        (3, (70, 4, 4, 3), {"stride": 4, "pad": 0}, DType.f32),
+        (1, (16, 1, 9, 1), {"pad": 5}, DType.f16),
+        (400, (3, 2, 2, 400), {"dilation": 3}, DType.f32),
+        (12, (60, 3, 3, 4), {"groups": 3}, DType.f64),
+        (21, (21, 3, 3, 1), {"groups": 21}, DType.i8),
+    ],
+)
+def test_convolutions_that_read_their_input_where_it_lies(channels, weights, options, dtype):
+    program = traced(lambda x, w: conv(x, w, **options), [b, m, n, channels], noise(weights, dtype), dtype=dtype)
+    assert "_direct" in kernel_names(check(program, (1, 1, 1), (2, 9, 14), (1, 5, 403), (0, 4, 4), (1, 3, 0)))
+
+
+def test_padding_is_zero_whatever_lies_beside_it_in_memory():
+    program = traced(conv, [1, m, n, 3], noise([16, 3, 3, 3]))
+    check(program, (6, 20), adjust=lambda xs: xs[0].put([3 * 39, 3 * 60], np.inf))
+
+
+@pytest.mark.parametrize("widths", [(32, 64), (17, 40, 23), (5, 64)])
+def test_concats_of_channels(widths):
+    program = traced(lambda *xs: xs[0].tracer.concat([x.apply("exp") for x in xs], 1), *([m, w] for w in widths))
+    (launch,) = check(program, (1,), (300,)).launches
+    assert widths != (32, 64) or "llvm.masked" not in launch.kernels[0].source
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,10 @@ def test_every_16_bit_float_converts_exactly(dtype, machine):
     np.testing.assert_array_equal(narrow.astype(np.float32), x.astype(dtype.numpy).astype(np.float32))
 
 
-@pytest.mark.parametrize(("name", "ulps"), [("exp", 2), ("log", 2), ("erf", 8), ("tanh", 8), ("sin", 3), ("cos", 3)])
+@pytest.mark.parametrize(
+    ("name", "ulps"),
+    [("exp", 2), ("log", 2), ("erf", 8), ("tanh", 8), ("sin", 3), ("cos", 3), ("expm1", 3), ("log1p", 3), ("atan", 3)],
+)
 @pytest.mark.parametrize("machine", [host(), PLAIN], ids=["host", "plain"])
 def test_expansions_keep_their_error_bounds(name, ulps, machine):
     x = np.arange(0, 1 << 32, 20011).astype(np.uint32).view(np.float32)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from anyshape.compiler import symbolic as sym
+from operator import add
+
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.rewrite import Rewriter, rule
-from anyshape.ops import Broadcast, Cast, Conv, Dot, Pad, Pointwise, Reduce, Reshape, Transpose, Window
+from anyshape.ops import Broadcast, Cast, Conv, Dot, Pad, Pointwise, Reshape, Transpose
+from anyshape.ops.folding import uniform_value
 
 
 @rule(Dot)
@@ -29,21 +31,14 @@ def pixelwise_conv(ins: Instruction, build: Rewriter) -> Instruction | None:
 
 
 @rule(Conv)
-def depthwise_conv(ins: Instruction, build: Rewriter) -> Instruction | None:
-    """With one channel a group there is no matrix: it is a weighted pooling."""
-    assert isinstance(ins.op, Conv)
-    conv, (x, w) = ins.op, ins.inputs
-    if not (w.dims[-1] == 1 and w.dims[0] == conv.groups > 1):
-        return None
-    taps = w.dims[1:-1]
-    x = build(Pad((0, *conv.before, 0), (0, *conv.after, 0)), x, build.constant(0, x.dtype))
-    for axis, window in enumerate(zip(ins.dims[1:-1], taps, conv.strides, conv.dilations), start=1):
-        x = build(Window(axis, *window), x)
-    w = build(Broadcast(x.dims), build(Reshape((1,) * (len(taps) + 1) + w.dims[:-1]), w))
-    products = build(Pointwise("mul"), build(Cast(ins.dtype), x), build(Cast(ins.dtype), w))
-    if sym.product(taps) != 1:
-        products = build(Reduce("add", tuple(range(ins.shape.rank, x.shape.rank))), products)
-    return build(Reshape(ins.dims), products)
+def pad_inside_conv(ins: Instruction, build: Rewriter) -> Instruction | None:
+    """Exporters of "same" padding add the zeros first, which a convolution does at no cost."""
+    match ins:
+        case Instruction(Conv() as conv, [Instruction(Pad((0, *before, 0), (0, *after, 0)), [x, fill]), w]):
+            if uniform_value(fill) == 0 and all(isinstance(n, int) and n >= 0 for n in before + after):
+                both = (tuple(map(add, conv.before, before)), tuple(map(add, conv.after, after)))
+                return build(Conv(conv.strides, conv.dilations, *both, conv.groups), x, w)
+    return None
 
 
-RULES = [outer_product, pixelwise_conv, depthwise_conv]
+RULES = [outer_product, pixelwise_conv, pad_inside_conv]

@@ -19,6 +19,8 @@ _ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, which then stand
 
 _EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668396, 0.008368797, 0.0013814459)  # on ±ln(2)/2
 _SHORT_EXP = (1.0, 0.9999997, 0.49999145, 0.1666764, 0.041898496, 0.0082902275)
+_EXPM1 = (0.49999997, 0.16666543, 0.0416672, 0.00836658, 0.001388251)  # (expm1(x) - x) / x², likewise
+_ATAN = (-0.33333153, 0.19993773, -0.14211056, 0.10666004, -0.075522125, 0.043211836, -0.016367914, 0.0029206886)
 _LOG = (-0.49999988, 0.33333308, -0.25001523, 0.20003009, -0.16611104, 0.14163588, -0.13209338, 0.13004191, -0.07821093)
 _SIN = (-0.1666666, 0.0083330665, -0.0001980959, 2.6057505e-06)  # (sin(x) - x) / x³ in x², on ±π/2
 _PI_HIGH = round(math.pi * 2**28) / 2**28  # its product with half-integers below `_FARTHEST` is exact in fp64
@@ -86,6 +88,33 @@ def log(f: Emitter, x: Value) -> Value:
     return f("where", f("eq", x, math.inf), x, y)
 
 
+def expm1(f: Emitter, x: Value) -> Value:
+    """With `x = n log 2 + r`, it is `2ⁿ expm1(r) + (2ⁿ - 1)`. That is worked out in halves, not to overflow early."""
+    near = _clamp(f, x, -20.0, 89.0)
+    rounded = f("fma", near, 1 / math.log(2), _ROUNDER)
+    n = f("sub", rounded, _ROUNDER)
+    r = f("fma", n, -_LN2_LOW, f("fma", n, -_LN2_HIGH, near))
+    small, half = f("fma", f("mul", r, r), _polynomial(f, _EXPM1, r), r), _power_of_two(f, f("sub", rounded, 1))
+    large = f("mul", f("fma", small, half, f("sub", half, 0.5)), 2)
+    return f("where", f("eq", n, 0), f("where", f("eq", x, 0), x, small), large)
+
+
+def log1p(f: Emitter, x: Value) -> Value:
+    """The logarithm of the rounded sum, and a first-order term for what the rounding lost."""
+    total = f("add", x, 1)
+    lost = f("div", f("sub", x, f("sub", total, 1)), total)
+    usual = f("and", f("lt", 0, total), f("lt", x, 2.0**24))
+    return f("where", f("eq", total, 1), x, f("add", f("log", total), f("where", usual, lost, 0)))
+
+
+def atan(f: Emitter, x: Value) -> Value:
+    """The fit is of `(atan(r) - r) / r³` in `r²`, on ±1."""
+    far = f("lt", 1, f("abs", x))
+    r = f("where", far, f("div", -1, x), x)
+    y = f("mul", r, _polynomial(f, (1.0, *_ATAN), f("mul", r, r)))
+    return f("where", far, f("add", y, f("where", f("lt", x, 0), f.value(-math.pi / 2, x.dtype), math.pi / 2)), y)
+
+
 def _odd_ratio(f: Emitter, x: Value, fit: Sequence[Sequence[float]], reach: float) -> Value:
     """A function that saturates at ±1. Past its range a fit keeps rising, so at `reach` the last clamp has hold."""
     x = _clamp(f, x, -reach, reach)
@@ -144,4 +173,7 @@ EXPANSIONS: dict[str, Callable[[Emitter, Value], Value]] = {
     "cos": lambda f, x: _wave(f, x, "cos"),
     "erf": lambda f, x: _odd_ratio(f, x, _ERF, 4.5),
     "tanh": lambda f, x: _odd_ratio(f, x, _TANH, 12.0),
-} | {function.__name__: function for function in (exp, log, f16_to_f32, f32_to_f16, bf16_to_f32, f32_to_bf16)}
+} | {
+    function.__name__: function
+    for function in (exp, expm1, log, log1p, atan, f16_to_f32, f32_to_f16, bf16_to_f32, f32_to_bf16)
+}

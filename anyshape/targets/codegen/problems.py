@@ -22,6 +22,13 @@ from anyshape.targets.codegen.ir import Value
 from anyshape.targets.codegen.lowering import Lowering, located
 
 
+def loaded(lower: Lowering, ins: Instruction, index: Index, mask: Mask) -> Value:
+    """An element in its own type, and zero under a false mask."""
+    value = lower.emit.cast(lower.value(ins, index, mask), ins.dtype)
+    zeroed = mask is None or (located(lower.group, ins, index) and value.lanes >= mask.lanes)
+    return value if zeroed else lower.emit.masked(mask, value, 0)
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where a batch of matrices lies in one of the group's inputs, in elements."""
@@ -53,10 +60,8 @@ class Operand:
         return lower.within(self.place(batch, row, column), self.ins, *self.padding) if self.padding else None
 
     def load(self, lower: Lowering, batch: Dim, row: Dim, column: Dim, mask: Mask = None) -> Value:
-        index, mask = self.place(batch, row, column), lower.emit.both(mask, self.present(lower, batch, row, column))
-        value = lower.emit.cast(lower.value(self.ins, index, mask), self.dtype)
-        zeroed = mask is None or (located(self.group, self.ins, index) and value.lanes >= mask.lanes)
-        return value if zeroed else lower.emit.masked(mask, value, 0)
+        mask = lower.emit.both(mask, self.present(lower, batch, row, column))
+        return loaded(lower, self.ins, self.place(batch, row, column), mask)
 
     def offset(self, batch: Dim, row: Dim, column: Dim) -> tuple[int, Dim] | None:
         """The input and offset of an element that is not in the padding, if it lies in memory as it is."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate, pairwise
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -20,6 +21,7 @@ from anyshape.targets.cpu.vectors import Registers, Sweep, named, share
 
 _TASK = 4096  # elements
 _FEW = 4  # elements, such as an image's channels, which are too few to fill a vector by gathering
+_MOST_SEAMS, _SHORTEST_STRETCH = 9, 16
 _STRIP = 64  # elements along the vectors in a task that transposes, so that the lines which it gathers from stay cached
 
 
@@ -58,6 +60,18 @@ def widened(lanes: int, extent: Dim, times: int = 2) -> int:
     return times * lanes
 
 
+def _seams(frame: Frame, axis: int) -> list[int]:
+    """The ends of the stretches of an axis within which each concat reads one part, if a task can take them all."""
+    if frame.axes or not frame.dims or not isinstance(extent := frame.dims[axis], int) or extent > _TASK:
+        return []
+    seams = {0, extent}
+    for ins in frame.group.body:
+        if ins.op == ops.Concat(axis) and ins.dims == frame.dims:
+            seams.update(accumulate(int(sym.lower(x.dims[axis])) for x in ins.inputs))
+    worthwhile = 2 < len(seams) <= _MOST_SEAMS and min(b - a for a, b in pairwise(sorted(seams))) >= _SHORTEST_STRETCH
+    return sorted(seams) if worthwhile and max(seams) == extent else []
+
+
 class Rows:
     """A frame's rows, cut into tasks. With several `lanes`, vectors run across the rows, along their innermost axis."""
 
@@ -77,6 +91,7 @@ class Rows:
         self._steps = sym.maximum((_STRIP if transposes else _TASK) // step, 1)
         self._strips = sym.ceildiv(self._sweep.steps, self._steps)
         self._height = sym.maximum(_TASK // (step * sym.clamp(self._sweep.steps, 1, self._steps)), 1)
+        self._seams = _seams(frame, self._axis) if self._strips == 1 else []
         self.tasks = sym.ceildiv(sym.product(self._outer), self._height) * self._strips
 
     def _gathers(self, frame: Frame) -> bool:
@@ -91,11 +106,18 @@ class Rows:
         band, first = named(emit, "band", task // strips), named(emit, "strip", task % strips) * steps
         with share(emit, sym.product(self._outer), height, band, "row") as position:
             row = unflatten(position, self._outer)
+
+            def visit_from(start: int, i: Dim, mask: Mask) -> None:
+                visit(replaced(row, self._axis, start + i), mask)
+
             if self.lanes == 1:
                 visit(row, None)
+            elif self._seams:
+                for start, end in pairwise(self._seams):
+                    Sweep(end - start, self.lanes).each(emit, partial(visit_from, start))
             else:
                 stop = None if strips == 1 else first + steps
-                self._sweep.each(emit, lambda i, mask: visit(replaced(row, self._axis, i), mask), first, stop)
+                self._sweep.each(emit, partial(visit_from, 0), first, stop)
 
     def one(self, emit: Emitter, number: Dim, visit: Callable[[Index, Mask], None]) -> None:
         """Visit one of the `count` rows, or vectors of rows."""

@@ -13,12 +13,11 @@ from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.ops.folding import constant_value
 from anyshape.ops.views import concrete
-from anyshape.passes.repack import Form, filter_form, innermost, replace_operands
+from anyshape.passes.repack import Form, innermost, replace_operands
 from anyshape.targets.codegen.native import Machine
-from anyshape.targets.cpu.grouped import has_narrow_groups
+from anyshape.targets.cpu.direct import has_narrow_groups, is_thin
 from anyshape.targets.cpu.memory import Slab
 from anyshape.targets.cpu.tiles import Panel
-from anyshape.targets.cpu.vectors import Registers
 from anyshape.targets.cpu.winograd import Transform
 
 
@@ -72,10 +71,10 @@ class _Packer:
 
             return self._panels(turned.reshape(-1, *turned.shape[-2:]), user, restore)
         if isinstance(user.op, ops.Conv) and (value := constant_value(x)) is not None and value.size > 1:
-            if has_narrow_groups(user, Registers.of(self._machine)):
-                return innermost(value, 0, x.dims)
             if (winograd := Transform.suiting(user)) and np.isfinite(value).all():
                 return self._transformed(value, user, winograd)
+            if has_narrow_groups(user) or is_thin(user):
+                return innermost(value, 0, x.dims)
             matrices = value.reshape(user.op.groups, -1, math.prod(value.shape[1:]))
             return self._panels(matrices, user, lambda build, y: build(ops.Reshape(x.dims), y))
         return None
@@ -107,6 +106,4 @@ class _Packer:
 def pack_weights(module: Module, machine: Machine) -> Module:
     packer = _Packer(machine)
     module = replace_operands(module, lambda _, user, at, x: packer.weights(user, x) if at == 1 else None)
-    return replace_operands(
-        module, lambda body, user, at, x: (packer.table(user, x) if at == 0 else None) or filter_form(body, user, x)
-    )
+    return replace_operands(module, lambda _, user, at, x: packer.table(user, x) if at == 0 else None)

@@ -10,10 +10,10 @@ from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.codegen.sequential import KERNELS
+from anyshape.targets.cpu import direct
 from anyshape.targets.cpu.attention import attention
 from anyshape.targets.cpu.gemm import Gemm
 from anyshape.targets.cpu.gemv import vector_products
-from anyshape.targets.cpu.grouped import has_narrow_groups, narrow_groups
 from anyshape.targets.cpu.loops import pointwise
 from anyshape.targets.cpu.reductions import reduce
 from anyshape.targets.cpu.schedule import Schedule
@@ -30,10 +30,10 @@ def schedules(group: Group, machine: Machine) -> list[Schedule]:
             return [turned] if (turned := transposition(Frame(group), registers)) else pointwise(group, registers)
         case "reduce":
             return reduce(group, registers)
-        case "conv" if has_narrow_groups(group.anchor, registers):
-            return narrow_groups(group, registers)
         case "conv" if weights := transformed_weights(group.anchor):
             return [Winograd(group, weights, machine).schedule()]
+        case "conv" if direct.suits(group.anchor):
+            return [direct.Direct(group, registers).schedule()]
         case "dot":
             thin = vector_products(problem := Matmul.of(group), registers)
             return [x for x in thin if sym.provably_nonnegative(x.valid)] or [Gemm(problem, machine).schedule(), *thin]

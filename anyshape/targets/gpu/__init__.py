@@ -41,10 +41,12 @@ class GpuTarget(Target):
 
     def passes(self, options: Options) -> list[Pass]:
         from anyshape.passes import everywhere, fusion_pipeline, lowering_pipeline
+        from anyshape.targets.gpu.depthwise import depthwise
         from anyshape.targets.gpu.pack_weights import pack_weights
         from anyshape.targets.gpu.widen_channels import widen_channels
 
         fusion = fusion_pipeline(options.precision, options.keep_io_types)
+        fusion.insert(1, everywhere(depthwise))
         if options.precision and self.card.matrix:
             fusion.insert([step.name for step in fusion].index("layout") + 1, everywhere(widen_channels))
         return [*fusion, everywhere(pack_weights), *lowering_pipeline()]

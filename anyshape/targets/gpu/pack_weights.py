@@ -5,9 +5,10 @@ from __future__ import annotations
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import transform
-from anyshape.ops import Broadcast, Dot, Fused, Transpose
+from anyshape.ops import Broadcast, Cast, Dot, Fused, Pointwise, Transpose, Window
+from anyshape.ops.folding import constant_value
 from anyshape.passes.outline import Body
-from anyshape.passes.repack import filter_form, replace_operands
+from anyshape.passes.repack import Form, innermost, replace_operands
 
 
 def _packed(build: Builder, x: Instruction) -> Instruction:
@@ -20,6 +21,16 @@ def _packed(build: Builder, x: Instruction) -> Instruction:
     return packed if source is x else build(x.op, packed)
 
 
+def _filter_form(body: Module, user: Instruction, x: Instruction) -> Form | None:
+    """The channels-last form of `x`, if it weighs the taps of a window, as in a depthwise convolution."""
+    value = constant_value(x.inputs[0] if isinstance(x.op, Broadcast) else x)
+    taps = sum(isinstance(ins.op, Window) for ins in body.instructions)
+    if value is None or not isinstance(user.op, Pointwise | Cast) or not 0 < taps < value.ndim:
+        return None
+    channels = value.ndim - taps - 1
+    return innermost(value, channels, x.dims) if value.size > value.shape[channels] > 1 else None
+
+
 def pack_weights(module: Module) -> Module:
     def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
         if not (isinstance(ins.op, Fused) and ins.op.kind == "dot"):
@@ -29,4 +40,4 @@ def pack_weights(module: Module) -> Module:
         operands = [_packed(build, x) if own is weights else x for own, x in zip(old.parameters, inputs)]
         return body.close(build, "dot", body.inline(old, [body.operand(x) for x in operands]))
 
-    return replace_operands(transform(module, replace), lambda body, user, at, x: filter_form(body, user, x))
+    return replace_operands(transform(module, replace), lambda body, user, at, x: _filter_form(body, user, x))
