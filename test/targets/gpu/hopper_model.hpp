@@ -216,11 +216,15 @@ template <class T> float described(u64 matrix, int line, int k, bool transposed 
 // `a(h, k)` is the element of A in the upper or lower of this thread's two rows.
 template <class T, int N, class A> void start_product(float (&d)[N][4], A a, u64 b, int accumulate, bool transposed) {
   sim.me->open.push_back([=, &d] {
-    for (int j = 0; j < N; ++j)
-      for (int i = 0; i < 4; ++i) {
-        if (!accumulate) d[j][i] = 0;
-        for (int k = 0; k < 32 / sizeof(T); ++k) d[j][i] += a(i / 2, k) * described<T>(b, 8 * j + thread_id() % 4 * 2 + i % 2, k, transposed);
-      }
+    if (!accumulate) memset(d, 0, sizeof d);
+    for (int k = 0; k < 32 / sizeof(T); ++k) {
+      const float upper = a(0, k), lower = a(1, k);
+      for (int j = 0; j < N; ++j)
+        for (int i = 0; i < 2; ++i) {
+          const float x = described<T>(b, 8 * j + thread_id() % 4 * 2 + i, k, transposed);
+          d[j][i] += upper * x, d[j][2 + i] += lower * x;
+        }
+    }
   });
 }
 

@@ -41,7 +41,8 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.mark.needs("hiprtc")
-def test_compiles_with_no_spill_and_with_matrix_instructions(card, program):
+def test_compiles_with_no_spill_and_with_matrix_instructions(card, program, monkeypatch):
+    monkeypatch.setattr(compiler, "_MOST_WORKERS", 1)  # other tests have the other cores, and a worker is slow to start
     sample, family = PROGRAMS[program], CARDS[card].matrix
     model = anyshape.compile(sample.onnx(), f"gpu:{card}", precision=sample.precision)
     kernels = list(dict.fromkeys(kernel for site in model.launches for kernel in site.kernels))
