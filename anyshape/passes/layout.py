@@ -21,6 +21,11 @@ def _unpermuted(values: Dims, transpose: Transpose) -> Dims:
     return transpose.source_index(values, ())
 
 
+def _unstretched(x: Instruction) -> Instruction:
+    """Look beneath a broadcast that is there only because two sizes are not provably equal."""
+    return x.inputs[0] if isinstance(x.op, Broadcast) and x.inputs[0].dims.count(1) == x.dims.count(1) else x
+
+
 def _leader(operands: Sequence[Instruction]) -> Instruction:
     """The operand whose layout the others follow. Turning them all leaves the choice as it is, so it is made once."""
 
@@ -28,7 +33,7 @@ def _leader(operands: Sequence[Instruction]) -> Instruction:
         base = view_chain(x)[0].op
         return isinstance(x.op, Broadcast), isinstance(base, Constant), isinstance(base, Parameter)
 
-    return min(operands, key=reluctance)
+    return min(map(_unstretched, operands), key=reluctance)
 
 
 @rule(Elementwise, Concat)

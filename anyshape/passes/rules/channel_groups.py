@@ -15,7 +15,8 @@ def _image(x: Instruction) -> Instruction | None:
     match x:
         case Instruction(Reshape((batch, int(groups), _)), [Instruction(Transpose(order)) as image]) if len(order) > 2:
             whole, channels = image.dims[0] == batch, image.dims[1]
-            if whole and order[1] == len(order) - 1 and isinstance(channels, int) and 0 < groups < channels:
+            innermost = all(place <= order[1] or dim == 1 for place, dim in zip(order, image.dims))
+            if whole and innermost and isinstance(channels, int) and 0 < groups < channels:
                 return image if channels % groups == 0 else None
     return None
 

@@ -80,7 +80,7 @@ def squeeze_and_excite(g: Sketch) -> Outputs:
 @sample("f32", "to_fp16", groups=4)
 @sample(groups=1)
 def group_norm_between_convs(g: Sketch, groups: int) -> Outputs:
-    x = convolved(g, g.input("batch", 3, "h", "w"), 24, 3)
+    x = g.MaxPool(convolved(g, g.input("batch", 3, "h", "w"), 24, 3), kernel_shape=[2, 2], pads=[1, 1, 0, 0])
     y = g.InstanceNormalization(
         g.Reshape(x, g.constant([0, groups, -1], DType.i64)), g.weight(groups), g.weight(groups)
     )
@@ -90,7 +90,7 @@ def group_norm_between_convs(g: Sketch, groups: int) -> Outputs:
 @sample(mode="nearest")
 @sample(mode="linear")
 def upsample_and_join(g: Sketch, mode: str) -> Outputs:
-    """The two sizes that are joined agree only by a guard."""
+    """The sizes that are added may broadcast, and those that are joined agree only by a guard."""
     x = convolved(g, g.input("batch", 3, "h", "w"), 40, 3)
     y = g.Resize(convolved(g, x, 32, 3, stride=2), None, g.constant([1, 1, 2, 2], DType.f32), mode=mode)
-    return convolved(g, g.Concat(y, x, axis=1), 8, 1)
+    return convolved(g, g.Concat(y + convolved(g, x, 32, 1), x, axis=1), 8, 1)
