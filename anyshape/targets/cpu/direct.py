@@ -7,25 +7,28 @@ loaded once for all the windows that hold it. Only a tile at an edge has masks.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Index, unflatten
 from anyshape.compiler.symbolic import Dim
+from anyshape.ops.views import concrete
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
-from anyshape.targets.codegen.ir import Pointer, lane
+from anyshape.targets.codegen.ir import Pointer, Value, lane
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import loaded
 from anyshape.targets.cpu.schedule import Phase, Schedule
-from anyshape.targets.cpu.vectors import Registers, first_lanes, named, share
+from anyshape.targets.cpu.vectors import Registers, Sweep, first_lanes, named, share
 
 _TASK = 1 << 18  # products
 _MOST_UNROLLED = 7  # taps along the last axis
 _FEW_OUTPUTS, _FEW_WEIGHTS = 16, 10_240  # of a group. So many weights stay near the first-level cache
+_HEAD = 4  # outputs
 _NARROW = 8  # outputs of a group. With fewer, a vector runs across several groups
 
 
@@ -42,8 +45,22 @@ def is_thin(conv: Instruction) -> bool:
     return conv.dtype.is_float and (sym.upper(outputs) <= _FEW_OUTPUTS or sym.upper(outputs * depth) <= _FEW_WEIGHTS)
 
 
-def suits(conv: Instruction) -> bool:
-    return has_narrow_groups(conv) or (is_thin(conv) and conv.inputs[1].shape.strides[0] == 1)
+def is_head(conv: Instruction) -> bool:
+    """Whether it makes only a few channels out of many, as the last layer of an image network does."""
+    assert isinstance(conv.op, ops.Conv)
+    outputs, *_, inputs = conv.inputs[1].dims
+    few = isinstance(outputs, int) and 0 < outputs <= _HEAD
+    return few and conv.op.groups == 1 and conv.dtype.is_float and sym.lower(inputs) >= 4 * _HEAD
+
+
+def direct(group: Group, registers: Registers) -> Schedule | None:
+    """The schedule, if the convolution suits one."""
+    conv = group.anchor
+    if is_head(conv):
+        return _Head(group, registers).schedule()
+    if has_narrow_groups(conv) or (is_thin(conv) and conv.inputs[1].shape.strides[0] in (0, 1)):
+        return _Direct(group, registers).schedule()
+    return None
 
 
 def _unrolled(emit: Emitter, count: Dim) -> Iterator[Dim]:
@@ -58,7 +75,7 @@ def _within(emit: Emitter, index: Dim, extent: Dim) -> Mask:
     return emit.both(emit.below(-index, 1), emit.below(index, extent))
 
 
-class Direct:
+class _Direct:
     def __init__(self, group: Group, registers: Registers) -> None:
         self.anchor = anchor = group.anchor
         assert isinstance(anchor.op, ops.Conv)
@@ -116,27 +133,60 @@ class Direct:
         """Where along a spatial axis of the input a tap lies."""
         return position * self.conv.strides[axis] + tap * self.conv.dilations[axis] - self.conv.before[axis]
 
+    @contextmanager
+    def _lines(self, emit: Emitter, row: Index) -> Iterator[tuple[Index, Index]]:
+        """Loop over the taps of the other axes, and give them with their line of the input. Padding is skipped."""
+        with ExitStack() as stack:
+            taps, line = [], [row[0]]
+            for axis, position in enumerate(row[1:]):
+                taps.append(stack.enter_context(emit.loop(self.w.dims[axis + 1], hint="tap")))
+                line.append(self._source(axis, position, taps[-1]))
+                stack.enter_context(emit.when(_within(emit, line[-1], self.x.dims[axis + 1])))
+            yield tuple(taps), tuple(line)
+
+    def _input(self, lower: Lowering, line: Index, pixel: Dim, tap: Dim, channel: Dim, live: Mask, edge: bool) -> Value:
+        emit, i = lower.emit, self._source(-1, pixel, tap)
+        mask = emit.both(live, _within(emit, i, self.x.dims[-2]) if edge else None)
+        return emit.cast(loaded(lower, self.x, (*line, i, channel), mask), self.anchor.dtype)
+
     def _multiply(
         self, lower: Lowering, sums: Pointer, row: Index, first: Dim, source: Dim, channel: Dim, live: Mask, edge: bool
     ) -> None:
         """Leave a tile's sums in `sums`. `source` is the first input channel of each output's group."""
         emit, dtype = lower.emit, self.anchor.dtype
         totals = [emit.variable(emit.value(0, dtype), self.lanes) for _ in range(self.pixels)]
-        with ExitStack() as stack:
-            taps, place = [], [row[0]]
-            for axis, position in enumerate(row[1:]):
-                taps.append(stack.enter_context(emit.loop(self.w.dims[axis + 1], hint="tap")))
-                place.append(self._source(axis, position, taps[-1]))
-                stack.enter_context(emit.when(_within(emit, place[-1], self.x.dims[axis + 1])))
-            k = stack.enter_context(emit.loop(self.inputs, hint="k"))
+        with self._lines(emit, row) as (taps, line), emit.loop(self.inputs, hint="k") as k:
             for tap in _unrolled(emit, self.w.dims[-2]):
                 weight = emit.cast(lower.value(self.w, (channel, *taps, tap, k), live), dtype)
                 for pixel, total in enumerate(totals):
-                    i = self._source(-1, first + pixel, tap)
-                    present = _within(emit, i, self.x.dims[-2]) if edge else None
-                    x = loaded(
-                        lower, self.x, (*place, i, source + k), emit.both(present, live if self.across else None)
-                    )
-                    emit.assign(total, emit("fma", emit.cast(x, dtype), weight, emit.read(total)))
+                    x = self._input(lower, line, first + pixel, tap, source + k, live if self.across else None, edge)
+                    emit.assign(total, emit("fma", x, weight, emit.read(total)))
         for pixel, total in enumerate(totals):
             emit.store(sums, pixel * self.lanes + lane(self.lanes), emit.read(total))
+
+
+class _Head(_Direct):
+    """The outputs cannot fill a vector, so the products' vectors run along the input channels, and are summed last."""
+
+    def __init__(self, group: Group, registers: Registers) -> None:
+        super().__init__(group, registers)
+        self.lanes, self.pixels = _HEAD, min(self.pixels, (registers.count - 7) // concrete(self.outputs))
+        self._sweep = Sweep(self.inputs, registers.lanes(self.anchor.dtype))
+
+    def _multiply(
+        self, lower: Lowering, sums: Pointer, row: Index, first: Dim, source: Dim, channel: Dim, live: Mask, edge: bool
+    ) -> None:
+        emit, dtype = lower.emit, self.anchor.dtype
+        places = product(range(self.pixels), range(concrete(self.outputs)))
+        totals = {place: emit.variable(emit.value(0, dtype), self._sweep.lanes) for place in places}
+
+        def visit(k: Dim, mask: Mask) -> None:
+            for (pixel, output), total in totals.items():
+                weight = emit.cast(loaded(lower, self.w, (output, *taps, tap, k), mask), dtype)
+                x = self._input(lower, line, first + pixel, tap, k, mask, edge)
+                emit.assign(total, emit("fma", x, weight, emit.read(total)))
+
+        with self._lines(emit, row) as (taps, line), emit.loop(self.w.dims[-2], hint="tap") as tap:
+            self._sweep.each(emit, visit)
+        for (pixel, output), total in totals.items():
+            emit.store(sums, pixel * self.lanes + output, emit.combine("add", emit.read(total)))

@@ -15,7 +15,7 @@ from anyshape.ops.folding import constant_value
 from anyshape.ops.views import concrete
 from anyshape.passes.repack import Form, innermost, replace_operands
 from anyshape.targets.codegen.native import Machine
-from anyshape.targets.cpu.direct import has_narrow_groups, is_thin
+from anyshape.targets.cpu.direct import has_narrow_groups, is_head, is_thin
 from anyshape.targets.cpu.memory import Slab
 from anyshape.targets.cpu.tiles import Panel
 from anyshape.targets.cpu.winograd import Transform
@@ -73,6 +73,8 @@ class _Packer:
         if isinstance(user.op, ops.Conv) and (value := constant_value(x)) is not None and value.size > 1:
             if (winograd := Transform.suiting(user)) and np.isfinite(value).all():
                 return self._transformed(value, user, winograd)
+            if is_head(user):
+                return None
             if has_narrow_groups(user) or is_thin(user):
                 return innermost(value, 0, x.dims)
             matrices = value.reshape(user.op.groups, -1, math.prod(value.shape[1:]))

@@ -10,8 +10,8 @@ from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.codegen.sequential import KERNELS
-from anyshape.targets.cpu import direct
 from anyshape.targets.cpu.attention import attention
+from anyshape.targets.cpu.direct import direct
 from anyshape.targets.cpu.gemm import Gemm
 from anyshape.targets.cpu.gemv import vector_products
 from anyshape.targets.cpu.loops import pointwise
@@ -32,8 +32,8 @@ def schedules(group: Group, machine: Machine) -> list[Schedule]:
             return reduce(group, registers)
         case "conv" if weights := transformed_weights(group.anchor):
             return [Winograd(group, weights, machine).schedule()]
-        case "conv" if direct.suits(group.anchor):
-            return [direct.Direct(group, registers).schedule()]
+        case "conv" if in_place := direct(group, registers):
+            return [in_place]
         case "dot":
             thin = vector_products(problem := Matmul.of(group), registers)
             return [x for x in thin if sym.provably_nonnegative(x.valid)] or [Gemm(problem, machine).schedule(), *thin]
