@@ -225,6 +225,22 @@ def normalise(p: Pool, g: Sketch, x: Term) -> Made:
     return x - g.ReduceMean(x, p.some(x.rank))
 
 
+@move(3, floats=True, rank=3)
+def group_norm(p: Pool, g: Sketch, x: Term) -> Made:
+    x = x.transpose(0, x.rank - 1, *range(1, x.rank - 1)) if p.chance(0.6) else x
+    need(isinstance(x.dims[1], int) and x.dims[1] > 0)
+    groups = p.pick([k for k in (1, 2, 3, 4, 8) if sym.divides(k, x.dims[1])])
+    y = x.reshape(x.size(0), groups, p.size(sym.product(x.dims[1:]) // groups))
+    y = g.InstanceNormalization(y, p.like([groups], x.dtype), p.like([groups], x.dtype), epsilon=0.1)
+    return g.Reshape(y, g.Shape(x), allowzero=1)
+
+
+@move(1.5, floats=True, rank=3)
+def resize(p: Pool, g: Sketch, x: Term) -> Made:
+    scales = g.constant([1, 1, *(p.pick([1, 2, 2, 3]) for _ in x.dims[2:])], DType.f32)
+    return g.Resize(x, None, scales, mode=p.pick(["nearest", "linear"]))
+
+
 @move(1.5, floats=True, rank=3)
 def pool(p: Pool, g: Sketch, x: Term) -> Made:
     taps = [p.pick([2, 3]) for _ in x.dims[2:]]
