@@ -95,6 +95,16 @@ CASES = {
             q = com.microsoft.QGemm<transB = 1, alpha = 0.5>(m, u, z, w, t, e, wc, o, z)}""",
         TOKENS,
     ),
+    "quantised pooling, softmax and choice": Case(
+        """(uint8[b,4,s,3] x, uint8[b,4,s,3] k, bool[b,4,s,3] m) => (p, l, f, g, y)
+           <float u = {0.0213}, float t = {0.00390625}, float o = {0.03371}, uint8 z = {120}, uint8 e = {0}>
+           {p = com.microsoft.QLinearAveragePool<kernel_shape = [3, 2], pads = [1, 0, 1, 0]>(x, u, z, o, z)
+            l = com.microsoft.QLinearAveragePool<kernel_shape = [2, 1], channels_last = 1>(x, u, z, o, z)
+            f = com.microsoft.QLinearSoftmax<axis = 1, opset = 13>(x, u, z, t, e)
+            g = com.microsoft.QLinearSoftmax<axis = 2, opset = 11>(x, u, z, t, e)
+            y = com.microsoft.QLinearWhere(m, x, u, z, k, o, e, o, z)}""",
+        TOKENS,
+    ),
     "dynamically quantised product": Case(
         """(float[b,s,8] x, uint8[8,3] w, uint8 wz, float[3] wb) => (y) <float k = {0.01}>
            {y = com.microsoft.DynamicQuantizeMatMul(x, w, k, wz, wb)}""",

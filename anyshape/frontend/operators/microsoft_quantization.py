@@ -10,6 +10,7 @@ from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import leaky_relu
 from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.layout import merge_axes
+from anyshape.frontend.operators.pooling import average_pool
 from anyshape.frontend.operators.quantization import (
     decoded,
     dequantized,
@@ -49,6 +50,33 @@ def qlinear_unary(
     else:
         y = y.apply("sigmoid") if node.op_type == "QLinearSigmoid" else leaky_relu(node, y)
     return _requantized(y, x, y_scale, y_zero)
+
+
+@operator("QLinearAveragePool", domain=MICROSOFT)
+def qlinear_average_pool(
+    node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None = None
+) -> Tensor:
+    channels = -1 if node.flag("channels_last") else 1
+    y = average_pool(node, _real(x, x_scale, x_zero).moveaxis(channels, 1)).moveaxis(1, channels)
+    return _requantized(y, x, y_scale, y_zero)
+
+
+@operator("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(
+    node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, y_scale: Tensor, y_zero: Tensor
+) -> Tensor:
+    """Its `opset` is that of the Softmax that it stands for."""
+    axis = x.axis(node.integer("axis", -1))
+    y = _real(x, x_scale, x_zero).softmax(range(axis, axis + 1 if node.integer("opset") >= 13 else x.rank))
+    return _requantized(y, x, y_scale, y_zero)
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def qlinear_where(
+    node: Node, condition: Tensor, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
+    b_zero: Tensor, y_scale: Tensor, y_zero: Tensor,
+) -> Tensor:  # fmt: skip
+    return _requantized(condition.where(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), a, y_scale, y_zero)
 
 
 @operator("QLinearConcat", domain=MICROSOFT)
