@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.shape import Dims
 from anyshape.ops import (
@@ -65,6 +66,13 @@ class _Kernel:
         return self.root if role == _ROOT else role
 
 
+def _cuts_rows_by_a_symbol(reshape: Instruction) -> bool:
+    old, new = reshape.inputs[0].dims, reshape.dims
+    if not old or len(new) <= len(old) or isinstance(new[-1], int):
+        return False
+    return old[-1] != new[-1] and sym.divides(new[-1], old[-1])
+
+
 @dataclass(frozen=True)
 class _Read:
     """A read of a value by a kernel, or by something else (None) that needs it stored."""
@@ -84,6 +92,10 @@ class _Read:
             case Reshape() if ins.shape.elements != ins.inputs[0].shape.elements:
                 # Only a guard says that the counts agree, and a kernel tells its outputs apart by their counts.
                 role = _REPEATED if role == _REPEATED else _OTHER
+            case Reshape() if _cuts_rows_by_a_symbol(ins):
+                role = (
+                    _REPEATED if role == _REPEATED else _OTHER
+                )  # a walk along those rows would divide at each element
             case Elementwise() | Reshape():
                 pass
             case Broadcast(dims) if role.name in ("root", "element"):

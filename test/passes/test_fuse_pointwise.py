@@ -1,5 +1,7 @@
-from passes.rewriting import assert_rewrites
+import pytest
+from passes.rewriting import applied, assert_rewrites, assert_same_meaning, parse
 
+from anyshape.ops import Fused
 from anyshape.passes.fuse_pointwise import fuse_pointwise, fuse_reduce
 
 
@@ -139,3 +141,20 @@ def test_reductions_over_different_axes_stay_apart():
           return %2
         }""",
     )
+
+
+@pytest.mark.parametrize(("size", "kernels"), [("n", 2), ("8", 1)])
+def test_a_norm_does_not_take_in_what_would_divide_by_a_symbol_at_each_element(size, kernels):
+    program = parse(f"""
+        main(gain: f32[4, {size}], x: f32[2, 2*{size}]) {{
+          %0 = reduce[add, [1]](x)
+          %1 = broadcast[[2, 2*{size}]](%0)
+          %2 = pointwise[sub](x, %1)
+          %3 = reshape[[2, 2, {size}]](%2)
+          %4 = reshape[[2, 2, {size}]](gain)
+          %5 = pointwise[mul](%3, %4)
+          return %5
+        }}""")
+    result = applied([fuse_reduce, fuse_pointwise], program)
+    assert sum(isinstance(ins.op, Fused) for ins in result.main) == kernels
+    assert_same_meaning(program, result)
