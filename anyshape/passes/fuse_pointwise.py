@@ -92,10 +92,8 @@ class _Read:
             case Reshape() if ins.shape.elements != ins.inputs[0].shape.elements:
                 # Only a guard says that the counts agree, and a kernel tells its outputs apart by their counts.
                 role = _REPEATED if role == _REPEATED else _OTHER
-            case Reshape() if _cuts_rows_by_a_symbol(ins):
-                role = (
-                    _REPEATED if role == _REPEATED else _OTHER
-                )  # a walk along those rows would divide at each element
+            case Reshape() if _cuts_rows_by_a_symbol(ins):  # a walk along those rows would divide at each element
+                role = _REPEATED if role == _REPEATED else _OTHER
             case Elementwise() | Reshape():
                 pass
             case Broadcast(dims) if role.name in ("root", "element"):
