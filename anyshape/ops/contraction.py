@@ -11,6 +11,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Module, Op
 from anyshape.compiler.shape import Dims, Shape
+from anyshape.compiler.symbolic import Dim
 from anyshape.ops.interpreter import evaluate_module
 from anyshape.ops.views import concrete
 
@@ -53,6 +54,10 @@ class Conv(Op):
     def is_depthwise(self, weights: Dims) -> bool:
         """Whether each of several channels is convolved alone, into one."""
         return weights[-1] == 1 and weights[0] == self.groups > 1
+
+    def source(self, axis: int, position: Dim, tap: Dim) -> Dim:
+        """Where along a spatial axis of the input a tap lies. That may be in the padding."""
+        return position * self.strides[axis] + tap * self.dilations[axis] - self.before[axis]
 
     def positions(self, spatial: Dims, taps: Dims) -> Dims:
         return tuple(

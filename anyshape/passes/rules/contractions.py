@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from operator import add
 
 from anyshape.compiler.ir import Instruction
@@ -36,8 +37,8 @@ def pad_inside_conv(ins: Instruction, build: Rewriter) -> Instruction | None:
     match ins:
         case Instruction(Conv() as conv, [Instruction(Pad((0, *before, 0), (0, *after, 0)), [x, fill]), w]):
             if uniform_value(fill) == 0 and all(isinstance(n, int) and n >= 0 for n in before + after):
-                both = (tuple(map(add, conv.before, before)), tuple(map(add, conv.after, after)))
-                return build(Conv(conv.strides, conv.dilations, *both, conv.groups), x, w)
+                heads, tails = tuple(map(add, conv.before, before)), tuple(map(add, conv.after, after))
+                return build(replace(conv, before=heads, after=tails), x, w)
     return None
 
 

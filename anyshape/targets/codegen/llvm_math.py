@@ -52,15 +52,20 @@ def _power_of_two(f: Emitter, biased: Value) -> Value:
     return f.bitcast(f("shl", f.bitcast(biased, DType.i32), 23), DType.f32)
 
 
+def _reduced(f: Emitter, x: Value) -> tuple[Value, Value, Value]:
+    """`x` as `n log 2 + r`: the sum of `n` and `_ROUNDER`, `n` itself, and `r`."""
+    rounded = f("fma", x, 1 / math.log(2), _ROUNDER)
+    n = f("sub", rounded, _ROUNDER)
+    return rounded, n, f("fma", n, -_LN2_LOW, f("fma", n, -_LN2_HIGH, x))
+
+
 def exp(f: Emitter, x: Value) -> Value:
     """The power of two comes in two factors, to reach both infinity and the subnormals.
 
     At the lower clamp one of them is 0. So a masked score causes no underflow, which is slow on many machines.
     """
-    x = _clamp(f, x, -253 * math.log(2), 89.0)
-    rounded = f("fma", x, 1 / math.log(2), _ROUNDER)
-    n = f("sub", rounded, _ROUNDER)
-    y = _polynomial(f, _EXP, f("fma", n, -_LN2_LOW, f("fma", n, -_LN2_HIGH, x)))
+    rounded, _, r = _reduced(f, _clamp(f, x, -253 * math.log(2), 89.0))
+    y = _polynomial(f, _EXP, r)
     normal = _clamp(f, rounded, _ROUNDER - 126, _ROUNDER + 127)
     excess = f("add", f("sub", f.bitcast(rounded, DType.i32), f.bitcast(normal, DType.i32)), 127)
     return f("mul", f("mul", y, _power_of_two(f, excess)), _power_of_two(f, normal))
@@ -90,10 +95,7 @@ def log(f: Emitter, x: Value) -> Value:
 
 def expm1(f: Emitter, x: Value) -> Value:
     """With `x = n log 2 + r`, it is `2ⁿ expm1(r) + (2ⁿ - 1)`. That is worked out in halves, not to overflow early."""
-    near = _clamp(f, x, -20.0, 89.0)
-    rounded = f("fma", near, 1 / math.log(2), _ROUNDER)
-    n = f("sub", rounded, _ROUNDER)
-    r = f("fma", n, -_LN2_LOW, f("fma", n, -_LN2_HIGH, near))
+    rounded, n, r = _reduced(f, _clamp(f, x, -20.0, 89.0))
     small, half = f("fma", f("mul", r, r), _polynomial(f, _EXPM1, r), r), _power_of_two(f, f("sub", rounded, 1))
     large = f("mul", f("fma", small, half, f("sub", half, 0.5)), 2)
     return f("where", f("eq", n, 0), f("where", f("eq", x, 0), x, small), large)

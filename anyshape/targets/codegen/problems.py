@@ -123,8 +123,7 @@ def _convolution(group: Group, ins: Instruction, conv: ops.Conv) -> Matmul:
 
     def window(g: Dim, m: Dim, k: Dim) -> Index:
         (image, *position), (*tap, channel) = unflatten(m, pixels), unflatten(k, taps)
-        steps = zip(position, tap, conv.strides, conv.dilations, conv.before)
-        spatial = [p * stride + t * dilation - pad for p, t, stride, dilation, pad in steps]
+        spatial = [conv.source(axis, p, t) for axis, (p, t) in enumerate(zip(position, tap))]
         return (image, *spatial, _grouped(g, conv.groups, taps[-1]) + channel)
 
     def channel(g: Dim, n: Dim) -> Dim:

@@ -110,7 +110,8 @@ class _Direct:
 
     def _tile(self, lower: Lowering, sums: Pointer, row: Index, first: Dim) -> None:
         emit, lanes = lower.emit, self.lanes
-        left, right = self._source(-1, first, 0), self._source(-1, first + self.pixels - 1, self.w.dims[-2] - 1)
+        left = self.conv.source(-1, first, 0)
+        right = self.conv.source(-1, first + self.pixels - 1, self.w.dims[-2] - 1)
         inside = emit.both(emit.below(-left, 1), emit.below(right, self.x.dims[-2]))
         with (
             emit.loop(1 if self.across else self.conv.groups, hint="group") as group,
@@ -129,10 +130,6 @@ class _Direct:
                 total = emit.load(sums, (pixel - first) * lanes + lane(lanes))
                 lower.push(self.anchor, (*row, pixel, channel), total, live)
 
-    def _source(self, axis: int, position: Dim, tap: Dim) -> Dim:
-        """Where along a spatial axis of the input a tap lies."""
-        return position * self.conv.strides[axis] + tap * self.conv.dilations[axis] - self.conv.before[axis]
-
     @contextmanager
     def _lines(self, emit: Emitter, row: Index) -> Iterator[tuple[Index, Index]]:
         """Loop over the taps of the other axes, and give them with their line of the input. Padding is skipped."""
@@ -140,12 +137,12 @@ class _Direct:
             taps, line = [], [row[0]]
             for axis, position in enumerate(row[1:]):
                 taps.append(stack.enter_context(emit.loop(self.w.dims[axis + 1], hint="tap")))
-                line.append(self._source(axis, position, taps[-1]))
+                line.append(self.conv.source(axis, position, taps[-1]))
                 stack.enter_context(emit.when(_within(emit, line[-1], self.x.dims[axis + 1])))
             yield tuple(taps), tuple(line)
 
     def _input(self, lower: Lowering, line: Index, pixel: Dim, tap: Dim, channel: Dim, live: Mask, edge: bool) -> Value:
-        emit, i = lower.emit, self._source(-1, pixel, tap)
+        emit, i = lower.emit, self.conv.source(-1, pixel, tap)
         mask = emit.both(live, _within(emit, i, self.x.dims[-2]) if edge else None)
         return emit.cast(loaded(lower, self.x, (*line, i, channel), mask), self.anchor.dtype)
 

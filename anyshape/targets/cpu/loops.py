@@ -61,8 +61,8 @@ def widened(lanes: int, extent: Dim, times: int = 2) -> int:
 
 
 def _seams(frame: Frame, axis: int) -> list[int]:
-    """The ends of the stretches of an axis within which each concat reads one part, if a task can take them all."""
-    if frame.axes or not frame.dims or not isinstance(extent := frame.dims[axis], int) or extent > _TASK:
+    """The ends of the stretches of an axis within which each concat reads one part."""
+    if frame.axes or not frame.dims or not isinstance(extent := frame.dims[axis], int):
         return []
     seams = {0, extent}
     for ins in frame.group.body:

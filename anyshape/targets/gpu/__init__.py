@@ -46,9 +46,13 @@ class GpuTarget(Target):
         from anyshape.targets.gpu.widen_channels import widen_channels
 
         fusion = fusion_pipeline(options.precision, options.keep_io_types)
-        fusion.insert(1, everywhere(depthwise))
+
+        def follow(name: str, step: Pass) -> None:
+            fusion.insert([x.name for x in fusion].index(name) + 1, step)
+
+        follow("simplify", everywhere(depthwise))
         if options.precision and self.card.matrix:
-            fusion.insert([step.name for step in fusion].index("layout") + 1, everywhere(widen_channels))
+            follow("layout", everywhere(widen_channels))
         return [*fusion, everywhere(pack_weights), *lowering_pipeline()]
 
     def build(self, program: Program, options: Options) -> Build:
