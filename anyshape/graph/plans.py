@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from anyshape.api.model import Model, executable_of
 from anyshape.compiler import symbolic as sym
@@ -12,9 +12,9 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.errors import ModelError
 from anyshape.graph.repacking import Repacker
 from anyshape.ops import Fused
-from anyshape.targets.base import Build, Kernel, Target
-from anyshape.targets.building import build_program
-from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.base import Build, Kernel, Launch, Target
+from anyshape.targets.building import replanned
+from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.gpu import GpuTarget
 from anyshape.targets.gpu.driver import ALIGNMENT
 from anyshape.targets.plan import layout
@@ -35,9 +35,9 @@ class Plans:
 
     def __init__(self, compiled: Compiled, threads: int | None, device: int) -> None:
         self.compiled, self._threads, self._device = compiled, threads, device
-        self._families = list(dict.fromkeys(launch.kernels for launch in compiled.build.launches))
-        rivals = [[x for x in family if sym.upper(x.valid) >= 0] for family in self._families]
-        self._pinned: list[Kernel | None] = [None, *(x for family in rivals if len(family) > 1 for x in family)]
+        families = dict.fromkeys(launch.kernels for launch in compiled.build.launches)
+        rivals = [[x for x in family if sym.upper(x.valid) >= 0] for family in families]
+        self._pinned: list[Kernel | None] = [None, *{x: None for xs in rivals if len(xs) > 1 for x in xs}]
         self.names = [kernel.name if kernel else "cost_model" for kernel in self._pinned]
         self.built: dict[int, Model] = {}
         self.selected = 0
@@ -60,15 +60,16 @@ class Plans:
     def _pin(self, pinned: Kernel) -> Build:
         """The same kernels under another host plan. The rest of the family stays for sizes that the variant refuses."""
 
-        def held(family: Sequence[Kernel]) -> Sequence[Kernel]:
-            rest = [replace(x, cost=sym.maximum(x.cost, 1)) for x in family if x is not pinned]
-            return [replace(pinned, cost=0), *([] if sym.provably_nonnegative(pinned.valid) else rest)]
+        @cache
+        def repriced(x: Kernel) -> Kernel:
+            return replace(x, cost=0 if x is pinned else sym.maximum(x.cost, 1))
 
-        def generate(groups: dict[str, Group]) -> dict[str, Sequence[Kernel]]:
-            return {name: held(x) if pinned in x else x for name, x in zip(groups, self._families, strict=True)}
+        def held(launch: Launch) -> Launch:
+            rest = [] if sym.provably_nonnegative(pinned.valid) else [x for x in launch.kernels if x is not pinned]
+            return replace(launch, kernels=tuple(map(repriced, (pinned, *rest))))
 
         build, alignment = self.compiled.build, ALIGNMENT if isinstance(self.compiled.target, GpuTarget) else 1
-        return build_program(build.target, build.program, build.options, alignment, generate)
+        return replanned(build, alignment, [held(x) if pinned in x.kernels else x for x in build.launches])
 
     @cached_property
     def repacker(self) -> Repacker:

@@ -22,12 +22,14 @@ class Fused(Nested):
 
     `kind` is "pointwise", "reduce", or the mnemonic of the one op in the body that the kernel is built around, such
     as "dot". After lower_contiguous the body's parameters have the operands' very strides. After plan_memory,
-    `slots` gives each result's place in the arena, or None for one that the module returns.
+    `slots` gives each result's place in the arena, or None for one that the module returns. A `deferred` group
+    may be computed by the launch that reads it, and its operands live until then.
     """
 
     kind: str
     body: Module
     slots: tuple[int | None, ...] = ()
+    deferred: bool = False
 
     def shape(self, *operands: Shape) -> tuple[Shape, ...]:
         given, taken = [(x.dtype, x.dims) for x in operands], [(x.dtype, x.dims) for x in self.body.parameters]

@@ -17,6 +17,7 @@ from anyshape.compiler.ir import Instruction, Module, Result
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Shape
 from anyshape.ops import Bind, Fused, View
+from anyshape.passes.deferral import deferred_readers
 
 Buffer: TypeAlias = tuple[Instruction, int]  # an instruction, and which of its results
 
@@ -41,7 +42,10 @@ def _typical_bytes(shape: Shape) -> int:
 
 def plan_memory(module: Module) -> Module:
     home = buffers(module)
-    last_reader = {home[x]: ins for ins in module.instructions if not isinstance(ins.op, Result) for x in ins.inputs}
+    readers, deferred = [ins for ins in module.instructions if not isinstance(ins.op, Result)], deferred_readers(module)
+    position = {ins: number for number, ins in enumerate(readers)}
+    readers.sort(key=lambda ins: position[deferred.get(ins, ins)])
+    last_reader = {home[x]: deferred.get(ins, ins) for ins in readers for x in ins.inputs}
     late = {symbol for ins in module.instructions for symbol in ins.op.binds}
     returned = {home[x] for x in module.outputs}
     callers = {home[x] for x in module.outputs if not late & (x.shape.symbols | home[x][0].shapes[home[x][1]].symbols)}

@@ -29,10 +29,11 @@ class Group:
     body: Module
     constant: tuple[bool, ...]  # which inputs are weights, which no kernel ever writes
     alignment: int  # of every buffer's start, in bytes; 1 promises only that of the element
+    joint: bool = False  # it is a deferred group and its reader in one, and need not have a kernel for every size
 
     @cached_property
     def key(self) -> str:
-        return f"{self.kind}{self.constant}{self.body}"
+        return f"{self.kind}{self.constant}{self.joint}{self.body}"
 
     @cached_property
     def anchor(self) -> Instruction:

@@ -41,19 +41,22 @@ class GpuTarget(Target):
 
     def passes(self, options: Options) -> list[Pass]:
         from anyshape.passes import everywhere, fusion_pipeline, lowering_pipeline
+        from anyshape.targets.gpu.defer_rows import defer_rows
         from anyshape.targets.gpu.depthwise import depthwise
         from anyshape.targets.gpu.pack_weights import pack_weights
         from anyshape.targets.gpu.widen_channels import widen_channels
 
-        fusion = fusion_pipeline(options.precision, options.keep_io_types)
+        passes = [*fusion_pipeline(options.precision, options.keep_io_types), everywhere(pack_weights)]
+        passes += lowering_pipeline()
 
         def follow(name: str, step: Pass) -> None:
-            fusion.insert([x.name for x in fusion].index(name) + 1, step)
+            passes.insert([x.name for x in passes].index(name) + 1, step)
 
         follow("simplify", everywhere(depthwise))
         if options.precision and self.card.matrix:
             follow("layout", everywhere(widen_channels))
-        return [*fusion, everywhere(pack_weights), *lowering_pipeline()]
+        follow("reduce_dims", everywhere(defer_rows))
+        return passes
 
     def build(self, program: Program, options: Options) -> Build:
         from anyshape.targets.building import build_program

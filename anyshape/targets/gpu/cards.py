@@ -21,6 +21,11 @@ class Card:
     def is_nvidia(self) -> bool:
         return self.name.startswith("sm_")
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel may start while the one before it runs."""
+        return self.is_nvidia and int(self.name[3:]) >= 90
+
 
 _KIB = 1024
 CARDS = {

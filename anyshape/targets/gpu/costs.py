@@ -32,6 +32,11 @@ def cost(variant: Costed[Work], work: Work, units: Dim) -> Dim:
     return sym.total(rate * count for rate, count in zip(variant.rates, variant.counts(work, units))) // 16
 
 
+def fewest(size: Dim) -> int:
+    """The value of a size when no symbol is larger than it must be for a tensor to have elements."""
+    return sym.evaluate(size, {x: int(min(max(x.lo, 1), x.hi)) for x in sym.symbols(size)})
+
+
 def samples(size: Dim, ladder: Sequence[int]) -> list[int]:
     """The likely values of a size, as far as its bounds allow them."""
     return sorted({int(min(max(x, sym.lower(size), 1), max(sym.upper(size), 1))) for x in ladder})

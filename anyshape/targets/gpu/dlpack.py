@@ -7,7 +7,8 @@ therefore read in one native loop.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen import ir, native
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.ir import Pointer, Value
@@ -113,10 +115,26 @@ def scanner() -> Any:
     """`scan(values, type, describe, device, kinds, addresses, dims)`, which returns how many values it took.
 
     It takes those in the list that are of the type, on the device, dense, aligned, and of the rank and element type
-    in `kinds`. For each it writes the address and the dims; for every other it writes the address -1.
+    in `kinds`. For each it writes the address and the dims.
     """
     signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object, *[ctypes.c_int64] * 5)
     return signature(_library()["scan"])
+
+
+@contextmanager
+def each_of_type(
+    emit: Emitter, values: Value, kind: Value, kinds: Pointer
+) -> Iterator[tuple[Dim, Value, Value, Dim, Dim]]:
+    """Loop over a list's values of one type: each one's number, itself, its wanted kind and rank, and its first dim."""
+    position = emit.variable(emit.value(0))
+    with emit.loop(emit.define("count", emit.call("PyList_Size", DType.i64, values))) as i:
+        value, wanted = emit.call("PyList_GetItem", DType.i64, values, i), emit.load(kinds, i)
+        rank, at = emit.define("rank", emit("and", wanted, 0xFFFFFFFF)), emit.define("at", emit.read(position))
+        emit.assign(position, at + rank)
+        actual = emit.call("PyObject_Type", DType.i64, value)
+        emit.do("Py_DecRef", actual)
+        with emit.when(emit("eq", actual, kind)):
+            yield i, value, wanted, rank, at
 
 
 def _scan() -> ir.Function:
@@ -124,32 +142,25 @@ def _scan() -> ir.Function:
     values, kind, describe, device = (Value(DType.i64, hint=name) for name in ("values", "kind", "describe", "device"))
     kinds, addresses, dims = (Pointer(DType.i64, name, writable=True) for name in ("kinds", "addresses", "dims"))
     tensor = emit.allocate("tensor", DType.i64, 8)
-    taken, position = emit.variable(emit.value(0)), emit.variable(emit.value(0))
-    with emit.loop(emit.define("count", emit.call("PyList_Size", DType.i64, values))) as i:
-        value, wanted = emit.call("PyList_GetItem", DType.i64, values, i), emit.load(kinds, i)
-        rank, at = emit.define("rank", emit("and", wanted, 0xFFFFFFFF)), emit.define("at", emit.read(position))
-        emit.assign(position, at + rank)
-        emit.store(addresses, i, -1)
-        actual = emit.call("PyObject_Type", DType.i64, value)
-        emit.do("Py_DecRef", actual)
-        with emit.when(emit("eq", actual, kind)):
-            described = emit("eq", emit.call(describe, DType.i32, value, tensor), 0)
-            with emit.when(emit("not", described)):
-                emit.do("PyErr_Clear")
-            words = [emit.load(tensor, word) for word in range(_OWNER)]
-            with emit.when(emit.both(described, emit("eq", words[_DEVICE], device), emit("eq", words[_KIND], wanted))):
-                address = emit("add", words[_DATA], words[_OFFSET])
-                fits, step = emit.variable(emit("eq", emit("and", address, 15), 0)), emit.variable(emit.value(1))
-                with emit.loop(rank) as back:
-                    size = emit.load(emit.locate(words[_SHAPE], DType.i64), rank - 1 - back)
-                    emit.store(dims, at + rank - 1 - back, size)
-                    with emit.when(emit("and", emit("lt", 1, size), emit("lt", 0, words[_STRIDES]))):
-                        stride = emit.load(emit.locate(words[_STRIDES], DType.i64), rank - 1 - back)
-                        emit.assign(fits, emit("and", emit.read(fits), emit("eq", stride, emit.read(step))))
-                    emit.assign(step, emit("mul", emit.read(step), size))
-                with emit.when(emit.read(fits)):
-                    emit.store(addresses, i, address)
-                    emit.assign(taken, emit("add", emit.read(taken), 1))
+    taken = emit.variable(emit.value(0))
+    with each_of_type(emit, values, kind, kinds) as (i, value, wanted, rank, at):
+        described = emit("eq", emit.call(describe, DType.i32, value, tensor), 0)
+        with emit.when(emit("not", described)):
+            emit.do("PyErr_Clear")
+        words = [emit.load(tensor, word) for word in range(_OWNER)]
+        with emit.when(emit.both(described, emit("eq", words[_DEVICE], device), emit("eq", words[_KIND], wanted))):
+            address = emit("add", words[_DATA], words[_OFFSET])
+            fits, step = emit.variable(emit("eq", emit("and", address, 15), 0)), emit.variable(emit.value(1))
+            with emit.loop(rank) as back:
+                size = emit.load(emit.locate(words[_SHAPE], DType.i64), rank - 1 - back)
+                emit.store(dims, at + rank - 1 - back, size)
+                with emit.when(emit("and", emit("lt", 1, size), emit("lt", 0, words[_STRIDES]))):
+                    stride = emit.load(emit.locate(words[_STRIDES], DType.i64), rank - 1 - back)
+                    emit.assign(fits, emit("and", emit.read(fits), emit("eq", stride, emit.read(step))))
+                emit.assign(step, emit("mul", emit.read(step), size))
+            with emit.when(emit.read(fits)):
+                emit.store(addresses, i, address)
+                emit.assign(taken, emit("add", emit.read(taken), 1))
     emit.leave(emit.read(taken))
     return emit.function("scan", [values, kind, describe, device, kinds, addresses, dims], Value(DType.i64))
 

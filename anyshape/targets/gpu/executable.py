@@ -127,10 +127,9 @@ class GpuExecutable(Executable):
         lease = None
         addresses: Any = wanted.addresses
         if out is None or wanted.staged or self._late:
-            sizes = wanted.sizes(self._output_dims(frame))
-            sizes = [0 if late else size for size, late in zip(sizes, plan.late)] if self._late else sizes
-            lease, addresses = self._transfers.lease(sizes, stream)
-        buffers = bytes(given.addresses) + bytes(addresses)
+            lease = self._transfers.pool.lease(frame.words[plan.symbols_at - 1], stream)
+            addresses = np.frombuffer(frame.bytes, np.int64, len(plan.late), 8 * plan.offsets_at) + lease.memory.address
+        buffers = bytes(given.addresses) + bytes(addresses.data if lease else addresses)
         frame.bytes[8 * layout.HEADER : 8 * plan.input_dims_at] = buffers
         self._pending = stream
         repeat = self._submitter.submit(frame, buffers, wait and lease is None)
@@ -141,7 +140,7 @@ class GpuExecutable(Executable):
         elif out is not None or to_host or self._late:
             results = self._deliver(frame, out, to_host, stream, wait)
         else:
-            results = wanted.arrays(lease, addresses, self._output_dims(frame))  # made while the device works
+            results = wanted.arrays(lease, addresses.tolist(), self._output_dims(frame))  # made while the device works
             if wait:
                 self.driver.synchronize(stream)
         del staging
@@ -164,7 +163,7 @@ class GpuExecutable(Executable):
         return stream
 
     def _output_dims(self, frame: Frame) -> bytes:
-        return bytes(frame.bytes[8 * self.runner.plan.output_dims_at : 8 * self.runner.plan.symbols_at])
+        return bytes(frame.bytes[8 * self.runner.plan.output_dims_at : 8 * self.runner.plan.offsets_at])
 
     def _check_buffers(self, frame: Frame) -> None:
         """Check the caller's output buffers, and stage any input that one of them overlaps."""

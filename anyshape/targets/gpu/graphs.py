@@ -3,7 +3,7 @@
 - Shapes that come for the first time are launched one by one, which costs no set-up.
 - Shapes that come again get a graph of their own. If only the buffers have moved, just those nodes are patched.
 - A decoder's shapes never come again, but most of its launches do. After a few such runs in a row, one roaming graph
-  serves them all, patched where it differs.
+  serves them all, patched where it differs, and serves the next sequence too.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from anyshape.targets.plan.stopwatch import Stopwatch
 _ROAMING_GRAPHS = 8
 _ROAMING_CUTS = (1 / 16, 1 / 4)  # the device runs one part while the host patches the next
 _STREAK = 3  # runs in a row, each mostly like the last, that earn a roaming graph
+_FAMILIAR = 32  # visits after which a graph of their own is cheaper for some shapes than patching a roaming one
 
 
 class Queue:
@@ -104,6 +105,7 @@ class Submitter:
         self._tape, self._previous = (ctypes.c_int64 * capacity)(), (ctypes.c_int64 * capacity)()
         self._roaming: dict[int, _Graph] = {}
         self._streak = 0
+        self._last_frame: Frame | None = None  # the last one that got no graph of its own
         self.stopwatch: Stopwatch | None = None  # while it is set, runs go through it, launch by launch
 
     def submit(self, frame: Frame, buffers: bytes, wait: bool) -> Callable[[bool], None] | None:
@@ -149,13 +151,15 @@ class Submitter:
         launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]
         if launches < 2:
             return None
-        if (graph := frame.attached) is not None:
-            if not (type(graph) is _Graph and self._is_patchable(graph, launches)):
-                frame.attached = graph = _Graph(self.queue, tape)
+        if type(graph := frame.attached) is _Graph and self._is_patchable(graph):
             return graph
-        frame.attached = True
-        if not ((graph := self._roaming.pop(signature, None)) and self._is_patchable(graph, launches * 3 // 4)):
-            alike = 0 <= self.queue.changes(address, ctypes.addressof(self._previous)) <= launches // 2
+        visits = _FAMILIAR if type(graph) is _Graph else graph or 0
+        if visits >= (1 if frame is self._last_frame or signature not in self._roaming else _FAMILIAR):
+            frame.attached = graph = _Graph(self.queue, tape)
+            return graph
+        frame.attached, self._last_frame = visits + 1, frame
+        if not ((graph := self._roaming.pop(signature, None)) and self._is_patchable(graph)):
+            alike = 0 <= self.queue.changes(address, ctypes.addressof(self._previous)) <= launches * 3 // 4
             self._streak = self._streak + 1 if alike else 0
             if self._streak < _STREAK:
                 return None
@@ -165,8 +169,8 @@ class Submitter:
             del self._roaming[next(iter(self._roaming))]
         return graph
 
-    def _is_patchable(self, graph: _Graph, most: int) -> bool:
+    def _is_patchable(self, graph: _Graph) -> bool:
         changes = self.queue.changes(ctypes.addressof(self._tape), ctypes.addressof(graph.tape))
-        fits = 0 <= changes <= most and graph.patches < self.queue.driver.most_patches
+        fits = changes >= 0 and graph.patches < self.queue.driver.most_patches
         graph.patches += changes * fits
         return fits

@@ -8,10 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Symbol
 from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.printer import type_name
 from anyshape.targets.gpu.source import Source
+
+_EARLY_INPUTS = 128  # bytes of a thread's registers
 
 
 def _flow(statement: ir.Statement) -> tuple[object, set[object] | None]:
@@ -32,7 +37,7 @@ def _bytes(load: ir.Load) -> int:
     return load.result.lanes * load.result.dtype.size
 
 
-def loads_first(body: ir.Block, wanted: Callable[[ir.Load], bool], room: int) -> tuple[ir.Block, ir.Block]:
+def _loads_first(body: ir.Block, wanted: Callable[[ir.Load], bool], room: int) -> tuple[ir.Block, ir.Block]:
     """Cut a block in two: the wanted loads, as far as `room` bytes of registers hold them, and the rest.
 
     Loads also leave the block's branches, so they must be safe by their masks alone.
@@ -71,6 +76,41 @@ def loads_first(body: ir.Block, wanted: Callable[[ir.Load], bool], room: int) ->
 
     visit(body)
     return list(early), left(body)
+
+
+def _addresses_first(loads: ir.Block) -> tuple[ir.Block, ir.Block]:
+    """Cut loads and their arithmetic in two: the addresses that need no loaded value, and the rest.
+
+    Each such address is touched, or the vendor's compiler would sink its arithmetic back to the load.
+    """
+    first: ir.Block = []
+    rest: ir.Block = []
+    unknown: set[object] = set()
+    for statement in loads:
+        made, needed = _flow(statement)
+        ready = needed is not None and unknown.isdisjoint(needed)
+        match statement:
+            case ir.Load(_, pointer, offset, mask) if ready and (not mask or mask.lanes == 1):
+                start = sym.substitute(offset, {x: 0 for x in sym.symbols(offset) if ir.is_lane(x)})
+                first.append(ir.Address(address := ir.Value(DType.i64), pointer, start))
+                first.append(ir.Call(None, "touch", (address, mask) if mask else (address,)))
+            case ir.Compute(ir.Value(lanes=1)) | ir.Evaluate(ir.Value(lanes=1)) | ir.Define(_, ir.Value(lanes=1)) if (
+                ready
+            ):
+                first.append(statement)
+                continue
+        unknown.add(made)
+        rest.append(statement)
+    return first, rest
+
+
+def around_the_wait(body: ir.Block, group: Group, card: Card, early_weights: int = 64) -> ir.Block:
+    """Load so many bytes of weights while the kernel before still runs, wait, and start the other loads at once."""
+    weights = {pointer for pointer, constant in zip(group.inputs, group.constant) if constant}
+    before, rest = _loads_first(body, lambda load: load.pointer in weights, early_weights)
+    after, rest = _loads_first(rest, lambda load: True, _EARLY_INPUTS)
+    addresses, after = _addresses_first(after) if card.overlaps else ([], after)
+    return [*before, *addresses, ir.Call(None, "wait_for_inputs", ()), *after, *rest]
 
 
 def fetch_hook(

@@ -23,11 +23,9 @@ from anyshape.targets.codegen.frame import Frame
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.gpu.cards import Card
-from anyshape.targets.gpu.hoisting import loads_first
+from anyshape.targets.gpu.hoisting import around_the_wait
 from anyshape.targets.gpu.source import INT_MAX, Draft, Grid, Source
 from anyshape.targets.gpu.teams import Team, teams
-
-_EARLY_INPUTS = 128  # bytes of a thread's registers
 
 
 @dataclass(frozen=True)
@@ -62,27 +60,27 @@ def variants(name: str, group: Group, card: Card) -> list[Draft]:
     for number, team in enumerate(choices):
         source = Source(name if len(choices) == 1 else f"{name}_v{number}", group, card)
         source.printer.multiples = team.multiples
-        schedule = _Schedule(frame, team)
+        schedule = Schedule(frame, team, Emitter())
         blocks = sym.ceildiv(schedule.rows.count, team.threads // team.size)
         valid = [-(symbol % step) for symbol, step in team.multiples.items()]
         valid += [] if team.loops else [team.size * team.steps - schedule.columns.count]
         valid += [frame.row_dims[-2] - team.abreast] if team.abreast > 1 else []
         cost = team.cost(blocks, schedule.columns.count)
         drafts.append(
-            source.draft(schedule.write(), Grid(blocks, team.threads), valid=sym.minimum(0, *valid), cost=cost)
+            source.draft(schedule.write(card), Grid(blocks, team.threads), valid=sym.minimum(0, *valid), cost=cost)
         )
     return drafts
 
 
-class _Schedule:
-    def __init__(self, frame: Frame, team: Team) -> None:
-        self.frame, self.team, self.emit = frame, team, Emitter()
+class Schedule:
+    def __init__(self, frame: Frame, team: Team, emit: Emitter) -> None:
+        self.frame, self.team, self.emit = frame, team, emit
         dims = frame.row_dims
         dims = replaced(dims, len(dims) - 2, sym.ceildiv(dims[-2], team.abreast)) if team.abreast > 1 else dims
         self.rows = _Vectors(dims, 1 if team.along else team.lanes)
         self.columns = _Vectors(frame.column_dims, team.lanes if team.along else 1, bool(team.multiples))
 
-    def write(self) -> ir.Block:
+    def write(self, card: Card) -> ir.Block:
         emit, frame, team = self.emit, self.frame, self.team
         slots = team.threads // team.size
         thread = emit.define("thread", emit.call("thread_id", DType.i32), team.threads)
@@ -99,8 +97,7 @@ class _Schedule:
         first, row_mask = self.rows.at(emit, emit.define("row", number, self.rows.count))
         opening = len(emit.body)
         rows = {Lowering(emit, frame.group): row for row in self._abreast(first)}
-        for stage in frame.stages:
-            self._reduce(stage, rows, row_mask, member)
+        self.reduce(rows, row_mask, member)
         with emit.when(live):
             for lower, row in rows.items():
                 if frame.has_element_outputs:
@@ -109,10 +106,7 @@ class _Schedule:
                 if frame.has_row_outputs:
                     with emit.when(emit.below(member, 1)):
                         frame.store_row(lower, row, row_mask)
-        weights = {pointer for pointer, constant in zip(frame.group.inputs, frame.group.constant) if constant}
-        before, rest = loads_first(emit.body[opening:], lambda load: load.pointer in weights, team.early_weights)
-        after, rest = loads_first(rest, lambda load: True, _EARLY_INPUTS)
-        return [*emit.body[:opening], *before, ir.Call(None, "wait_for_inputs", ()), *after, *rest]
+        return [*emit.body[:opening], *around_the_wait(emit.body[opening:], frame.group, card, team.early_weights)]
 
     def _abreast(self, row: Index) -> list[Index]:
         """The rows that a thread takes together. At the end of a line they overlap those before, and need no mask."""
@@ -122,7 +116,12 @@ class _Schedule:
         start = self.emit.define("start", self.emit("min", row[-2] * count, starts - 1), starts)
         return [replaced(row, len(row) - 2, start + step) for step in range(count)]
 
-    def _reduce(self, stage: list[Instruction], rows: dict[Lowering, Index], row_mask: Mask, member: Dim) -> None:
+    def reduce(self, rows: dict[Lowering, Index], row_mask: Mask, member: Dim) -> None:
+        """Give each lowering the values of all the reductions at its row."""
+        for stage in self.frame.stages:
+            self._stage(stage, rows, row_mask, member)
+
+    def _stage(self, stage: list[Instruction], rows: dict[Lowering, Index], row_mask: Mask, member: Dim) -> None:
         emit, team = self.emit, self.team
         combiners = {ins: ins.op.combiner for ins in stage if isinstance(ins.op, ops.Reduce)}
         starts = {ins: emit.value(identity(combiners[ins], ins.dtype), ins.dtype.arithmetic) for ins in stage}

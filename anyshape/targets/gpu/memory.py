@@ -14,6 +14,7 @@ from anyshape.errors import TargetError
 from anyshape.targets.gpu.driver import Driver
 
 _POOL_BYTES = 1 << 28  # the most memory that a model keeps for outputs after their owners have let go
+_SMALL = 1 << 24  # below this, saving an allocation is worth more than the bytes that it wastes
 
 
 def on_release(owner: object, driver: Driver, release: Callable[[], None]) -> None:
@@ -51,7 +52,7 @@ class Pool:
         self._spare_bytes = 0
 
     def lease(self, size: int, stream: int) -> Lease:
-        step = max(1 << size.bit_length() >> 3, 512)  # four sizes to each doubling
+        step = max(1 << size.bit_length() >> (1 if size < _SMALL else 3), 512)  # one size to each doubling, or four
         size = -(-size // step) * step
         if self._spare[size]:
             self._spare_bytes -= size

@@ -6,11 +6,10 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Attention, Matmul
-from anyshape.targets.gpu import epilogue, hooks
+from anyshape.targets.gpu import hooks
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.source import Draft, Grid, Source
 
-_GEMV_STEPS = 6  # the most vectors of a weight's column that one thread holds
 _LONG = 1 << 15
 
 
@@ -32,34 +31,6 @@ def gemm(name: str, problem: Matmul, card: Card) -> list[Draft]:
         blocks = batch * sym.ceildiv(m, tile) * sym.ceildiv(n, tile)
         cost = 3000 + sym.ceildiv(blocks, UNITS) * k * (30 if tile == 64 else 90)
         drafts.append(source.draft("gemm_fma", Grid(blocks, 256), valid=hooks.fit(m, n, k), cost=cost))
-    return drafts
-
-
-def gemv(name: str, problem: Matmul, card: Card) -> list[Draft]:
-    """For a static K that is innermost in B, and an M that may be small."""
-    batch, m, n, k = problem.sizes
-    layout, dtype = problem.b.layout, problem.b.dtype
-    if not (dtype.accumulator == DType.f32 and isinstance(k, int) and layout and layout.column_stride == 1):
-        return []
-    lanes = 16 // dtype.size
-    team = max(1 << (-(-k // (lanes * _GEMV_STEPS)) - 1).bit_length(), 16)
-    if k < 32 or team > 256 or problem.group.kind == "conv":
-        return []
-    drafts = []
-    for rows in (1, 4):
-        if sym.lower(m) > 2 * rows or (rows > 1 and m == 1):
-            continue
-        source, threads = Source(f"{name}_gemv{rows}", problem.group, card, ["gemv"]), max(team, 128)
-        source.define(B=dtype, ROWS=rows, K=k, LANES_K=lanes, TEAM=team, THREADS=threads)
-        source.define(B_IS_WEIGHT=problem.group.constant[layout.input])
-        source.sizes(m=m, n=n)
-        source.hook(hooks.load("load_a", problem.a, lanes))
-        source.hook(hooks.load("load_b", problem.b, lanes))
-        epilogue.add_hooks(source, problem, 1)
-        passes = sym.ceildiv(m, rows)
-        grid = Grid(batch * sym.ceildiv(n, threads // team), threads, blocks_y=passes)
-        cost = 1700 + 40 * rows + passes * batch * n * k * (2 * dtype.size + rows - 1) // (62 * UNITS)
-        drafts.append(source.draft("gemv", grid, valid=hooks.fit(m, n), cost=cost))
     return drafts
 
 

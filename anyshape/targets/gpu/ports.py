@@ -8,8 +8,7 @@ import struct
 import warnings
 from bisect import bisect
 from collections.abc import Sequence
-from itertools import accumulate, groupby, pairwise
-from operator import attrgetter
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,14 @@ from anyshape.compiler.ir import Port
 from anyshape.errors import InputError
 from anyshape.targets import signature
 from anyshape.targets.gpu import dlpack
-from anyshape.targets.gpu.array import DeviceArray
+from anyshape.targets.gpu.array import DeviceArray, gatherer
 from anyshape.targets.gpu.driver import ALIGNMENT, Driver
 from anyshape.targets.gpu.memory import Lease
 from anyshape.targets.plan.runner import split_dims
 
-_FIELDS = attrgetter("_lease", "_address", "_kind", "_dims")
+
+def _bytes_of(words: ctypes.Array[ctypes.c_int64]) -> memoryview:
+    return memoryview(words).cast("B") if len(words) else memoryview(bytearray())
 
 
 class Ports:
@@ -41,15 +42,16 @@ class Ports:
         self.spans = [slice(8 * start, 8 * end) for start, end in pairwise(starts)]  # in bytes of `dims`
         self.addresses = (ctypes.c_int64 * len(ports))()
         self._dims = (ctypes.c_int64 * starts[-1])()
-        self.dims = memoryview(self._dims).cast("B") if starts[-1] else memoryview(bytearray())
+        self.dims = _bytes_of(self._dims)
         self._kinds = (ctypes.c_int64 * len(ports))(*map(dlpack.kind_word, self.types, self.ranks))
         self._kind_list: list[Any] = self._kinds[:]
         firsts: dict[object, int] = {}  # a decoder's many values have few distinct shapes
         self._alike = [firsts.setdefault((port.dtype, port.dims), at) for at, port in enumerate(ports)]
         self._distinct = list(firsts.values())
-        self._scan = dlpack.scanner()
-        tables = (self._kinds, self.addresses, self._dims)
-        self._scan_arguments = (driver.dlpack_type | driver.device << 32, *map(ctypes.addressof, tables))
+        self._scan, self._gather = dlpack.scanner(), gatherer()
+        self._tables = tuple(map(ctypes.addressof, (self._kinds, self.addresses, self._dims)))
+        self._scan_arguments = (driver.dlpack_type | driver.device << 32, *self._tables)
+        self._address_bytes, self._untaken = _bytes_of(self.addresses), b"\xff" * 8 * len(ports)
         self.staged: dict[int, Array | int] = {}
         self.borrowed: list[object] = []  # what keeps foreign tensors alive
         self.on_device = False
@@ -83,7 +85,7 @@ class Ports:
     def scan(self, values: Sequence[Any]) -> dlpack.Exchange | None:
         """Take natively the values that are of the first one's type, and return its exchange API if there were any."""
         kind: type = type(values[0]) if values else object
-        exchange = dlpack.exchange(kind)
+        exchange, self._address_bytes[:] = dlpack.exchange(kind), self._untaken
         self._taken = self._scan(list(values), kind, exchange.describe, *self._scan_arguments) if exchange else 0
         self.on_device = self._taken > 0
         return exchange if self._taken else None
@@ -92,29 +94,16 @@ class Ports:
         """Take the values that `scan` left."""
         if self.all_taken:
             return
-        first = 0
-        for kind, members in groupby(values, type):
-            run = list(members)
-            if not (kind is DeviceArray and self._take_own(first, run, stream)):
-                for at, value in enumerate(run, first):
-                    if not self._taken or self.addresses[at] == -1:
-                        self.addresses[at], shape = self._locate(at, value, stream)
-                        if len(shape) != self.ranks[at]:
-                            raise signature.rank_error(self.role, self.ports[at], shape)
-                        self.dims[self.spans[at]] = struct.pack(f"{len(shape)}q", *shape)
-            first += len(run)
-
-    def _take_own(self, first: int, arrays: list[DeviceArray], stream: int) -> bool:
-        """Take adjacent outputs of earlier runs, such as a decoder's cache, all at once if they need no wait."""
-        stop = first + len(arrays)
-        leases, addresses, kinds, dims = zip(*map(_FIELDS, arrays))
-        ready = all(lease.stream == stream and lease.pool.driver is self.driver for lease in set(leases))
-        if not (ready and list(kinds) == self._kind_list[first:stop]):
-            return False
-        struct.pack_into(f"{len(arrays)}q", self.addresses, 8 * first, *addresses)
-        self.dims[self.spans[first].start : self.spans[stop - 1].stop] = b"".join(dims)
-        self.on_device = True
-        return True
+        if DeviceArray in map(type, values):
+            gathered = self._gather(list(values), DeviceArray, "_record", stream, id(self.driver), *self._tables)
+            self._taken += gathered
+            self.on_device |= gathered > 0
+        for at, address in () if self.all_taken else enumerate(self.addresses[:]):
+            if address == -1:
+                self.addresses[at], shape = self._locate(at, values[at], stream)
+                if len(shape) != self.ranks[at]:
+                    raise signature.rank_error(self.role, self.ports[at], shape)
+                self.dims[self.spans[at]] = struct.pack(f"{len(shape)}q", *shape)
 
     def _locate(self, at: int, value: Any, stream: int) -> tuple[int, tuple[int, ...]]:
         port, driver = self.ports[at], self.driver

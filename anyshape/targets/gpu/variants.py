@@ -7,7 +7,7 @@ from anyshape.targets.base import Options
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.problems import Attention, Matmul
 from anyshape.targets.codegen.sequential import KERNELS
-from anyshape.targets.gpu import loops, matrix_attention, matrix_gemm, portable, sequential
+from anyshape.targets.gpu import gemv, lone_attention, loops, matrix_attention, matrix_gemm, portable, sequential
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.nvidia import attention as mma_attention
 from anyshape.targets.gpu.nvidia import wgmma
@@ -19,16 +19,18 @@ def variants(name: str, group: Group, card: Card, options: Options) -> list[Draf
     match group.kind:
         case "pointwise" | "reduce":
             return loops.variants(name, group, card)
+        case "dot" if group.joint:
+            return gemv.variants(name, Matmul.of(group), card)
         case "dot" | "conv":
             product = Matmul.of(group)
             tiled = wgmma.variants(name, product, card, options) or matrix_gemm.variants(name, product, card, options)
-            narrow = portable.gemv(name, product, card) + portable.long_gemm(name, product, card)
+            narrow = gemv.variants(name, product, card) + portable.long_gemm(name, product, card)
             return narrow + (tiled or portable.gemm(name, product, card))
         case "attention":
             problem = Attention(group)
             tiled = mma_attention.variants(name, problem, card)
             tiled = tiled or matrix_attention.variants(name, problem, card, options)
-            return tiled or portable.attention(name, problem, card)
+            return lone_attention.variants(name, problem, card) + (tiled or portable.attention(name, problem, card))
         case kind if kind in KERNELS:
             return sequential.variants(name, group, card)
     raise ModelError(f"the GPU target has no kernel for {group.kind}")

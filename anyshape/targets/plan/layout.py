@@ -41,8 +41,8 @@ class Plan:
     """A compiled plan, with what its runner must know about it.
 
     After the header, a frame holds the inputs' addresses, the outputs' addresses, the inputs' dims, the outputs'
-    dims and the symbols' values. An output is `late` if its size depends on data: `run` then leaves it in the arena
-    and writes its address and dims.
+    dims, their offsets and total size if they are laid end to end, and the symbols' values. An output is `late` if its
+    size depends on data: it counts as empty there, and `run` leaves it in the arena and writes its address and dims.
     """
 
     source: str
@@ -68,8 +68,12 @@ class Plan:
         return self.input_dims_at + sum(self.input_ranks)
 
     @property
-    def symbols_at(self) -> int:
+    def offsets_at(self) -> int:
         return self.output_dims_at + sum(self.output_ranks)
+
+    @property
+    def symbols_at(self) -> int:
+        return self.offsets_at + len(self.output_ranks) + 1
 
     @property
     def words(self) -> int:
@@ -82,6 +86,12 @@ def host_instructions(module: Module) -> Iterator[Instruction]:
         yield ins
         for inner in () if isinstance(ins.op, Fused) else ins.op.modules:
             yield from host_instructions(inner)
+
+
+def host_modules(module: Module) -> list[Module]:
+    """A module, and the branches and loop bodies within it."""
+    controls = (ins.op for ins in host_instructions(module) if not isinstance(ins.op, Fused))
+    return [module, *(inner for op in controls for inner in op.modules)]
 
 
 def stored_constants(module: Module) -> list[Constant]:

@@ -97,7 +97,7 @@ class Runner:
 
     def output_shapes(self, frame: Frame) -> list[tuple[int, ...]]:
         """Those of late outputs are there only after a run."""
-        return split_dims(frame.words[self.plan.output_dims_at : self.plan.symbols_at], self.plan.output_ranks)
+        return split_dims(frame.words[self.plan.output_dims_at : self.plan.offsets_at], self.plan.output_ranks)
 
     def error(self, status: int, frame: Frame) -> BaseException:
         """What to raise for a status other than 0."""

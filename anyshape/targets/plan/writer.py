@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Constant, Guard, Instruction, Module, Program
+from anyshape.compiler.ir import Constant, Guard, Instruction, Module
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import ModelError
 from anyshape.ops import Bind, Fused, If, Loop, Result, View
 from anyshape.passes.plan_memory import Buffer, buffers
-from anyshape.targets.base import Kernel
+from anyshape.targets.base import Build
 from anyshape.targets.codegen import ir, native
 from anyshape.targets.codegen.group import SITE, UNITS, Group
 from anyshape.targets.codegen.ir import Value
@@ -26,15 +26,20 @@ _LARGEST_READ = 1 << 61  # a value that is read back is clamped, so that adding 
 
 @dataclass(frozen=True)
 class Site:
-    """A launch site: its number, and its variants with the numbers by which the launcher knows them."""
+    """A launch site. It also runs the `deferred` one before it: first, or within a variant of the `joint` group."""
 
-    number: int
+    number: int  # among a build's launches
     group: Group
-    kernels: Mapping[Kernel, int]
+    deferred: Site | None = None
+    joint: Group | None = None
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return (self.joint, self.group) if self.joint else (self.group,)
 
 
-def compile_plan(program: Program, sites: Mapping[Instruction, Site]) -> Plan:
-    writer = _PlanWriter(program, sites)
+def compile_plan(build: Build, sites: Mapping[Instruction, Site]) -> Plan:
+    writer = _PlanWriter(build, sites)
     unit = native.compile_unit([writer.measure(), writer.run(), *writer.launchers.values()], optimize=False)
     return replace(
         writer.plan, source=unit.source, binary=unit.binary, guards=tuple(writer.guards), blocks=writer.blocks
@@ -42,8 +47,11 @@ def compile_plan(program: Program, sites: Mapping[Instruction, Site]) -> Plan:
 
 
 class _PlanWriter:
-    def __init__(self, program: Program, sites: Mapping[Instruction, Site]) -> None:
+    def __init__(self, build: Build, sites: Mapping[Instruction, Site]) -> None:
+        program, self.launches = build.program, build.launches
         self.program, self.sites, main = program, sites, program.main
+        self.numbers = {kernel: number for number, kernel in enumerate(build.kernels)}
+        self.deferred: dict[Site, Sequence[Value]] = {site.deferred: () for site in sites.values() if site.deferred}
         self.declared = list(dict.fromkeys(d for dims in program.input_dims for d in dims if isinstance(d, Symbol)))
         used = sym.symbols(*(dim for dims in program.input_dims for dim in dims))
         if unbound := used - set(self.declared):
@@ -64,8 +72,8 @@ class _PlanWriter:
         self.constants = {op: number for number, op in enumerate(stored_constants(main))}
         self.guards: list[Guard] = []
         self.blocks = layout.WORKSPACE_BLOCK + 1
-        self.launchers: dict[str, ir.Function] = {}
-        self.distinct = {key: at for at, key in enumerate(dict.fromkeys(site.group.key for site in sites.values()))}
+        self.launchers: dict[object, ir.Function] = {}
+        self.distinct = {key: at for at, key in enumerate(dict.fromkeys(map(_kind, sites.values())))}
         self.choices = ir.Pointer(DType.i64, "choices", writable=True)  # each group's variant, once a run has picked it
 
     def measure(self) -> ir.Function:
@@ -85,6 +93,10 @@ class _PlanWriter:
         early = [x for x, late in zip(main.outputs, self.plan.late) if not late]
         emit.check_sizes((x.dims, x.dtype.size) for x in early)
         self._write_output_dims(emit, late=False)
+        end = emit.value(0)
+        for at, (x, late) in enumerate(zip(main.outputs, self.plan.late)):
+            end = end if late else emit("add", end, _aligned(emit, emit.value(x.shape.bytes)))
+            emit.store(emit.frame, self.plan.offsets_at + at + 1, end)
         emit.leave(0)
         return emit.function("measure", [emit.frame], Value(DType.i64))
 
@@ -199,7 +211,7 @@ class _PlanWriter:
             offsets[slot], size = end, emit.value(0)
             for needed in dict.fromkeys(ins.shapes[at].bytes for ins, at in own):
                 size = emit("max", size, needed)
-            end = emit("add", end, emit("and", emit("add", size, layout.ALIGNMENT - 1), -layout.ALIGNMENT))
+            end = emit("add", end, _aligned(emit, size))
         start = emit.reserve(self.new_blocks(), end)
         return {buffer: emit("add", start, offsets[slot]) for slot, own in tenants.items() for buffer in own}
 
@@ -211,42 +223,71 @@ class _PlanWriter:
             emit.bind(symbol, emit("min", emit("max", emit.load(values, at), low), high))
 
     def _launch(self, emit: PlanFunction, site: Site, addresses: Sequence[Value]) -> None:
-        if site.group.key not in self.launchers:
-            self.launchers[site.group.key] = self._launcher(site, f"launch_{len(self.launchers)}")
-        name = self.launchers[site.group.key].name
-        status = emit.call(name, DType.i64, emit.frame, self.choices, site.number, *addresses)
+        if site in self.deferred:
+            self.deferred[site] = addresses
+        else:
+            before = self.deferred[site.deferred] if site.deferred else ()
+            self._call_launcher(emit, site, site.number, [*before, *addresses])
+
+    def _call_launcher(self, emit: PlanFunction, site: Site, number: Dim, addresses: Sequence[Value]) -> None:
+        if _kind(site) not in self.launchers:
+            self.launchers[_kind(site)] = self._launcher(site)
+        status = emit.call(self.launchers[_kind(site)].name, DType.i64, emit.frame, self.choices, number, *addresses)
         emit.fail_unless(emit("eq", status, 0), status)
 
-    def _launcher(self, site: Site, name: str) -> ir.Function:
-        """A function that picks the cheapest valid variant of a group's kernel and launches it."""
-        emit, group = PlanFunction(self.plan), site.group
-        addresses = [Value(DType.i64, hint=pointer.hint) for pointer in (*group.inputs, *group.outputs)]
-        emit.recall(symbol for symbol in group.sizes if symbol not in (UNITS, SITE))
+    def _launcher(self, site: Site) -> ir.Function:
+        """A function that picks the cheapest valid variant of a site's kernel and launches it.
+
+        It takes the addresses of the deferred site's buffers, if there is one, and then those of its own.
+        """
+        emit, kernels = PlanFunction(self.plan), self.launches[site.number].kernels
+        before, own = _addresses(site.deferred), _addresses(site)
+        sizes = dict.fromkeys(symbol for group in site.groups for symbol in group.sizes)
+        emit.recall(symbol for symbol in sizes if symbol not in (UNITS, SITE))
         emit.emit(ir.Define(UNITS, emit.word(layout.UNITS)))
-        with emit.when(emit("eq", sym.total(x.shape.elements for x in group.body.outputs), 0)):
+        with emit.when(emit("eq", sym.total(x.shape.elements for x in site.group.body.outputs), 0)):
             emit.leave(0)
-        place, settled = self.distinct[group.key], set(group.sizes) <= {*self.declared, UNITS, SITE}
+        place, settled = self.distinct[_kind(site)], set(sizes) <= {*self.declared, UNITS, SITE}
         with emit.when(emit("lt", emit.load(self.choices, place), 0) if settled else None):
             choice, lowest = emit.value(-1), emit.value((1 << 63) - 1)
-            for kernel, number in site.kernels.items():
+            for kernel in kernels:
                 better = emit("and", emit("le", 0, kernel.valid), emit("lt", kernel.cost, lowest))
-                choice, lowest = emit("where", better, number, choice), emit("where", better, kernel.cost, lowest)
+                choice = emit("where", better, self.numbers[kernel], choice)
+                lowest = emit("where", better, kernel.cost, lowest)
             emit.store(self.choices, place, choice)
         choice = emit.load(self.choices, place)
-        most = max(len(kernel.geometry) for kernel in site.kernels) + len(group.parameters)
+        most = max(len(kernel.geometry) for kernel in kernels) + max(len(group.parameters) for group in site.groups)
         words = emit.allocate("words", DType.i64, most)
-        for kernel, number in site.kernels.items():
-            with emit.when(emit("eq", choice, number)):
+        for kernel in kernels:
+            with emit.when(emit("eq", choice, self.numbers[kernel])):
+                group, addresses = site.group, own
+                if kernel.joint and site.joint:
+                    group, addresses = site.joint, [*before[:-1], *own]
+                elif site.deferred:
+                    self._call_launcher(emit, site.deferred, SITE - 1, before)
                 workspace: Dim | Value = 0
                 if kernel.workspace != 0:
                     workspace = emit.reserve(layout.WORKSPACE_BLOCK, emit.value(kernel.workspace))
                 arguments = [*kernel.geometry, *addresses, emit.word(layout.FAULT), workspace, *group.sizes]
                 for at, word in enumerate(arguments):
                     emit.store(words, at, word)
-                emit.host(layout.LAUNCH, number, words, len(arguments))
+                emit.host(layout.LAUNCH, self.numbers[kernel], words, len(arguments))
                 emit.leave(0)
         emit.leave(layout.TOO_LARGE)
-        return emit.function(name, [emit.frame, self.choices, SITE, *addresses], Value(DType.i64))
+        return emit.function(f"launch_{place}", [emit.frame, self.choices, SITE, *before, *own], Value(DType.i64))
+
+
+def _aligned(emit: PlanFunction, size: Value) -> Value:
+    return emit("and", emit("add", size, layout.ALIGNMENT - 1), -layout.ALIGNMENT)
+
+
+def _kind(site: Site) -> tuple[Group, ...]:
+    """Sites of one kind share a launcher, and a run's choice of variant."""
+    return (*site.groups, *(site.deferred.groups if site.deferred else ()))
+
+
+def _addresses(site: Site | None) -> list[Value]:
+    return [Value(DType.i64, hint=x.hint) for x in (*site.group.inputs, *site.group.outputs)] if site else []
 
 
 def _slot(buffer: Buffer) -> int | None:

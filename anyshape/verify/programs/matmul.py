@@ -88,6 +88,14 @@ def gated_mlp(g: Sketch) -> Outputs:
     return linear(g, gate * g.Sigmoid(gate) * linear(g, x, 80), 64)
 
 
+@sample("to_fp16", norm="rms", k=1160)
+@sample(norm="layer", k=40)
+def dot_of_normed_rows(g: Sketch, norm: str, k: int) -> Outputs:
+    x = g.input("batch", "seq", k)
+    normed = (g.RMSNormalization if norm == "rms" else g.LayerNormalization)(x, g.weight(k))
+    return linear(g, normed, k if k < 100 else 37) + g.Slice(x, [0], [k if k < 100 else 37], [2])
+
+
 @sample("u8", "i8")
 def integer_matmul(g: Sketch) -> Outputs:
     return g.MatMulInteger(g.input("batch", "m", 70) * 13, g.weight(70, 36, dtype=DType.i8) * 14, g.constant(5))

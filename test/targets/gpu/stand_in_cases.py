@@ -108,13 +108,17 @@ def test_a_long_decoder_is_replayed_in_parts_as_its_cache_grows():
     }}"""
     graph = onnx_model(text, w=np.eye(8, dtype="f")[::-1] * 1.5, zero=np.int64([0]))
     model, reference = anyshape.compile(graph, "gpu"), anyshape.compile(graph, "ref")
-    cache = expected = normal(1, 8)
-    for step in range(9):
-        calls()
-        _, cache = model.run([RocmTensor(x := normal(1, 8, seed=step)), cache])
-        log, (_, expected) = calls(), reference.run([x, expected])
-        np.testing.assert_allclose(np.asarray(cache), expected, atol=1e-4)
-    assert (count(log, "hipGraphLaunch"), count(log, "hipModuleLaunchKernel")) == (3, 0)
+    for _ in range(2):  # the second sequence comes to the same shapes, and captures nothing
+        cache = expected = normal(1, 8)
+        log = []
+        for step in range(9):
+            calls()
+            _, cache = model.run([RocmTensor(x := normal(1, 8, seed=step)), cache])
+            log += calls()
+            _, expected = reference.run([x, expected])
+            np.testing.assert_allclose(np.asarray(cache), expected, atol=1e-4)
+    names = ("hipGraphLaunch", "hipModuleLaunchKernel", "hipGraphInstantiateWithFlags")
+    assert [count(log, name) for name in names] == [3 * 9, 0, 0]
 
 
 def test_a_graph_is_not_patched_without_end(monkeypatch):

@@ -6,7 +6,7 @@ from models import normal, onnx_model
 from targets.gpu.raw_kernels import run_kernel
 
 import anyshape
-from anyshape.targets.gpu import matrix_gemm, portable, source
+from anyshape.targets.gpu import gemv, matrix_gemm, source
 from anyshape.targets.gpu.cards import CARDS
 
 pytestmark = pytest.mark.needs("g++")
@@ -27,7 +27,7 @@ def kernel_names(model):
 def compile_with_one_tile(monkeypatch, card, precision, tile):
     wave = CARDS[card].wave
     monkeypatch.setitem(matrix_gemm._TILINGS, wave, [x for x in matrix_gemm._TILINGS[wave] if x.side == tile])
-    monkeypatch.setattr(portable, "gemv", lambda *_: [])
+    monkeypatch.setattr(gemv, "variants", lambda *_: [])
     return anyshape.compile(PRODUCTS, f"emu:{card}", precision=precision)
 
 

@@ -125,6 +125,10 @@ DEVICE void prefetch(const void* p, int bytes) {
     for (int at = thread_id() * 128; at < bytes; at += THREADS * 128) prefetch_line(static_cast<const char*>(p) + at);
 }
 
+DEVICE void touch(i64 address, bool live = true) {
+  if (live) prefetch_line(reinterpret_cast<const void*>(address));
+}
+
 // Reductions. Every thread of the block must take part.
 
 struct Add { template <class T> DEVICE T operator()(T a, T b) const { return a + b; } };
