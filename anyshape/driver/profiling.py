@@ -48,7 +48,7 @@ def measure(model: Model, inputs: Sequence[Array], sizes: Sizes) -> list[Measure
     return [
         Measured(
             kernels[first.kernel].name,
-            build.launches[first.site].nodes,
+            sum((x.nodes for x in build.launches[first.site - kernels[first.kernel].joint : first.site + 1]), ()),
             statistics.median(x.seconds for x in (first, *others)),
             *map(value, _demands(sites[first.site])),
         )

@@ -39,6 +39,7 @@ class Kernel:
     valid: Dim = field(default=0, repr=False)  # nonnegative where the variant may run; one variant always may
     cost: Dim = field(default=0, repr=False)  # in nanoseconds, roughly
     workspace: Dim = field(default=0, repr=False)  # in bytes
+    later: tuple[Dims, ...] = field(default=(), repr=False)  # the geometries of any further launches of it
     joint: bool = field(default=False, repr=False)  # it stands in for the deferred launch before its own as well
 
 

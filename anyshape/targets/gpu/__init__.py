@@ -67,10 +67,7 @@ class GpuTarget(Target):
             drafts = {name: variants(name, group, self.card, options) for name, group in groups.items()}
             compile_sources: Compiler = self._platform.compile_sources
             binaries = iter(compile_sources(self.card, [draft.source for own in drafts.values() for draft in own]))
-            return {
-                name: [Kernel(d.name, d.source, next(binaries), d.geometry, d.valid, d.cost, d.workspace) for d in own]
-                for name, own in drafts.items()
-            }
+            return {name: [Kernel(binary=next(binaries), **vars(d)) for d in own] for name, own in drafts.items()}
 
         return build_program(self.name, program, options, ALIGNMENT, generate)
 

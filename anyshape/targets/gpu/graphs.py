@@ -101,7 +101,8 @@ class Submitter:
         longest = (max(len(kernel.geometry) for kernel in launch.kernels) for launch in build.launches)
         arguments = [len(ins.inputs) + len(ins.shapes) for ins in layout.host_instructions(build.program.main)]
         spare = 6 + len(runner.plan.symbols)  # a record's header, and the arguments other than buffers
-        capacity = launcher.TAPE_START + sum(longest) + sum(arguments) + spare * len(build.launches)
+        phases = 1 + max((len(kernel.later) for kernel in build.kernels), default=0)
+        capacity = launcher.TAPE_START + phases * (sum(longest) + sum(arguments) + spare * len(build.launches))
         self._tape, self._previous = (ctypes.c_int64 * capacity)(), (ctypes.c_int64 * capacity)()
         self._roaming: dict[int, _Graph] = {}
         self._streak = 0
@@ -145,9 +146,11 @@ class Submitter:
         """Record the launches, and return a graph that can be patched to hold them if one is due."""
         tape, self._previous = self._previous, self._tape
         self._tape, address = tape, ctypes.addressof(tape)
-        tape[: launcher.TAPE_START] = [launcher.TAPE_START, 0, 0]
         self.queue.words[launcher.TAPE], frame.words[layout.LAUNCH] = address, self._record
-        self._run_plan(frame)
+        version = None
+        while version != self.runner.arena.version:  # a block that grows has moved from under the launches so far
+            version, tape[: launcher.TAPE_START] = self.runner.arena.version, [launcher.TAPE_START, 0, 0]
+            self._run_plan(frame)
         launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]
         if launches < 2:
             return None

@@ -61,27 +61,58 @@ def variants(name: str, group: Group, card: Card) -> list[Draft]:
         source = Source(name if len(choices) == 1 else f"{name}_v{number}", group, card)
         source.printer.multiples = team.multiples
         schedule = Schedule(frame, team, Emitter())
-        blocks = sym.ceildiv(schedule.rows.count, team.threads // team.size)
-        valid = [-(symbol % step) for symbol, step in team.multiples.items()]
-        valid += [] if team.loops else [team.size * team.steps - schedule.columns.count]
-        valid += [frame.row_dims[-2] - team.abreast] if team.abreast > 1 else []
-        cost = team.cost(blocks, schedule.columns.count)
-        drafts.append(
-            source.draft(schedule.write(card), Grid(blocks, team.threads), valid=sym.minimum(0, *valid), cost=cost)
-        )
+        grid, cost = Grid(schedule.blocks, team.threads), team.cost(schedule.blocks, schedule.columns.count)
+        drafts.append(source.draft(schedule.write(card), grid, valid=schedule.valid, cost=cost))
     return drafts
 
 
+def combiner(reduction: Instruction) -> str:
+    assert isinstance(reduction.op, ops.Reduce)
+    return reduction.op.combiner
+
+
 class Schedule:
+    """Writes a team's work. Of a row's laps, it takes one in every `chunks`, from lap `chunk` on."""
+
     def __init__(self, frame: Frame, team: Team, emit: Emitter) -> None:
         self.frame, self.team, self.emit = frame, team, emit
         dims = frame.row_dims
         dims = replaced(dims, len(dims) - 2, sym.ceildiv(dims[-2], team.abreast)) if team.abreast > 1 else dims
         self.rows = _Vectors(dims, 1 if team.along else team.lanes)
         self.columns = _Vectors(frame.column_dims, team.lanes if team.along else 1, bool(team.multiples))
+        self.chunk: Dim = 0
+        self.chunks: Dim = 1
+
+    @property
+    def blocks(self) -> Dim:
+        return sym.ceildiv(self.rows.count, self.team.threads // self.team.size)
+
+    @property
+    def laps(self) -> Dim:
+        return sym.ceildiv(self.columns.count, self.team.size * self.team.steps) if self.team.loops else 1
+
+    @property
+    def valid(self) -> Dim:
+        team = self.team
+        valid = [-(symbol % step) for symbol, step in team.multiples.items()]
+        valid += [] if team.loops else [team.size * team.steps - self.columns.count]
+        valid += [self.frame.row_dims[-2] - team.abreast] if team.abreast > 1 else []
+        return sym.minimum(0, *valid)
 
     def write(self, card: Card) -> ir.Block:
-        emit, frame, team = self.emit, self.frame, self.team
+        emit, group = self.emit, self.frame.group
+        number, member, live = self.begin()
+        first, row_mask = self.rows.at(emit, number)
+        opening = len(emit.body)
+        rows = {Lowering(emit, group): row for row in self._abreast(first)}
+        self.reduce(rows, row_mask, member)
+        with emit.when(live):
+            self.store(rows, row_mask, member)
+        return [*emit.body[:opening], *around_the_wait(emit.body[opening:], group, card, self.team.early_weights)]
+
+    def begin(self) -> tuple[Dim, Dim, Mask]:
+        """This thread's row, or vector of rows; its number in its team; and whether the row is its own."""
+        emit, team = self.emit, self.team
         slots = team.threads // team.size
         thread = emit.define("thread", emit.call("thread_id", DType.i32), team.threads)
         block = emit.define("block", emit.call("block_x", DType.i32), INT_MAX)
@@ -94,19 +125,17 @@ class Schedule:
             live = None
         else:  # spare teams repeat the last row, since every thread must reach the reductions
             number = emit("min", number, self.rows.count - 1)
-        first, row_mask = self.rows.at(emit, emit.define("row", number, self.rows.count))
-        opening = len(emit.body)
-        rows = {Lowering(emit, frame.group): row for row in self._abreast(first)}
-        self.reduce(rows, row_mask, member)
-        with emit.when(live):
-            for lower, row in rows.items():
-                if frame.has_element_outputs:
-                    for column, mask in self._columns(member):
-                        frame.store_element(lower, row, column, emit.both(row_mask, mask))
-                if frame.has_row_outputs:
-                    with emit.when(emit.below(member, 1)):
-                        frame.store_row(lower, row, row_mask)
-        return [*emit.body[:opening], *around_the_wait(emit.body[opening:], frame.group, card, team.early_weights)]
+        return emit.define("row", number, self.rows.count), member, live
+
+    def store(self, rows: dict[Lowering, Index], row_mask: Mask, member: Dim) -> None:
+        emit, frame = self.emit, self.frame
+        for lower, row in rows.items():
+            if frame.has_element_outputs:
+                for column, mask in self._columns(member):
+                    frame.store_element(lower, row, column, emit.both(row_mask, mask))
+            if frame.has_row_outputs:
+                with emit.when(emit.below(member + self.chunk, 1)):
+                    frame.store_row(lower, row, row_mask)
 
     def _abreast(self, row: Index) -> list[Index]:
         """The rows that a thread takes together. At the end of a line they overlap those before, and need no mask."""
@@ -119,31 +148,35 @@ class Schedule:
     def reduce(self, rows: dict[Lowering, Index], row_mask: Mask, member: Dim) -> None:
         """Give each lowering the values of all the reductions at its row."""
         for stage in self.frame.stages:
-            self._stage(stage, rows, row_mask, member)
+            self.reduce_stage(stage, rows, row_mask, member)
 
-    def _stage(self, stage: list[Instruction], rows: dict[Lowering, Index], row_mask: Mask, member: Dim) -> None:
+    def reduce_stage(self, stage: list[Instruction], rows: dict[Lowering, Index], row_mask: Mask, member: Dim) -> None:
         emit, team = self.emit, self.team
-        combiners = {ins: ins.op.combiner for ins in stage if isinstance(ins.op, ops.Reduce)}
-        starts = {ins: emit.value(identity(combiners[ins], ins.dtype), ins.dtype.arithmetic) for ins in stage}
-        totals = {(lower, ins): emit.variable(starts[ins], team.lanes) for lower in rows for ins in stage}
+        totals = {(lower, ins): emit.variable(self.nothing(ins), team.lanes) for lower in rows for ins in stage}
         for column, mask in self._columns(member):
             for (lower, ins), total in totals.items():
                 x = self.frame.operand(lower, ins, rows[lower], column, emit.both(row_mask, mask))
-                emit.assign(total, emit(combiners[ins], emit.read(total), emit.masked(mask, x, starts[ins])))
+                emit.assign(total, emit(combiner(ins), emit.read(total), emit.masked(mask, x, self.nothing(ins))))
         for (lower, ins), total in totals.items():
-            x = emit.combine(combiners[ins], emit.read(total)) if team.along else emit.read(total)
-            if team.size > 1:
-                stride = 1 if team.along else team.threads // team.size
-                callee = f"team_reduce<{combiners[ins].title()}, {team.size}, {stride}, {team.threads}>"
-                emit.emit(ir.Call(shared := ir.Value(x.dtype, x.lanes), callee, (x,)))
-                x = shared
-            lower.given[ins] = x
+            x = emit.read(total)
+            lower.given[ins] = self.over_team(ins, emit.combine(combiner(ins), x) if team.along else x)
+
+    def nothing(self, reduction: Instruction) -> ir.Value:
+        return self.emit.value(identity(combiner(reduction), reduction.dtype), reduction.dtype.arithmetic)
+
+    def over_team(self, reduction: Instruction, x: ir.Value) -> ir.Value:
+        if (team := self.team).size == 1:
+            return x
+        stride = 1 if team.along else team.threads // team.size
+        callee = f"team_reduce<{combiner(reduction).title()}, {team.size}, {stride}, {team.threads}>"
+        self.emit.emit(ir.Call(shared := ir.Value(x.dtype, x.lanes), callee, (x,)))
+        return shared
 
     def _columns(self, member: Dim) -> Iterator[tuple[Index, Mask]]:
         """Each vector of the row that this thread takes. The caller's loop body lands inside the emitted loop."""
         emit, team, count = self.emit, self.team, self.columns.count
         span = team.size * team.steps
-        with emit.loop(sym.ceildiv(count, span) if team.loops else 1, hint="lap") as lap:
+        with emit.loop(self.laps, self.chunk, self.chunks, "lap") as lap:
             for step in range(team.steps):
                 number = lap * span + step * team.size + member
                 column, tail = self.columns.at(emit, number)

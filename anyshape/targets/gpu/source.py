@@ -22,10 +22,12 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.printer import Printer
 
 INT_MAX = (1 << 31) - 1
+PHASE = Symbol("phase'", 0, 1 << 10)
 LARGEST_PREFETCH = 1 << 16  # the bytes of a weight that its own kernel fetches
 _DISCONTINUOUS = tuple(map(ops.Pointwise, ("floor", "ceil", "round", "rem")))
 
 # A kernel's geometry is these words, and then `MAPS` descriptions of tensor maps, which come first among its arguments.
+# A kernel with no maps may have the values of `Grid.arguments` there instead.
 GRID_X, GRID_Y, THREADS, SHARED, CLUSTER, MAPS = range(6)
 GEOMETRY_WORDS = 6
 
@@ -41,6 +43,13 @@ class Grid:
     cluster: int = 1
     resident: int = 0  # how many blocks must fit on a multiprocessor, which limits registers; 0 leaves it open
     maps: Mapping[str, Dims] = field(default_factory=dict)  # the words that describe each tensor map, by name
+    arguments: Mapping[Symbol, Dim] = field(default_factory=dict)  # symbols that the host works out for the kernel
+
+    @property
+    def geometry(self) -> Dims:
+        maps = (word for words in self.maps.values() for word in words)
+        head = (self.blocks, self.blocks_y, self.threads, self.shared, self.cluster, len(self.maps))
+        return (*head, *maps, *self.arguments.values())
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Draft:
     valid: Dim = 0
     cost: Dim = 0
     workspace: Dim = 0
+    later: tuple[Dims, ...] = ()
 
 
 def all_nonnegative(*conditions: Dim) -> Dim:
@@ -103,18 +113,22 @@ class Source:
     def hook(self, function: ir.Function, *more_parameters: str) -> None:
         self._members += ["", *self.printer.method(function, *more_parameters)]
 
-    def draft(self, body: ir.Block | str, launch: Grid, *, valid: Dim = 0, cost: Dim = 0, workspace: Dim = 0) -> Draft:
-        """Finish with kernel IR as the body, or with the name of a template, which gets the hooks and tensor maps."""
+    def draft(
+        self, body: ir.Block | str, launch: Grid, *later: Grid, valid: Dim = 0, cost: Dim = 0, workspace: Dim = 0
+    ) -> Draft:
+        """Finish with kernel IR as the body, or with the name of a template, which gets the hooks and tensor maps.
+
+        A kernel whose blocks need each other's results runs in phases: one launch for each grid, told apart by `PHASE`.
+        """
         hooks = self._hooks() if isinstance(body, str) else []
         statements = [self._instantiation(body, launch)] if isinstance(body, str) else self.printer.block(body)
         entry = [*self._signature(launch), *self._prefetches(launch), *statements, "}", ""]
         platform = "nvidia" if self.card.is_nvidia else "amd"
         parts = [f"#define WAVE {self.card.wave}\n", *map(header, ["types", platform, "common", *self.headers])]
         parts += [f"#ifndef HAS_{f}\n#define HAS_{f}\nDECLARE_LIBM({f})\n#endif\n" for f in self.printer.libm]
-        geometry: Dims = (launch.blocks, launch.blocks_y, launch.threads, launch.shared, launch.cluster)
-        geometry += (len(launch.maps), *(word for words in launch.maps.values() for word in words))
-        valid = all_nonnegative(valid, INT_MAX - launch.blocks, 65535 - launch.blocks_y)
-        return Draft(self.name, "\n".join([*parts, *hooks, *entry]), geometry, valid, cost, workspace)
+        limits = (room for grid in (launch, *later) for room in (INT_MAX - grid.blocks, 65535 - grid.blocks_y))
+        text, valid = "\n".join([*parts, *hooks, *entry]), all_nonnegative(valid, *limits)
+        return Draft(self.name, text, launch.geometry, valid, cost, workspace, tuple(x.geometry for x in later))
 
     def _hooks(self) -> list[str]:
         members = [*(f"{self.printer.declaration(x)};" for x in self.group.parameters), *self._members]
@@ -124,7 +138,7 @@ class Source:
         name, declaration = self.printer.name, self.printer.declaration
         values = [f"int({name(x)})" if declaration(x).startswith("int ") else name(x) for x in self.group.parameters]
         hooks = f"{self.name}_hooks{{{', '.join(values)}}}"
-        return f"  {template}({', '.join([hooks, *launch.maps])});"
+        return f"  {template}({', '.join([hooks, *launch.maps, *map(name, launch.arguments)])});"
 
     def _signature(self, launch: Grid) -> list[str]:
         """Inputs other than weights are not restrict, or their loads could move above wait_for_inputs."""
@@ -132,7 +146,7 @@ class Source:
         restricted = [pointer for pointer, constant in zip(group.inputs, group.constant) if constant]
         restricted += () if group.kind in KERNELS else group.outputs  # those kernels' threads read each other's results
         parameters = [f"const __grid_constant__ TensorMap {name}" for name in launch.maps]
-        for x in group.parameters:
+        for x in (*launch.arguments, *group.parameters):
             parameters.append(
                 f"i64 {printer.name(x)}" if isinstance(x, Symbol) else printer.declaration(x, x in restricted)
             )

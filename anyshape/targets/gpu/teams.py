@@ -95,6 +95,15 @@ def _for_any_length(frame: Frame, card: Card, most: int) -> list[Team]:
     ]
 
 
+def splitting_teams(frame: Frame, card: Card) -> list[Team]:
+    """Teams for rows that several blocks share. Few vectors lie side by side, so the most threads go along a row."""
+    usual = teams(frame, card)
+    if frame.reduces_innermost:
+        return [Team(256, _HELD, x.lanes, loops=True, multiples=x.multiples) for x in usual if x.loops]
+    side_by_side = sym.upper(sym.ceildiv(frame.row_dims[-1] if frame.row_dims else 1, usual[0].lanes))
+    return [Team(256 // _power_of_two(int(min(side_by_side, 8))), _HELD, usual[0].lanes, along=False, loops=True)]
+
+
 def _across(frame: Frame, card: Card) -> list[Team]:
     rows, columns = frame.row_dims, frame.column_dims
     lanes, last, count = _lanes(frame.group), rows[-1] if rows else 1, sym.product(columns)

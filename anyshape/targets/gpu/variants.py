@@ -7,10 +7,19 @@ from anyshape.targets.base import Options
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.problems import Attention, Matmul
 from anyshape.targets.codegen.sequential import KERNELS
-from anyshape.targets.gpu import gemv, lone_attention, loops, matrix_attention, matrix_gemm, portable, sequential
+from anyshape.targets.gpu import (
+    gemv,
+    lone_attention,
+    loops,
+    matrix_attention,
+    matrix_gemm,
+    portable,
+    sequential,
+    split_rows,
+)
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.nvidia import attention as mma_attention
-from anyshape.targets.gpu.nvidia import wgmma
+from anyshape.targets.gpu.nvidia import narrow, wgmma
 from anyshape.targets.gpu.source import Draft
 
 
@@ -18,14 +27,15 @@ def variants(name: str, group: Group, card: Card, options: Options) -> list[Draf
     """A family gives nothing for a problem that it cannot take, and each `or` leads on to a more general one."""
     match group.kind:
         case "pointwise" | "reduce":
-            return loops.variants(name, group, card)
+            return loops.variants(name, group, card) + split_rows.variants(name, group, card)
         case "dot" if group.joint:
             return gemv.variants(name, Matmul.of(group), card)
         case "dot" | "conv":
             product = Matmul.of(group)
             tiled = wgmma.variants(name, product, card, options) or matrix_gemm.variants(name, product, card, options)
-            narrow = gemv.variants(name, product, card) + portable.long_gemm(name, product, card)
-            return narrow + (tiled or portable.gemm(name, product, card))
+            families = (gemv.variants, narrow.variants, portable.long_gemm)
+            special = [draft for family in families for draft in family(name, product, card)]
+            return special + (tiled or portable.gemm(name, product, card))
         case "attention":
             problem = Attention(group)
             tiled = mma_attention.variants(name, problem, card)

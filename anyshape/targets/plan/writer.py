@@ -268,10 +268,11 @@ class _PlanWriter:
                 workspace: Dim | Value = 0
                 if kernel.workspace != 0:
                     workspace = emit.reserve(layout.WORKSPACE_BLOCK, emit.value(kernel.workspace))
-                arguments = [*kernel.geometry, *addresses, emit.word(layout.FAULT), workspace, *group.sizes]
-                for at, word in enumerate(arguments):
-                    emit.store(words, at, word)
-                emit.host(layout.LAUNCH, self.numbers[kernel], words, len(arguments))
+                for geometry in (kernel.geometry, *kernel.later):
+                    arguments = [*geometry, *addresses, emit.word(layout.FAULT), workspace, *group.sizes]
+                    for at, word in enumerate(arguments):
+                        emit.store(words, at, word)
+                    emit.host(layout.LAUNCH, self.numbers[kernel], words, len(arguments))
                 emit.leave(0)
         emit.leave(layout.TOO_LARGE)
         return emit.function(f"launch_{place}", [emit.frame, self.choices, SITE, *before, *own], Value(DType.i64))

@@ -46,7 +46,7 @@ def modelled(drafts, tmp_path):
     return ctypes.CDLL(path)
 
 
-def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|attention_mma"):
+def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|gemm_narrow|attention_mma"):
     """Run each variant of the program's last launch whose source matches `kind`, beside the interpreter."""
     target, options = targets.resolve("gpu:sm_90"), Options("tf32")
     program = run_passes(tracer.program([("y", y)]), target.passes(options))
@@ -117,6 +117,22 @@ def test_convolutions(channels, taps, conv, tmp_path):
     x = tracer.parameter("x", DType.f16, [B, *(M, N)[: len(taps)], channels])
     y = tracer(conv, x, weight(tracer, DType.f16, 32, *taps, channels)).apply("relu")
     check(tracer, y, [(3, 11, 9)], tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("channels", "outs", "taps", "conv"),
+    [
+        (16, 3, (3, 3), ops.Conv((1, 1), (1, 1), (1, 1), (1, 1))),
+        (24, 48, (3, 1), ops.Conv((2, 1), (1, 1), (0, 0), (1, 0), groups=3)),
+        (5, 40, (7,), ops.Conv((1,), (3,), (9,), (9,))),
+    ],
+)
+def test_narrow_convolutions(channels, outs, taps, conv, tmp_path):
+    tracer = Tracer()
+    x = tracer.parameter("x", DType.f16, [B, *(M, N)[: len(taps)], channels])
+    y = tracer(conv, x, weight(tracer, DType.f16, outs, *taps, channels // conv.groups))
+    y = y + weight(tracer, DType.f32, outs)
+    check(tracer, y.cast(DType.f16), [(3, 23, 19), (1, 2, 1)], tmp_path, 1, kind="gemm_narrow")
 
 
 @pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (7, 1)])

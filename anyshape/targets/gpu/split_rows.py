@@ -1,0 +1,93 @@
+"""Reductions over a few long rows, as in a group norm or a global pooling, which several blocks must share.
+
+The kernel runs in phases. In phase i, each block reduces its chunk of the row for stage i, and leaves that in the
+workspace. From the next phase on, each block combines those parts for itself. The last phase stores the results.
+"""
+
+from __future__ import annotations
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.frame import Frame
+from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.gpu import costs
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.loops import Schedule, combiner
+from anyshape.targets.gpu.source import PHASE, Draft, Grid, Source
+from anyshape.targets.gpu.teams import Team, splitting_teams
+
+_MOST_CHUNKS = 256
+_CHUNKS = Symbol("chunks'", 1, _MOST_CHUNKS)
+_RESIDENT = 4  # blocks of each multiprocessor that keep the memory busy
+_LONG_ALONG, _LONG_ACROSS = 12 * 1024, 384  # vectors, from which one block takes longer than the further phases
+_PART_BYTES = 8  # enough for any type
+
+
+def _wanted(schedule: Schedule, units: Dim) -> tuple[Dim, Dim]:
+    """Nonnegative where the rows are long enough, and where they are few enough."""
+    along = schedule.team.along
+    long = schedule.columns.count - (_LONG_ALONG if along else _LONG_ACROSS)
+    return long, (units if along else 16 * _RESIDENT * units) - schedule.rows.count
+
+
+def _write(schedule: Schedule, reductions: list[Instruction]) -> ir.Block:
+    emit, frame, lanes = schedule.emit, schedule.frame, schedule.rows.lanes
+    number, member, live = schedule.begin()
+    schedule.chunk, schedule.chunks = emit.define("chunk", emit.call("block_y", DType.i32), _MOST_CHUNKS), _CHUNKS
+    row, row_mask = schedule.rows.at(emit, number)
+    lower, region = Lowering(emit, frame.group), _PART_BYTES * lanes * _CHUNKS * schedule.rows.count
+    starts = {ins: emit.address(frame.group.workspace, at * region) for at, ins in enumerate(reductions)}
+    parts = {ins: emit.locate(at, ins.dtype.arithmetic, alignment=_PART_BYTES * lanes) for ins, at in starts.items()}
+
+    def place(chunk: Dim) -> Dim:
+        return (chunk * schedule.rows.count + number) * lanes + ir.lane(lanes)
+
+    emit.do("wait_for_inputs")
+    for phase, stage in enumerate(frame.stages):
+        with emit.when(emit("eq", PHASE, phase)):
+            schedule.reduce_stage(stage, {lower: row}, row_mask, member)
+            for ins in stage:
+                emit.store(parts[ins], place(schedule.chunk), lower.given[ins], emit.both(live, emit.below(member, 1)))
+            emit.leave()
+        for ins in stage:
+            total = emit.variable(schedule.nothing(ins), lanes)
+            with emit.loop(_CHUNKS, member, schedule.team.size, "other") as other:
+                emit.assign(total, emit(combiner(ins), emit.read(total), emit.load(parts[ins], place(other))))
+            lower.given[ins] = schedule.over_team(ins, emit.read(total))
+    with emit.when(live):
+        schedule.store({lower: row}, row_mask, member)
+    return emit.body
+
+
+def _variant(name: str, frame: Frame, team: Team, card: Card) -> list[Draft]:
+    schedule, reductions = Schedule(frame, team, Emitter()), [ins for stage in frame.stages for ins in stage]
+    long, few = _wanted(schedule, 2 * costs.TYPICAL_UNITS)
+    if sym.upper(long) < 0 or costs.fewest(few) < 0:
+        return []
+    source = Source(name, frame.group, card)
+    source.printer.multiples = team.multiples
+    room = sym.ceildiv(_RESIDENT * UNITS, sym.maximum(schedule.blocks, 1))
+    chunks = sym.clamp(sym.minimum(room, schedule.laps), 1, _MOST_CHUNKS)
+    heights = [chunks] * len(frame.stages) + [chunks if frame.has_element_outputs else 1]
+    grids = [
+        Grid(schedule.blocks, team.threads, height, arguments={PHASE: phase, _CHUNKS: chunks})
+        for phase, height in enumerate(heights)
+    ]
+    workspace = len(reductions) * _PART_BYTES * schedule.rows.lanes * chunks * schedule.rows.count
+    valid, cost = sym.minimum(schedule.valid, *_wanted(schedule, UNITS)), 16 // team.lanes
+    return [source.draft(_write(schedule, reductions), *grids, valid=valid, cost=cost, workspace=workspace)]
+
+
+def variants(name: str, group: Group, card: Card) -> list[Draft]:
+    """These are valid only where they are the best, so they cost less than any of a group's other variants."""
+    frame = Frame(group)
+    length, rows = sym.product(frame.column_dims), sym.product(frame.row_dims)
+    if not frame.stages or (not isinstance(length, int) and sym.divides(length, rows)):  # long rows are then many
+        return []
+    teams = splitting_teams(frame, card)
+    return [x for at, team in enumerate(teams) for x in _variant(f"{name}_split{at}", frame, team, card)]
