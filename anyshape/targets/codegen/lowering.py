@@ -6,6 +6,7 @@ index arithmetic and cost no memory. Only a template's result is pushed forward,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from anyshape import ops
@@ -71,7 +72,9 @@ class Lowering:
             case Instruction(ops.Pad(before, after), [x, fill]):
                 source = tuple(i - amount for i, amount in zip(index, before))
                 inside = self.within(source, x, before, after)
-                return emit.masked(inside, self.value(x, source, emit.both(mask, inside)), self.value(fill, ()))
+                value, filler = self.value(x, source, loading := emit.both(mask, inside)), self.value(fill, ())
+                zeroed = _is_loaded(x) and loading and value.lanes >= loading.lanes and _is_plain_zero(filler)
+                return value if zeroed else emit.masked(inside, value, filler)
             case Instruction(ops.Gather(axis), [data, *indices]):
                 source, valid = self.indexed(axis, data, indices, index, mask)
                 return self.value(data, source, emit.both(mask, valid))
@@ -233,6 +236,16 @@ class Lowering:
 def output_offset(group: Group, position: int, index: Index) -> Dim:
     output = group.body.outputs[position]
     return Shape.dense(output.dtype, output.dims).address(index)
+
+
+def _is_loaded(x: Instruction) -> bool:
+    """Whether only views and casts stand between it and a load, which gives zero under a false mask."""
+    base = view_chain(x)[0]
+    return isinstance(base.op, ops.Parameter) or (isinstance(base.op, ops.Cast) and _is_loaded(base.inputs[0]))
+
+
+def _is_plain_zero(x: Value) -> bool:
+    return isinstance(x, Literal) and x.number == 0 and math.copysign(1, x.number) > 0
 
 
 def _in_range(position: Dim, index: Instruction, extent: Dim) -> bool:

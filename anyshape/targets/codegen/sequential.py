@@ -67,36 +67,19 @@ def _named(emit: Emitter, hint: str, x: Dim) -> Dim:
 
 
 def cumulative(group: Group, team: Team) -> Tasks:
-    """Each member totals a stretch of the row, and then scans it, starting from the totals before it."""
+    """One thread scans a row."""
     op, (x,) = group.anchor.op, group.anchor.inputs
-    assert isinstance(op, ops.Cumulative)
+    assert isinstance(op, ops.Cumulative) and team.size == 1
     length, dtype = x.dims[-1], x.dtype.arithmetic
 
     def write(member: Member, task: Dim) -> None:
         lower, emit, row = member.lower, member.lower.emit, unflatten(task, x.dims[:-1])
-        stretch = _named(emit, "stretch", sym.ceildiv(length, team.size))
-        start = member.number * stretch
-        stop = length if team.size == 1 else sym.minimum(length, start + stretch)
-        nothing = emit.value(identity(op.combiner, dtype), dtype)
-        total = emit.variable(nothing)
-
-        def take(term: Value) -> None:
-            emit.assign(total, emit(op.combiner, emit.read(total), term))
-
-        if team.size > 1:
-            totals = emit.allocate("totals", dtype, team.size)
-            with emit.loop(stop, start) as i:
-                take(lower.value(x, (*row, i)))
-            emit.store(totals, member.number, emit.read(total))
-            member.meet()
-            emit.assign(total, nothing)
-            with emit.loop(member.number) as other:
-                take(emit.load(totals, other))
-        with emit.loop(stop, start) as i:
-            take(lower.value(x, (*row, i)))
+        total = emit.variable(emit.value(identity(op.combiner, dtype), dtype))
+        with emit.loop(length) as i:
+            emit.assign(total, emit(op.combiner, emit.read(total), lower.value(x, (*row, i))))
             lower.store(0, (*row, i), emit.read(total))
 
-    return Tasks(sym.product(x.dims[:-1]), sym.ceildiv(length, team.size) + team.size // 8, write)
+    return Tasks(sym.product(x.dims[:-1]), length, write)
 
 
 def scatter(group: Group, team: Team) -> Tasks:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.sequential import KERNELS, Member, Team
+from anyshape.targets.gpu import scans, scatter
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.source import INT_MAX, Draft, Grid, Source
 
 _THREADS = 256
 _RESIDENT = 4  # blocks that a multiprocessor runs at once
-_STEP = 100  # nanoseconds; a step mostly waits for memory
+_STEP = 400  # nanoseconds; a step mostly waits for memory
+_OWN = {"cumulative": scans.cumulative, "top_k": scans.top_k, "scatter": scatter.variants}
 
 
 def variants(name: str, group: Group, card: Card) -> list[Draft]:
-    return [
-        _variant(f"{name}_thread", group, card, Team(1, 8)),
-        _variant(f"{name}_block", group, card, Team(_THREADS, 8)),
-    ]
+    """A block takes a task only where the op has no kernel of the GPU's own, or that may not apply."""
+    own = _OWN[group.kind](name, group, card) if group.kind in _OWN else []
+    whole = bool(own) and not (isinstance(op := group.anchor.op, ops.TopK) and sym.upper(op.count) > scans.MOST_BEST)
+    teams = {"thread": Team(1, 8)} | ({} if whole else {"block": Team(_THREADS, 8)})
+    return own + [_variant(f"{name}_{word}", group, card, team) for word, team in teams.items()]
 
 
 def _variant(name: str, group: Group, card: Card, team: Team) -> Draft:

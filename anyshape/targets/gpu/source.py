@@ -23,6 +23,7 @@ from anyshape.targets.gpu.printer import Printer
 
 INT_MAX = (1 << 31) - 1
 PHASE = Symbol("phase'", 0, 1 << 10)
+CHUNKS = Symbol("chunks'", 1, 256)  # the blocks that share a row
 LARGEST_PREFETCH = 1 << 16  # the bytes of a weight that its own kernel fetches
 _DISCONTINUOUS = tuple(map(ops.Pointwise, ("floor", "ceil", "round", "rem")))
 
@@ -158,6 +159,6 @@ class Source:
         for pointer, x, constant in zip(self.group.inputs, self.group.body.parameters, self.group.constant):
             size = (x.shape.address([dim - 1 for dim in x.dims]) + 1) * x.dtype.size
             if constant and isinstance(size, int) and 0 < size <= LARGEST_PREFETCH:
-                yield f"  prefetch<{launch.threads}>({self.printer.name(pointer)}, {size});"
+                yield f"  prefetch<{launch.threads}, {size}>({self.printer.name(pointer)});"
             elif constant and isinstance(size, int) and streams and 0 < size <= 2 * self.card.lookahead:
                 yield f"  prefetch_span({self.printer.name(pointer)}, {self.card.lookahead}, {size - size % 16});"

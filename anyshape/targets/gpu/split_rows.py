@@ -9,7 +9,7 @@ from __future__ import annotations
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction
-from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.frame import Frame
@@ -18,11 +18,9 @@ from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.gpu import costs
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.loops import Schedule, combiner
-from anyshape.targets.gpu.source import PHASE, Draft, Grid, Source
+from anyshape.targets.gpu.source import CHUNKS, PHASE, Draft, Grid, Source
 from anyshape.targets.gpu.teams import Team, splitting_teams
 
-_MOST_CHUNKS = 256
-_CHUNKS = Symbol("chunks'", 1, _MOST_CHUNKS)
 _RESIDENT = 4  # blocks of each multiprocessor that keep the memory busy
 _LONG_ALONG, _LONG_ACROSS = 12 * 1024, 384  # vectors, from which one block takes longer than the further phases
 _PART_BYTES = 8  # enough for any type
@@ -38,9 +36,9 @@ def _wanted(schedule: Schedule, units: Dim) -> tuple[Dim, Dim]:
 def _write(schedule: Schedule, reductions: list[Instruction]) -> ir.Block:
     emit, frame, lanes = schedule.emit, schedule.frame, schedule.rows.lanes
     number, member, live = schedule.begin()
-    schedule.chunk, schedule.chunks = emit.define("chunk", emit.call("block_y", DType.i32), _MOST_CHUNKS), _CHUNKS
+    schedule.chunk, schedule.chunks = emit.define("chunk", emit.call("block_y", DType.i32), int(CHUNKS.hi)), CHUNKS
     row, row_mask = schedule.rows.at(emit, number)
-    lower, region = Lowering(emit, frame.group), _PART_BYTES * lanes * _CHUNKS * schedule.rows.count
+    lower, region = Lowering(emit, frame.group), _PART_BYTES * lanes * CHUNKS * schedule.rows.count
     starts = {ins: emit.address(frame.group.workspace, at * region) for at, ins in enumerate(reductions)}
     parts = {ins: emit.locate(at, ins.dtype.arithmetic, alignment=_PART_BYTES * lanes) for ins, at in starts.items()}
 
@@ -56,7 +54,7 @@ def _write(schedule: Schedule, reductions: list[Instruction]) -> ir.Block:
             emit.leave()
         for ins in stage:
             total = emit.variable(schedule.nothing(ins), lanes)
-            with emit.loop(_CHUNKS, member, schedule.team.size, "other") as other:
+            with emit.loop(CHUNKS, member, schedule.team.size, "other") as other:
                 emit.assign(total, emit(combiner(ins), emit.read(total), emit.load(parts[ins], place(other))))
             lower.given[ins] = schedule.over_team(ins, emit.read(total))
     with emit.when(live):
@@ -72,10 +70,10 @@ def _variant(name: str, frame: Frame, team: Team, card: Card) -> list[Draft]:
     source = Source(name, frame.group, card)
     source.printer.multiples = team.multiples
     room = sym.ceildiv(_RESIDENT * UNITS, sym.maximum(schedule.blocks, 1))
-    chunks = sym.clamp(sym.minimum(room, schedule.laps), 1, _MOST_CHUNKS)
+    chunks = sym.clamp(sym.minimum(room, schedule.laps), 1, int(CHUNKS.hi))
     heights = [chunks] * len(frame.stages) + [chunks if frame.has_element_outputs else 1]
     grids = [
-        Grid(schedule.blocks, team.threads, height, arguments={PHASE: phase, _CHUNKS: chunks})
+        Grid(schedule.blocks, team.threads, height, arguments={PHASE: phase, CHUNKS: chunks})
         for phase, height in enumerate(heights)
     ]
     workspace = len(reductions) * _PART_BYTES * schedule.rows.lanes * chunks * schedule.rows.count

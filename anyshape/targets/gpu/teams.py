@@ -14,6 +14,7 @@ from anyshape.targets.gpu.cards import Card
 
 _HELD = 4  # the 16-byte vectors of a row that one thread holds
 _WIDEST_WINDOW = 16  # taps that are unrolled
+_LARGEST_WINDOW = 64
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,15 @@ def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def _along(frame: Frame) -> bool:
+    """Whether a team should go along a row. A window's lines are too short for that, even where they lie that way."""
+    windows = len(frame.axes) > 1 or any(isinstance(ins.op, ops.Window) for ins in frame.group.body)
+    small = sym.upper(sym.product(frame.column_dims)) <= _LARGEST_WINDOW and sym.product(frame.row_dims) != 1
+    return frame.reduces_innermost and not (windows and small)
+
+
 def teams(frame: Frame, card: Card) -> list[Team]:
-    if not frame.reduces_innermost:
+    if not _along(frame):
         return _across(frame, card)
     most, full = 1024 if card.is_nvidia else 256, _lanes(frame.group)
     lanes = _dividing(full, frame.column_dims[-1])
@@ -98,7 +106,7 @@ def _for_any_length(frame: Frame, card: Card, most: int) -> list[Team]:
 def splitting_teams(frame: Frame, card: Card) -> list[Team]:
     """Teams for rows that several blocks share. Few vectors lie side by side, so the most threads go along a row."""
     usual = teams(frame, card)
-    if frame.reduces_innermost:
+    if _along(frame):
         return [Team(256, _HELD, x.lanes, loops=True, multiples=x.multiples) for x in usual if x.loops]
     side_by_side = sym.upper(sym.ceildiv(frame.row_dims[-1] if frame.row_dims else 1, usual[0].lanes))
     return [Team(256 // _power_of_two(int(min(side_by_side, 8))), _HELD, usual[0].lanes, along=False, loops=True)]
@@ -107,6 +115,7 @@ def splitting_teams(frame: Frame, card: Card) -> list[Team]:
 def _across(frame: Frame, card: Card) -> list[Team]:
     rows, columns = frame.row_dims, frame.column_dims
     lanes, last, count = _lanes(frame.group), rows[-1] if rows else 1, sym.product(columns)
+    lanes = 2 if frame.reduces_innermost else lanes  # the lanes' loads are then separate, and threads must stay close
     if isinstance(last, int) and (len(rows) > 1 or last < lanes):
         lanes = _dividing(lanes, last)
     if not isinstance(count, int):

@@ -76,6 +76,7 @@ inline char* dynamic_shared() { return block().shared.data(); }
 inline void wait_for_inputs() {}
 inline void prefetch_span(const void*, u32, u32) {}
 inline void prefetch_line(const void*) {}
+DEVICE void keep_whole(u32&) {}
 inline float to_f32(f16 x) { return __builtin_bit_cast(_Float16, x); }
 inline f16 to_f16(float x) { return __builtin_bit_cast(f16, _Float16(x)); }
 inline float fast_exp2(float x) { return exp2f(x); }

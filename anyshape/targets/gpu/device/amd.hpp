@@ -36,6 +36,9 @@ DEVICE void barrier() {
 DEVICE u32 shuffle_xor_bits(u32 x, int lanes) {
   return __builtin_amdgcn_ds_bpermute(4 * (thread_id() % WAVE ^ lanes), x);
 }
+DEVICE int atomic_add(int* p, int x) { return __atomic_fetch_add(p, x, __ATOMIC_RELAXED); }
+DEVICE void atomic_max(int* p, int x) { __atomic_fetch_max(p, x, __ATOMIC_RELAXED); }
+DEVICE void keep_whole(u32&) {}
 
 // `x` is computed by here, and nothing later starts before. That bounds the registers that loads can take.
 template <class T>

@@ -85,6 +85,7 @@ template <int N, class T>
 DEVICE Vec<T, N> load(const T* p, bool live = true) {
   typename Word<N * sizeof(T)>::Type bits = {};
   if (live) bits = *reinterpret_cast<const decltype(bits)*>(p);
+  if constexpr (sizeof(T) == 2 && N >= 4) LANES(N / 2) keep_whole(bits[lane]);
   return bit_cast<Vec<T, N>>(bits);
 }
 
@@ -119,10 +120,10 @@ DEVICE void store_any(T* p, const Vec<T, N>& x, const Live& live) {
 }
 
 // Have the first block bring a small weight into the cache, while the kernel's other inputs are still being made.
-template <int THREADS>
-DEVICE void prefetch(const void* p, int bytes) {
-  if (block_x() == 0)
-    for (int at = thread_id() * 128; at < bytes; at += THREADS * 128) prefetch_line(static_cast<const char*>(p) + at);
+template <int THREADS, int BYTES>
+DEVICE void prefetch(const void* p) {
+  UNROLL for (int lap = 0; lap < BYTES; lap += THREADS * 128)
+    if (const int at = lap + thread_id() * 128; block_x() == 0 && at < BYTES) prefetch_line(static_cast<const char*>(p) + at);
 }
 
 DEVICE void touch(i64 address, bool live = true) {

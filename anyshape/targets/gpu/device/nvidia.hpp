@@ -18,6 +18,10 @@ DEVICE int block_y() { return blockIdx.y; }
 DEVICE int grid_x() { return gridDim.x; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE u32 shuffle_xor_bits(u32 x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+DEVICE int atomic_add(int* p, int x) { return atomicAdd(p, x); }
+DEVICE void atomic_max(int* p, int x) { atomicMax(p, x); }
+// Keeps the compiler from carrying a pair of 16-bit numbers through a branch in two registers.
+DEVICE void keep_whole(u32& pair) { asm("" : "+r"(pair)); }
 DEVICE char* dynamic_shared() {
   extern __shared__ __align__(1024) char bytes[];
   return bytes;

@@ -7,6 +7,7 @@ Machine machine;
 #define __shared__ static  // one block runs at a time
 #define __forceinline__ inline
 
+#define __atomic_fetch_max(p, x, order) (*(p) = *(p) < (x) ? (x) : *(p))
 #define __builtin_amdgcn_workitem_id_x() machine.thread
 #define __builtin_amdgcn_workgroup_id_x() machine.block_x
 #define __builtin_amdgcn_workgroup_id_y() machine.block_y

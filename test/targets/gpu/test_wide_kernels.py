@@ -1,0 +1,52 @@
+"""Scans, top-k and scatters at sizes where many threads share the work. They are exact."""
+
+import numpy as np
+import pytest
+from models import onnx_model
+
+import anyshape
+from anyshape.api.model import build_of, executable_of
+
+RNG = np.random.default_rng(0)
+
+
+def check(text, target, suffix, *cases, **constants):
+    graph = onnx_model(text, **constants)
+    model, reference = anyshape.compile(graph, target), anyshape.compile(graph, "ref")
+    for inputs in map(list, cases):
+        for got, want in zip(model.run(inputs), reference.run(inputs), strict=True):
+            np.testing.assert_array_equal(got, want)
+        executable_of(model).poison()
+        timings, kernels = executable_of(model).profile(inputs), build_of(model).kernels
+        chosen = any(kernels[timing.kernel].name.endswith(suffix) for timing in timings)
+        assert chosen == target.startswith(("gpu", "emu"))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "shapes"), [("_block", [(3, 1023), (2, 1025)]), ("_split", [(1, 300007), (5, 9217)])]
+)
+def test_a_scan(target, suffix, shapes):
+    cases = [[RNG.integers(-9, 9, dims)] for dims in shapes]
+    check("(int64[r, n] x) => (int64[] y) { y = CumSum(x, axis) }", target, suffix, *cases, axis=np.array(1))
+
+
+@pytest.mark.parametrize(("kind", "dtype", "largest"), [("float", "f", 1), ("float16", "e", 0), ("int8", "b", 1)])
+def test_top_k_keeps_the_earliest_of_equals(target, kind, dtype, largest):
+    text = f"({kind}[r, n] x, int64[1] k) => ({kind}[] y, int64[] at) {{ y, at = TopK<largest = {largest}>(x, k) }}"
+    x = RNG.integers(-3, 4, (2, 4099)).astype(dtype)
+    if x.dtype.kind == "f":
+        x[0, ::7], x[0, 5::501], x[0, 3::333] = -0.0, np.nan, -np.inf
+        x[1] = RNG.standard_normal(4099)
+    check(text, target, "_radix", *([x, np.array([k])] for k in (1, 20, 2047)), [x[:, :300], np.array([300])])
+
+
+@pytest.mark.parametrize("width", [3, 8])
+def test_of_updates_to_one_place_the_last_wins(target, width):
+    text = f"""(float[n, {width}] x, int64[m, 1] at, float[m, {width}] new) => (float[] y) {{
+        y = ScatterND(x, at, new)
+    }}"""
+    cases = [
+        [RNG.random((n, width), "f"), RNG.integers(-n, n, (m, 1)), RNG.random((m, width), "f")]
+        for n, m in [(7, 1300), (1300, 700), (900, 0)]
+    ]
+    check(text, target, "_claims", *cases)
