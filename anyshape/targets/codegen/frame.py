@@ -75,6 +75,17 @@ class Frame:
         )
         return along > across if along != across else self.axes[-1] > self.kept[-1]
 
+    @property
+    def source_axis(self) -> int | None:
+        """The axis along which a pointwise group's input lies, if one lies across the results, as in a transpose."""
+        index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(self.dims))
+        results = [x for x, _ in self._outputs if x.dims == self.dims]
+        for offset in sorted({offset for x in results for offset in _offsets(x, index)}, key=str):
+            slopes = [(sym.linear_in(offset, i) or (0, 0))[0] for i in index]
+            if 1 in slopes[:-1] and slopes[-1] not in (0, 1):
+                return slopes.index(1)
+        return None
+
     def index(self, row: Index, column: Index) -> Index:
         place = dict(zip(self.kept, row, strict=True)) | dict(zip(self.axes, column, strict=True))
         return tuple(place[axis] for axis in range(len(self.dims)))

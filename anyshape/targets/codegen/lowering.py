@@ -142,12 +142,23 @@ class Lowering:
                 found.append(known)
                 continue
             raw = self.value(x, index[axis:end], mask)
-            i = emit("where", emit("lt", raw, 0), emit("add", raw, extent), raw)
-            valid = emit("and", emit("le", 0, i), emit("lt", i, extent))
-            self.report(BAD_INDEX, emit("not", valid), mask)
-            found.append(emit.define("at", emit("where", valid, i, 0), extent))
+            if self._is_clamped(x, index[axis:end], extent):
+                self.report(BAD_INDEX, emit("le", extent, 0), mask)
+                found.append(emit.define("at", raw, extent))
+            else:
+                i = emit("where", emit("lt", raw, 0), emit("add", raw, extent), raw)
+                valid = emit("and", emit("le", 0, i), emit("lt", i, extent))
+                self.report(BAD_INDEX, emit("not", valid), mask)
+                found.append(emit.define("at", emit("where", valid, i, 0), extent))
             exists = emit.both(exists, emit.below(0, extent))
         return (*index[:axis], *found, *index[end:]), exists
+
+    def _is_clamped(self, x: Instruction, index: Index, extent: Dim) -> bool:
+        """Whether indices are held to an axis already, as those of a resize are."""
+        match x:
+            case Instruction(ops.Pointwise("min"), [Instruction(ops.Pointwise("max"), [_, low]), high]):
+                return (self._symbolic(low, index), self._symbolic(high, index)) == (0, extent - 1)
+        return False
 
     def report(self, kind: int, bad: Value, mask: Mask) -> None:
         """Set the fault word if `bad` holds in a live lane."""

@@ -90,6 +90,7 @@ def variants(name: str, problem: Matmul, card: Card) -> list[Draft]:
         epilogue.add_hooks(source, problem, 1)
         passes = sym.ceildiv(m, rows)
         grid = Grid(batch * sym.ceildiv(n, _THREADS // team), _THREADS, blocks_y=passes)
-        cost = 1000 + 130 * rows + passes * batch * n * k * (2 * dtype.size + rows - 1) // (62 * UNITS)
+        work = sym.maximum(batch * n * k * (2 * dtype.size + rows - 1) // 62, 300 * grid.blocks)
+        cost = 1000 + 130 * rows + passes * work // UNITS
         drafts.append(source.draft("gemv", grid, valid=hooks.fit(m, n), cost=cost - _LAUNCH * joint))
     return drafts

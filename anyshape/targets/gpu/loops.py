@@ -25,19 +25,27 @@ from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.hoisting import around_the_wait
 from anyshape.targets.gpu.source import INT_MAX, Draft, Grid, Source
-from anyshape.targets.gpu.teams import Team, teams
+from anyshape.targets.gpu.teams import SPREAD, Team, teams
 
 
 @dataclass(frozen=True)
 class _Vectors:
-    """Dims, cut into vectors along the last. If they are `whole`, the variant runs only where no tail is left."""
+    """Dims, cut into vectors along the last. If they are `whole`, the variant runs only where no tail is left.
+
+    They are numbered in row-major order, or else in pairs along the `turned` axis. Neighbouring threads then read
+    adjacent elements of a transposed input, and a pair of them still writes a whole sector.
+    """
 
     dims: Dims
     lanes: int
     whole: bool = False
+    turned: int | None = None
 
     @property
     def grid(self) -> Dims:
+        if (axis := self.turned) is not None:
+            others = (dim for at, dim in enumerate(self.dims[:-1]) if at != axis)
+            return (*others, sym.ceildiv(self.dims[-1], 2 * self.lanes), self.dims[axis], 2)
         return (*self.dims[:-1], sym.ceildiv(self.dims[-1], self.lanes)) if self.dims else ()
 
     @property
@@ -46,11 +54,14 @@ class _Vectors:
 
     def at(self, emit: Emitter, number: Dim) -> tuple[Index, Mask]:
         """The index of each lane in the vector of that number, and the mask that hides a tail."""
-        index = unflatten(number, self.grid)
+        index, together = unflatten(number, self.grid), self.lanes
+        if (axis := self.turned) is not None:
+            *others, pair, along, half = index
+            index, together = (*others[:axis], along, *others[axis:], 2 * pair + half), 2 * self.lanes
         if self.lanes == 1:
             return index, None
         last = index[-1] * self.lanes + ir.lane(self.lanes)
-        even = self.whole or sym.divides(self.lanes, self.dims[-1])
+        even = self.whole or sym.divides(together, self.dims[-1])
         return (*index[:-1], last), None if even else emit.below(last, self.dims[-1])
 
 
@@ -78,7 +89,8 @@ class Schedule:
         self.frame, self.team, self.emit = frame, team, emit
         dims = frame.row_dims
         dims = replaced(dims, len(dims) - 2, sym.ceildiv(dims[-2], team.abreast)) if team.abreast > 1 else dims
-        self.rows = _Vectors(dims, 1 if team.along else team.lanes)
+        dims = dims if team.spread is None else replaced(dims, team.spread, dims[team.spread] // SPREAD)
+        self.rows = _Vectors(dims, 1 if team.along else team.lanes, turned=team.turned)
         self.columns = _Vectors(frame.column_dims, team.lanes if team.along else 1, bool(team.multiples))
         self.chunk: Dim = 0
         self.chunks: Dim = 1
@@ -139,6 +151,8 @@ class Schedule:
 
     def _abreast(self, row: Index) -> list[Index]:
         """The rows that a thread takes together. At the end of a line they overlap those before, and need no mask."""
+        if (axis := self.team.spread) is not None:
+            return [replaced(row, axis, row[axis] + part * self.rows.dims[axis]) for part in range(SPREAD)]
         if (count := self.team.abreast) == 1:
             return [row]
         starts = self.frame.row_dims[-2] - count + 1

@@ -15,6 +15,7 @@ from anyshape.targets.gpu.cards import Card
 _HELD = 4  # the 16-byte vectors of a row that one thread holds
 _WIDEST_WINDOW = 16  # taps that are unrolled
 _LARGEST_WINDOW = 64
+SPREAD = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Team:
     along: bool = True  # vectors run along the row, and not across adjacent rows
     loops: bool = False
     abreast: int = 1  # the rows that a thread takes together, whose windows overlap
+    spread: int | None = None  # an axis cut in `SPREAD` parts: a thread takes a place in each, with the same indices
+    turned: int | None = None  # the axis along which neighbouring threads go, if it is not the last
     multiples: Mapping[Symbol, int] = field(default_factory=dict)  # what must divide a size
     early_weights: int = 64  # the bytes of weights that a thread loads while the kernel before it still runs
 
@@ -112,12 +115,28 @@ def splitting_teams(frame: Frame, card: Card) -> list[Team]:
     return [Team(256 // _power_of_two(int(min(side_by_side, 8))), _HELD, usual[0].lanes, along=False, loops=True)]
 
 
+def _pointwise(frame: Frame, lanes: int) -> Team:
+    """Interpolation spends more on its indices than on its data, so a thread uses them several times."""
+    team, dims = Team(1, 1, lanes, along=False), frame.dims
+    gathers = [(ins.op.axis, ins) for ins in frame.group.body if isinstance(ins.op, ops.Gather)]
+    indexed = {axis for first, ins in gathers for axis in range(first, first + ins.inputs[1].shape.rank)}
+    if len(gathers) > 1 and all(ins.shape.rank == len(dims) for _, ins in gathers):
+        for axis in sorted(set(range(len(dims))) - indexed, reverse=True):
+            if sym.divides(SPREAD * (2 * lanes if axis == len(dims) - 1 else 1), dims[axis]):
+                return replace(team, spread=axis, lanes=min(lanes, 2) if len(dims) - 1 in indexed else lanes)
+    source = frame.source_axis
+    wide = source is not None and sym.upper(dims[source]) >= 8 and sym.upper(dims[-1]) > 2 * lanes > 2
+    return replace(team, turned=source) if wide else team
+
+
 def _across(frame: Frame, card: Card) -> list[Team]:
     rows, columns = frame.row_dims, frame.column_dims
     lanes, last, count = _lanes(frame.group), rows[-1] if rows else 1, sym.product(columns)
     lanes = 2 if frame.reduces_innermost else lanes  # the lanes' loads are then separate, and threads must stay close
     if isinstance(last, int) and (len(rows) > 1 or last < lanes):
         lanes = _dividing(lanes, last)
+    if not frame.stages:
+        return [_pointwise(frame, lanes)]
     if not isinstance(count, int):
         return [Team(size, 2, lanes, along=False, loops=True) for size in (1, 16)]
     taps = columns[-1] if columns else 1

@@ -45,7 +45,8 @@ def variants(name: str, problem: Matmul, card: Card) -> list[Draft]:
     shared = 512 * fragments * chunks
     if not (weights and 0 < n <= _WIDEST and 0 < shared <= card.shared // 2 and len(extents) <= _COORDINATES):
         return []
-    if sym.upper(m) < _ROWS or hooks.lies_along_rows(problem.a):
+    depth = anchor.inputs[1].dims[-1] if problem.group.kind == "conv" else k
+    if sym.upper(m) < _ROWS or hooks.lies_along_rows(problem.a) or (n > 32 and sym.upper(depth) >= 64):  # tiles fill
         return []
     source = Source(f"{name}_narrow", problem.group, card, ["ampere", "gemm_narrow"])
     source.define(T=dtype, THREADS=_THREADS, FRAGMENTS=fragments, CHUNKS=chunks)
@@ -57,6 +58,6 @@ def variants(name: str, problem: Matmul, card: Card) -> list[Draft]:
     units: Dim = sym.maximum(UNITS // sym.maximum(batch, 1), 1)
     blocks = sym.minimum(sym.maximum(sym.ceildiv(tiles, warps), sym.minimum(tiles, units)), resident * units)
     each = sym.ceildiv(batch * tiles, UNITS)
-    cost = 1200 + 150 * chunks + each * (60 + chunks * (12 + 2 * fragments))
+    cost = 1200 + chunks * (90 + 60 * fragments) + each * (40 + 15 * fragments + chunks * (16 + 5 * fragments))
     grid = Grid(blocks, _THREADS, batch, shared, resident=resident)
     return [source.draft("gemm_narrow", grid, valid=hooks.fit(m), cost=cost)]

@@ -160,9 +160,9 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
         source.member(instructions.from_shared("multiply", dtype, tile.columns))
         epilogue.add_hooks(source, problem, 8 if wide else 2)
         maps = [a.tiled(tile.height), b.shuffled(tile.columns // (1 + tile.paired)) if wide else b.tiled(tile.columns)]
-        drafts.append(
-            source.draft("gemm_wgmma", _grid(tile, work, maps), valid=valid, cost=costs.cost(tile, work, UNITS))
-        )
+        cost = costs.cost(tile, work, UNITS)
+        cost = 3 * cost // 2 if isinstance(a, _Windows) and 4 * channels <= 3 * step else cost  # short rows copy slowly
+        drafts.append(source.draft("gemm_wgmma", _grid(tile, work, maps), valid=valid, cost=cost))
     # A tensor map has no zero size or stride. Where those could come with an output that is not empty, add a way out.
     implied = all(sym.divides(atom, batch * m * n) for x in (*strides, *extents) for atom in sym.atoms(x))
     positive = all(c > 0 for x in strides for c in sym.terms(x).values())
