@@ -43,6 +43,7 @@ class GpuTarget(Target):
         from anyshape.passes import everywhere, fusion_pipeline, lowering_pipeline
         from anyshape.targets.gpu.defer_rows import defer_rows
         from anyshape.targets.gpu.depthwise import depthwise
+        from anyshape.targets.gpu.inline_masks import inline_masks
         from anyshape.targets.gpu.pack_weights import pack_weights
         from anyshape.targets.gpu.widen_channels import widen_channels
 
@@ -53,6 +54,7 @@ class GpuTarget(Target):
             passes.insert([x.name for x in passes].index(name) + 1, step)
 
         follow("simplify", everywhere(depthwise))
+        follow("fuse_attention", everywhere(inline_masks))
         if options.precision and self.card.matrix:
             follow("layout", everywhere(widen_channels))
         follow("reduce_dims", everywhere(defer_rows))

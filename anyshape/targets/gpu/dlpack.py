@@ -158,7 +158,7 @@ def _scan() -> ir.Function:
                     stride = emit.load(emit.locate(words[_STRIDES], DType.i64), rank - 1 - back)
                     emit.assign(fits, emit("and", emit.read(fits), emit("eq", stride, emit.read(step))))
                 emit.assign(step, emit("mul", emit.read(step), size))
-            with emit.when(emit.read(fits)):
+            with emit.when(emit("or", emit.read(fits), emit("eq", emit.read(step), 0))):  # any strides suit no elements
                 emit.store(addresses, i, address)
                 emit.assign(taken, emit("add", emit.read(taken), 1))
     emit.leave(emit.read(taken))

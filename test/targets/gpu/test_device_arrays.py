@@ -152,3 +152,10 @@ def test_a_tensor_of_over_two_billion_elements(torch):
     negated, peaks = map(torch.from_dlpack, anyshape.compile(anyshape.Program.parse(text), "gpu").run([x]))
     assert torch.equal(negated, -x)
     assert torch.equal(peaks, negated.amax(1, keepdim=True))
+
+
+def test_an_empty_tensor_is_taken_natively(torch, monkeypatch):
+    program = anyshape.Program.parse("main(x: f32[3, n, 8], y: f32[3, m, 8]) { %0 = concat[1](x, y); return %0 }")
+    monkeypatch.setattr(torch.Tensor, "__dlpack__", None)
+    x, y = torch.empty(3, 0, 8, device="cuda"), torch.randn(3, 2, 8, device="cuda")
+    np.testing.assert_array_equal(np.asarray(anyshape.compile(program, "gpu").run([x, y])[0]), y.cpu().numpy())

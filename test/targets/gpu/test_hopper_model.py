@@ -153,3 +153,11 @@ def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path, monk
     p = hidden.where(-np.inf, scores).softmax([-1])
     y = p.apply("isnan").where(0, p).cast(DType.f16) @ v
     check(tracer, y.transpose((0, 2, 1, 3)), [(1, 1, 400), (1, 37, 70), (2, 3, 0)], tmp_path, 8)
+
+
+def test_attention_that_makes_its_causal_mask(tmp_path):
+    tracer = Tracer()
+    q, k = tracer.parameter("q", DType.f16, [B, M, 64]), tracer.parameter("k", DType.f16, [B, N, 64])
+    seen = (tracer.iota(N) <= tracer.iota(M).unsqueeze(1) + 40) & (tracer.parameter("mask", DType.f32, [B, 1, N]) > -1)
+    p = (q.dot(k.transpose((0, 2, 1))) * 0.125 + seen.where(tracer.constant(0, DType.f32), -3e38)).softmax([-1])
+    check(tracer, p.cast(DType.f16) @ k, [(1, 70, 150), (2, 1, 300)], tmp_path, 3, kind=r"(?s)struct PerPair {  }")

@@ -1,4 +1,4 @@
-"""Scans, top-k and scatters at sizes where many threads share the work. They are exact."""
+"""Scans, top-k, scatters and resizes at sizes where many threads share the work."""
 
 import numpy as np
 import pytest
@@ -50,3 +50,23 @@ def test_of_updates_to_one_place_the_last_wins(target, width):
         for n, m in [(7, 1300), (1300, 700), (900, 0)]
     ]
     check(text, target, "_claims", *cases)
+
+
+@pytest.mark.parametrize(("dims", "scales"), [("n, 8, h, w", [1, 1, 2, 1.5]), ("n, h, w, 32", [1, 0.7, 3, 1])])
+def test_a_thread_resizes_several_channels(target, dims, scales):
+    graph = onnx_model(
+        f'(float[{dims}] x) => (float[] y) {{ y = Resize<mode = "linear">(x, , s) }}', s=np.float32(scales)
+    )
+    x = RNG.random([{"n": 2, "h": 5, "w": 7}.get(dim) or int(dim) for dim in dims.split(", ")], "f")
+    (got,), (want,) = (anyshape.compile(graph, name).run([x]) for name in (target, "ref"))
+    np.testing.assert_allclose(got, want, atol=1e-6)
+
+
+def test_an_index_that_is_clamped_to_an_empty_axis_is_still_out_of_range(target):
+    text = """(float[n] x, int64[m] at) => (float[] y) {
+        n = Shape(x)  last = Sub(n, one)  raised = Max(at, zero)  held = Min(raised, last)  y = Gather(x, held)
+    }"""
+    model = anyshape.compile(onnx_model(text, one=np.int64([1]), zero=np.int64([0])), target)
+    assert model.run([np.float32([1, 2, 3]), np.int64([-2, 1, 7])])[0].tolist() == [1, 2, 3]
+    with pytest.raises(anyshape.Error, match="out of range"):
+        model.run([np.float32([]), np.int64([0])])
