@@ -26,7 +26,7 @@ from anyshape.targets.cpu import intrinsics
 from anyshape.targets.cpu.copies import Packed, PanelCopier, Runs
 from anyshape.targets.cpu.prefetch import fetch_for
 from anyshape.targets.cpu.schedule import PREVIOUS, Phase, Schedule, Workspace
-from anyshape.targets.cpu.tiles import HEIGHT, MicroKernel, Panel, RowTiles
+from anyshape.targets.cpu.tiles import HEIGHT, MicroKernel, Panel, RowTiles, bands_to_occupy
 from anyshape.targets.cpu.vectors import CACHE_LINE, named, provided
 
 _DEPTH = 1536  # bytes of each row of A in a block
@@ -131,6 +131,7 @@ class Gemm:
         if not self.a:
             more = sym.ceildiv(wanted, sym.maximum(sym.ceildiv(self.panels, self.widest), 1))
             bands = sym.maximum(bands, sym.minimum(more, self.tiles.count // 8))
+        bands = sym.maximum(bands, bands_to_occupy(self.tiles.count // 2, self.problem.a.batch * self.panels))
         band = sym.clamp(sym.ceildiv(self.tiles.count, sym.maximum(bands, 1)), 1, _BAND)
         return band, sym.clamp(self.panels * bands // sym.maximum(wanted, 1), 1, self.widest)
 

@@ -18,6 +18,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask, Operand
+from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.ir import Pointer, Value, lane
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.cpu import intrinsics
@@ -130,6 +131,11 @@ class RowTiles:
             least, taller = divmod(self.rows, self.count)
             return (least + 1, least) if taller else (least,)
         return tuple(range(HEIGHT, 0, -1))
+
+
+def bands_to_occupy(most: Dim, panels: Dim) -> Dim:
+    """How many bands give every thread a few tasks, where the panels alone are too few. Each reads all of B."""
+    return sym.minimum(most, sym.ceildiv(3 * (UNITS - 1), sym.maximum(panels, 1)))
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from anyshape.targets.codegen.problems import Operand
 from anyshape.targets.cpu import intrinsics
 from anyshape.targets.cpu.copies import Packed
 from anyshape.targets.cpu.schedule import PREVIOUS, Phase, Schedule, Workspace
-from anyshape.targets.cpu.tiles import HEIGHT, MicroKernel, Panel, RowTiles
+from anyshape.targets.cpu.tiles import HEIGHT, MicroKernel, Panel, RowTiles, bands_to_occupy
 from anyshape.targets.cpu.vectors import Sweep, named
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # and infinity; these lose fewer bits than ±1 and ±2
@@ -121,8 +121,9 @@ class Winograd:
         )  # an odd number of lines, so that the points spread over the cache
         self.lda = points * self.step + 16
         most = min(max(_BAND_BYTES // (4 * HEIGHT * self.lda), 3), 6)
-        self.bands = sym.ceildiv(self.tiles.count, most)
-        self.band = sym.ceildiv(self.tiles.count, sym.maximum(self.bands, 1))
+        bands = sym.maximum(sym.ceildiv(self.tiles.count, most), bands_to_occupy(self.tiles.count, self.panels), 1)
+        self.band = sym.clamp(sym.ceildiv(self.tiles.count, bands), 1, most)
+        self.bands = sym.ceildiv(self.tiles.count, self.band)
         self.micro = MicroKernel(self.panel, self.tiles.heights, self.lda, self.channels, prefetches=True)
         self.space, self.ldc = Workspace(), (points + 1) * self.panel.width
         self.patches = self.space.reserve(DType.f32, most * HEIGHT * self.lda)

@@ -15,7 +15,7 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.hoisting import fetch_hook
 from anyshape.targets.gpu.source import INT_MAX, Draft, Grid, Source
 
-_THREADS, _DEPTH = 256, 8
+_THREADS = 256
 _VALUE_LANES = 2
 
 
@@ -41,8 +41,9 @@ def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
     if m == n or costs.fewest(m) > 1 or team > 32:
         return []
     source = Source(f"{name}_lone", problem.group, card, ["attention_lone"])
+    depth = 8 if card.is_nvidia else 4
     slices = max(-(-e // (team * _VALUE_LANES)), 1)
-    source.define(T=dtype, THREADS=_THREADS, TEAM=team, DEPTH=_DEPTH, SLICES=slices)
+    source.define(T=dtype, THREADS=_THREADS, TEAM=team, DEPTH=depth, SLICES=slices)
     source.define(LANES_D=lanes, LANES_E=_VALUE_LANES)
     source.sizes(m=m, n=n)
     source.hook(hooks.load("load_q", problem.q, lanes))
@@ -50,6 +51,6 @@ def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
     source.hook(hooks.load("load_v", problem.v, _VALUE_LANES))
     _add_score_hooks(source, problem)
     source.hook(hooks.finish_attention(problem, 1))
-    blocks, laps = batch * m * slices, sym.ceildiv(n, _THREADS // team * _DEPTH)
-    cost = 1300 + 300 * laps + sym.ceildiv(blocks, UNITS) * (200 + 600 * laps)
+    blocks, laps = batch * m * slices, sym.ceildiv(n, _THREADS // team * depth)
+    cost = 1300 + 300 * laps + sym.ceildiv(blocks, UNITS) * (200 + 75 * depth * laps)
     return [source.draft("attention_lone", Grid(blocks, _THREADS), valid=hooks.fit(m, n), cost=cost)]

@@ -108,11 +108,11 @@ def _for_any_length(frame: Frame, card: Card, most: int) -> list[Team]:
 
 def splitting_teams(frame: Frame, card: Card) -> list[Team]:
     """Teams for rows that several blocks share. Few vectors lie side by side, so the most threads go along a row."""
-    usual = teams(frame, card)
+    usual, steps = teams(frame, card), _HELD if card.is_nvidia else 2
     if _along(frame):
-        return [Team(256, _HELD, x.lanes, loops=True, multiples=x.multiples) for x in usual if x.loops]
+        return [Team(256, steps, x.lanes, loops=True, multiples=x.multiples) for x in usual if x.loops]
     side_by_side = sym.upper(sym.ceildiv(frame.row_dims[-1] if frame.row_dims else 1, usual[0].lanes))
-    return [Team(256 // _power_of_two(int(min(side_by_side, 8))), _HELD, usual[0].lanes, along=False, loops=True)]
+    return [Team(256 // _power_of_two(int(min(side_by_side, 8))), steps, usual[0].lanes, along=False, loops=True)]
 
 
 def _pointwise(frame: Frame, lanes: int) -> Team:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 class CodeObject:
     metadata: dict[str, int]
     argument_sizes: list[int]
-    instructions: set[str]
+    instructions: set[str] | None
 
     def faults(self, card):
         """What would make the kernel slow on the card, or keep it from starting."""
@@ -30,7 +30,7 @@ def _run(tool, *arguments):
     return subprocess.run([path, *arguments], capture_output=True, text=True, check=True).stdout
 
 
-def read(binaries):
+def read(binaries, disassemble=True):
     """What the binaries say of each of their kernels, by its name."""
     if not binaries:
         return {}
@@ -40,14 +40,15 @@ def read(binaries):
             with open(path, "wb") as file:
                 file.write(binary)
         notes = re.split(r"^  - (?=\.)", _run("llvm-readelf", "--notes", *paths.values()), flags=re.MULTILINE)[1:]
-        parts = re.split(r"^\w+ <(\w+)>:$", _run("llvm-objdump", "--disassemble", *paths.values()), flags=re.MULTILINE)
+        listing = _run("llvm-objdump", "--disassemble", *paths.values()) if disassemble else ""
+    parts = re.split(r"^\w+ <(\w+)>:$", listing, flags=re.MULTILINE)
     listings = dict(zip(parts[1::2], parts[2::2]))
     names = [re.search(r"^    \.name:\s+(\w+)$", note, re.MULTILINE)[1] for note in notes]
     return {
         name: CodeObject(
             {key: int(value) for key, value in re.findall(r"^(?:    )?\.(\w+):\s+(\d+)$", note, re.MULTILINE)},
             [int(size) for size in re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(?!\s|hidden)", note)],
-            set(re.findall(r"^\t(\w+)", listings[name], re.MULTILINE)),
+            set(re.findall(r"^\t(\w+)", listings[name], re.MULTILINE)) if disassemble else None,
         )
         for name, note in zip(names, notes)
     }

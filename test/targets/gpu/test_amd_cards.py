@@ -46,7 +46,8 @@ def test_compiles_with_no_spill_and_with_matrix_instructions(card, program, monk
     sample, family = PROGRAMS[program], CARDS[card].matrix
     model = anyshape.compile(sample.onnx(), f"gpu:{card}", precision=sample.precision)
     kernels = list(dict.fromkeys(kernel for site in model.launches for kernel in site.kernels))
-    codes, on_matrix_cores = code_objects.read([kernel.binary for kernel in kernels]), []
+    multiplies = any("Atom<T>" in kernel.source for kernel in kernels)
+    codes, on_matrix_cores = code_objects.read([kernel.binary for kernel in kernels], disassemble=multiplies), []
     for kernel in kernels:
         code = codes[kernel.name]
         assert not code.faults(CARDS[card]), kernel.name

@@ -15,7 +15,7 @@ DEVICE u32 ascending(float x) {
 
 template <class P, class Visit>
 DEVICE void each_key(const P& p, Visit visit) {
-  constexpr int DEPTH = 4;  // loads that are under way together
+  constexpr int DEPTH = 128 / WAVE;  // loads that are under way together; a wide wave's masks take more registers
   for (int first = thread_id(); first < (p.n() + 3) / 4; first += 256 * DEPTH) {
     decltype(p.load_x(0, 0, 0)) x[DEPTH];
     UNROLL for (int i = 0; i < DEPTH; ++i) x[i] = p.load_x(0, block_x(), first + 256 * i);
