@@ -94,7 +94,7 @@ def kernel_table(threads: int) -> None:
     ) -> None:
         model = anyshape.compile(onnx_model(text, {"x": ["m", given.shape[1]]}, weights), "cpu", threads=threads)
         out = [y] if given is x else model.run([given])
-        ours, peak = fastest([lambda: model.run([given], out=out), limit], turn=0.08)
+        ours, peak = fastest([lambda: model.run([given], out=out), limit], rounds=8, turn=0.08)
         rows.append((title, amount / ours / 1e9, most / peak / 1e9, unit, (unit, most)))
 
     print("| Kernel | Rate | The machine's limit | Share |\n|---|---|---|---|")

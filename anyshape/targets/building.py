@@ -12,7 +12,7 @@ from anyshape.ops import Fused
 from anyshape.ops.views import view_chain
 from anyshape.passes.deferral import deferred_readers, joint_body
 from anyshape.targets.base import Build, Kernel, Launch, Options
-from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.group import Group, is_small
 from anyshape.targets.plan.layout import host_instructions, host_modules
 from anyshape.targets.plan.writer import Site, compile_plan
 
@@ -55,8 +55,10 @@ def _sites(program: Program, alignment: int) -> dict[Instruction, Site]:
             continue
         if [x.shape for x in ins.inputs] != [x.shape for x in ins.op.body.parameters]:
             raise ModelError("a kernel does not know its operands' strides: lower_contiguous must run before a build")
-        constant = tuple(isinstance(view_chain(x)[0].op, Constant) for x in ins.inputs)
-        site = Site(len(sites), shared(Group(ins.op.kind, ins.op.body, constant, alignment)))
+        sources = [view_chain(x)[0].op for x in ins.inputs]
+        constant = tuple(isinstance(op, Constant) for op in sources)
+        small = tuple(at for at, op in enumerate(sources) if isinstance(op, Constant) and is_small(op.value))
+        site = Site(len(sites), shared(Group(ins.op.kind, ins.op.body, constant, alignment, small=small)))
         if ins in before:
             first = sites[before[ins]]
             joint = Group(ins.op.kind, joint_body(before[ins], ins), first.group.constant + constant, alignment, True)

@@ -116,6 +116,19 @@ def test_packed_weights_at_every_height_of_tile(dtype):
     assert reads_packed_weights(check(program, *((rows,) for rows in (0, 1, 2, 3, 4, 5, 6, 7, 151))))
 
 
+@pytest.mark.parametrize("reach", [64, 65])
+def test_products_of_bytes_never_saturate(reach, monkeypatch):
+    """Without VNNI, only weights up to 64 may be taken four at a time."""
+    machine = Machine(host().triple, frozenset(x for x in host().features if "vnni" not in x))
+    monkeypatch.setattr(cpu.CpuTarget.__init__, "__defaults__", (machine,))
+    weights = np.clip(noise([403, 70], DType.i8), -reach, reach)
+    weights[:, :2] = reach, -reach
+    model = check(traced(dot, [m, 403], weights, dtype=DType.u8), (1,), (50,), adjust=lambda xs: xs[0][0].fill(255))
+    assert ("pmadd.ub" in (source := model.launches[0].kernels[-1].source) or "pmaddubs" in source) == (
+        reach == 64 and "avx2" in machine.features
+    )
+
+
 @pytest.mark.parametrize("dtype", [DType.f32, DType.bf16, DType.i8, DType.i64], ids=str)
 @pytest.mark.parametrize("turned", [False, True])
 def test_products_of_two_inputs(dtype, turned):

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.dtype import DType
+from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.symbolic import Expr, Symbol
 from anyshape.targets.codegen.ir import Pointer
@@ -16,6 +16,11 @@ UNITS = Symbol("units'", 1, 1 << 16)  # the threads of a CPU or the multiprocess
 SITE = Symbol("site'", 0, 1 << 24)  # the number of the launch site, which a kernel reports with a fault
 BAD_INDEX, ZERO_DIVISOR = 1, 2  # a kernel reports a fault by storing `4 * SITE + kind` in the fault word
 FAULTS = {BAD_INDEX: "an index is out of range", ZERO_DIVISOR: "integer division by zero"}
+
+
+def is_small(weights: Array) -> bool:
+    """Whether they are signed bytes of which two products with unsigned ones fit 16 bits, as with `reduce_range`."""
+    return bool(weights.dtype == DType.i8.numpy and -64 <= weights.min(initial=0) <= weights.max(initial=0) <= 64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +35,11 @@ class Group:
     constant: tuple[bool, ...]  # which inputs are weights, which no kernel ever writes
     alignment: int  # of every buffer's start, in bytes; 1 promises only that of the element
     joint: bool = False  # it is a deferred group and its reader in one, and need not have a kernel for every size
+    small: tuple[int, ...] = ()  # the inputs that are weights which are `is_small`
 
     @cached_property
     def key(self) -> str:
-        return f"{self.kind}{self.constant}{self.joint}{self.body}"
+        return f"{self.kind}{self.constant}{self.joint}{self.small}{self.body}"
 
     @cached_property
     def anchor(self) -> Instruction:

@@ -16,6 +16,7 @@ from functools import cached_property, partial
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
+from anyshape.ops.views import view_chain
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import UNITS
@@ -94,7 +95,9 @@ class Gemm:
     def __init__(self, problem: Matmul, machine: Machine) -> None:
         self.problem, self.machine = problem, machine
         _, m, n, k = problem.sizes
-        self.panel = panel = Panel.of(problem.a.dtype, problem.b.dtype, n, machine)
+        source = view_chain(problem.b.ins)[0]
+        small = any(source is problem.group.body.parameters[at] for at in problem.group.small)
+        self.panel = panel = Panel.of(problem.a.dtype, problem.b.dtype, n, machine, small)
         self.tiles, self.panels = RowTiles.of(m, _BAND), sym.ceildiv(n, panel.width)
         self.b = Packed.of(problem.b, panel) or PanelCopier(problem.b, panel)
         layout = problem.a.layout

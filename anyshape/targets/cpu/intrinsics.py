@@ -14,6 +14,7 @@ PREFETCH = """define internal void @prefetch(i64 %at) alwaysinline {
 }"""
 
 _PMADDWD = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
+_PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 def _shuffle(kind: str, a: str, b: str, order: list[int]) -> str:
@@ -29,8 +30,16 @@ def multiplies_bytes(machine: Machine) -> bool:
     return "avx512vnni" in machine.features or ("avxvnni" in machine.features and "avx512bw" not in machine.features)
 
 
+def multiplies_small_bytes(machine: Machine) -> bool:
+    """Whether one instruction sums two products of an unsigned byte and a signed one that is `group.is_small`."""
+    return "avx2" in machine.features
+
+
 def add_products(machine: Machine, lanes: int, a: DType, b: DType) -> str:
-    """To each lane of a sum, add the dot product of the numbers that fill the i32 `a` with that lane's bytes in `b`."""
+    """To each lane of a sum, add the dot product of the numbers that fill the i32 `a` with that lane's bytes in `b`.
+
+    If `a` is a byte and the machine has no exact instruction for that, those of `b` must be small.
+    """
     count = 4 // a.size
     sums, cells = f"<{lanes} x i32>", f"<{lanes} x i{8 * count}>"
     xs, ys, wide = (f"<{count * lanes} x i{bits}>" for bits in (8 * a.size, 8, 32))
@@ -47,6 +56,14 @@ def add_products(machine: Machine, lanes: int, a: DType, b: DType) -> str:
         lines.append(
             f"%r = call {sums} @llvm.x86.avx512.vpdpbusd.{32 * lanes}({sums} %sum, {xs} {unsigned}, {xs} {signed})"
         )
+    elif count == 4 and multiplies_small_bytes(machine):
+        shorts = f"<{2 * lanes} x i16>"
+        ones = f"<{', '.join(['i16 1'] * 2 * lanes)}>"
+        lines.append(f"%pairs = call {shorts} @llvm.x86.{_PMADDUBSW[lanes]}({xs} %x, {xs} %y)")
+        lines += [
+            f"%p = call {sums} @llvm.x86.{pmaddwd}({shorts} %pairs, {shorts} {ones})",
+            f"%r = add {sums} %sum, %p",
+        ]
     elif count == 2 and machine.is_x86 and feature in {"sse2", *machine.features}:
         lines.append(f"%shorts = {extend[b]} {ys} %y to {xs}")
         lines += [f"%p = call {sums} @llvm.x86.{pmaddwd}({xs} %x, {xs} %shorts)", f"%r = add {sums} %sum, %p"]

@@ -14,6 +14,7 @@ from anyshape.compiler.ir import Instruction, Module
 from anyshape.ops.folding import constant_value
 from anyshape.ops.views import concrete
 from anyshape.passes.repack import Form, innermost, replace_operands
+from anyshape.targets.codegen.group import is_small
 from anyshape.targets.codegen.native import Machine
 from anyshape.targets.cpu.direct import has_narrow_groups, is_head, is_thin
 from anyshape.targets.cpu.memory import Slab
@@ -54,7 +55,7 @@ class _Packer:
 
     def _panels(self, matrices: Array, user: Instruction, restore: Callable[..., Instruction], *more: Array) -> Form:
         _, n, k = matrices.shape
-        panel = Panel.of(user.inputs[0].dtype, user.inputs[1].dtype, n, self._machine)
+        panel = Panel.of(user.inputs[0].dtype, user.inputs[1].dtype, n, self._machine, is_small(matrices))
         forms = self._packed.setdefault(ops.Constant(matrices[0] if len(matrices) == 1 else matrices), {})
         if panel not in forms:
             forms[panel] = _pack(matrices, panel, self._slab)

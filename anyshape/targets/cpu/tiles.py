@@ -2,7 +2,7 @@
 
 It multiplies a few rows of A by a panel of B. A panel is a few vectors wide, and its rows follow each other in memory.
 8-bit integers are taken several along K at a time and summed into 32 bits: two, widened to 16 bits, or four where
-the machine multiplies bytes.
+the machine multiplies such bytes exactly.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from anyshape.targets.cpu.vectors import CACHE_LINE, Registers, first_lanes, nam
 
 HEIGHT = 6  # with two vectors of 16 registers, or four of 32, the sums fill three quarters of them
 _UNROLL = 4
+_SELDOM = 8  # cache lines of B to each prefetch
 
 Strided: TypeAlias = tuple[Pointer, Dim, Dim]  # a buffer, the offset of a tile in it, and the stride of its rows
 
@@ -40,7 +41,8 @@ class Panel:
     vectors: int
 
     @staticmethod
-    def of(a: DType, b: DType, columns: Dim, machine: Machine) -> Panel:
+    def of(a: DType, b: DType, columns: Dim, machine: Machine, small: bool = False) -> Panel:
+        """`small` says that B `is_small`."""
         registers = Registers.of(machine)
         lanes, vectors = registers.lanes(b.accumulator), registers.count // 8
         while vectors > 1 and sym.upper(columns) <= lanes * vectors // 2:
@@ -50,7 +52,8 @@ class Panel:
             vectors = 2 if sym.upper(narrow) < 0.85 * sym.upper(wide) else vectors
         if b.size > 1:
             return Panel(b, b.accumulator, lanes, vectors)
-        return Panel(b, a if a != b and intrinsics.multiplies_bytes(machine) else DType.i16, lanes, vectors)
+        exact = intrinsics.multiplies_bytes(machine) or (small and intrinsics.multiplies_small_bytes(machine))
+        return Panel(b, a if a != b and exact else DType.i16, lanes, vectors)
 
     @property
     def width(self) -> int:
@@ -179,12 +182,12 @@ class MicroKernel:
                 for total, (r, n) in zip(sums, places):
                     emit.assign(total, emit.load(c, r * ldc + n))
 
-            def steps(ks: list[Dim]) -> None:
+            def steps(ks: list[Dim], every: int) -> None:
                 values = [emit.read(total) for total in sums]
+                for line in range(0, len(ks) * panel.lines * self.prefetches, every):
+                    emit.do("prefetch", ahead + (ks[0] * panel.lines + line) * pace)
                 for k in ks:
                     columns = [emit.load(b, k * panel.width + n) for _, n in places[: panel.vectors]]
-                    for line in range(panel.lines * self.prefetches):
-                        emit.do("prefetch", ahead + (k * panel.lines + line) * pace)
                     for r in range(height):
                         x = emit.load(a, r * stride + k)
                         for at, y in enumerate(columns, r * panel.vectors):
@@ -194,11 +197,15 @@ class MicroKernel:
 
             common = height >= HEIGHT - 1 or len(self.heights) <= 2
             unroll = _UNROLL if common and panel.total.is_float else 1  # LLVM would regroup integer sums, and spill
-            with emit.loop(depth // unroll, hint="k") as k:
-                steps([k * unroll + u for u in range(unroll)])
-            if self.multiple % (unroll * panel.pairing) and unroll > 1:
-                with emit.loop(depth, depth // unroll * unroll, hint="k") as k:
-                    steps([k])
+            laps = depth // unroll if unroll > 1 else 0
+            if self.prefetches:  # fetching seldom keeps the front end free, and is enough if many calls share a panel
+                laps = named(emit, "laps", laps * sym.is_nonnegative(CACHE_LINE - _SELDOM * pace))
+            if unroll > 1:
+                with emit.loop(laps, hint="k") as k:
+                    steps([k * unroll + u for u in range(unroll)], _SELDOM)
+            if unroll == 1 or self.prefetches or self.multiple % (unroll * panel.pairing):
+                with emit.loop(depth, laps * unroll, hint="k") as k:
+                    steps([k], 1)
             for total, (r, n) in zip(sums, places):
                 emit.store(c, r * ldc + n, emit.read(total))
 

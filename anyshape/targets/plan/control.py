@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Guard, Instruction, Module
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Dim, Symbol
@@ -16,6 +17,8 @@ from anyshape.ops.control import If, Loop, dims_of
 from anyshape.targets.codegen.ir import Value
 from anyshape.targets.plan import layout
 from anyshape.targets.plan.function import PlanFunction
+
+_ALIGNMENT = 16  # the most that any target's kernels count on
 
 
 class Writer(Protocol):
@@ -30,16 +33,19 @@ class Writer(Protocol):
         module: Module,
         operands: Sequence[Value],
         known: set[Symbol],
-        block: Callable[[int], Dim],
+        place: Callable[[int, Shape], Value],
     ) -> list[Value]:
-        """Run a module, and return its outputs' addresses. One with no slot goes to the `block` for its position."""
+        """Run a module, and return its outputs' addresses. One with no slot goes to the `place` for its position."""
 
 
 def branch(writer: Writer, emit: PlanFunction, op: If, operands: Sequence[Value], known: set[Symbol]) -> list[Value]:
     results, first = [emit.variable(emit.value(0), hint="result") for _ in op.dims], writer.new_blocks(len(op.dims))
 
+    def place(position: int, shape: Shape) -> Value:
+        return emit.reserve(first + position, shape.bytes)
+
     def run(module: Module) -> None:
-        for result, address in zip(results, writer.submodule(emit, module, operands, known, lambda at: first + at)):
+        for result, address in zip(results, writer.submodule(emit, module, operands, known, place)):
             emit.assign(result, address)
         emit.save(op.settings(op.dims, dims_of(module.outputs)))
 
@@ -67,20 +73,30 @@ class _Stack:
     def address(self) -> Value:
         return self.emit.reserve(self._block(), 0)
 
-    def push(self, layer: Shape, source: Value, height: Dim, expected: Dim) -> None:
+    def top(self, layer: Shape, height: Dim, expected: Dim) -> Value:
+        """The address of the next layer, for which it makes room."""
         emit = self.emit
         with emit.when(emit("lt", emit.capacity(self._block()), (height + 1) * layer.bytes)):
             emit.check_sizes([((expected, *layer.dims), layer.dtype.size)])
             larger = emit.reserve(self._block(1), expected * layer.bytes)
             emit.host(layout.COPY, larger, self.address(), height * layer.bytes)
             emit.assign(self._side, emit("sub", 1, emit.read(self._side)))
-        emit.host(layout.COPY, emit("add", self.address(), height * layer.bytes), source, layer.bytes)
+        return emit("add", self.address(), height * layer.bytes)
+
+
+def _move(emit: PlanFunction, to: Value, source: Value, shape: Shape) -> None:
+    with emit.when(emit("not", emit("eq", to, source))):
+        emit.host(layout.COPY, to, source, shape.bytes)
 
 
 def loop(
     writer: Writer, emit: PlanFunction, ins: Instruction, operands: Sequence[Value], known: set[Symbol]
 ) -> list[Value]:
-    """Each output of the body has two blocks, which the rounds take in turn, so a round never writes what it reads."""
+    """Each output of the body has two blocks, which the rounds take in turn, so a round never writes what it reads.
+
+    A layer of a counted loop is written straight to its stack instead, if it would be aligned there. A state may stay
+    there too: that stack moves at most once, and leaves its old block as it was.
+    """
     op = ins.op
     assert isinstance(op, Loop)
     first, guards = writer.new_blocks(2 * len(op.body.outputs)), op.layer_guards
@@ -91,14 +107,22 @@ def loop(
         op.settings(op.state_dims, dims_of(ins.inputs[: op.carried])),
     )
 
-    def block(position: int) -> Dim:
-        return first + 2 * position + op.counter % 2
+    expected = op.limit if op.proceed == 1 else 2 * op.counter + 2
+    direct = {
+        position: stack
+        for stack, layer, position in zip(stacks, op.layers, op.stacked)
+        if op.proceed == 1 and sym.symbols(*layer.dims) <= known and sym.divides(_ALIGNMENT, layer.shape.bytes)
+    }
 
-    def keep(position: int, address: Value, shape: Shape) -> None:
-        """Make a tensor the state, copying it unless it lies in the state's own block."""
-        own = emit.reserve(block(position), shape.bytes)
-        with emit.when(emit("not", emit("eq", own, address))):
-            emit.host(layout.COPY, own, address, shape.bytes)
+    def block(position: int, shape: Shape) -> Value:
+        return emit.reserve(first + 2 * position + op.counter % 2, shape.bytes)
+
+    def place(position: int, shape: Shape) -> Value:
+        return direct[position].top(shape, op.counter, expected) if position in direct else block(position, shape)
+
+    def keep(position: int, own: Value, address: Value, shape: Shape) -> None:
+        """Make a tensor the state, copying it unless it lies in the state's own place."""
+        _move(emit, own, address, shape)
         emit.assign(states[position], own)
 
     emit.save({**varying, **dict.fromkeys(guards, 0)})
@@ -107,21 +131,21 @@ def loop(
         emit.bind(op.counter, number)
         emit.recall(varying)
         given = [*map(emit.read, states), *operands[op.carried :]]
-        outputs = writer.submodule(emit, op.body, given, known | {op.counter, *varying}, block)
+        outputs = writer.submodule(emit, op.body, given, known | {op.counter, *varying}, place)
         for symbol, guard in guards.items():
             emit.bind(symbol, emit("where", emit("eq", number, 0), guard.left, emit.saved(symbol)))
             writer.check(emit, [guard], set(guard.symbols))
         for stack, layer, position in zip(stacks, op.layers, op.stacked):
-            stack.push(layer.shape, outputs[position], op.counter, op.limit if op.proceed == 1 else 2 * op.counter + 2)
-        for position in range(op.carried):
-            keep(position, outputs[position], op.body.outputs[position].shape)
+            _move(emit, stack.top(layer.shape, op.counter, expected), outputs[position], layer.shape)
+        for position, x in enumerate(op.body.outputs[: op.carried]):
+            keep(position, place(position, x.shape), outputs[position], x.shape)
         emit.save(op.settings(op.state_dims, dims_of(op.body.outputs[: op.carried])))
         emit.assign(rounds, op.counter + 1)
         emit.break_if(emit("eq", op.proceed, 0))
     emit.bind(op.counter, emit.read(rounds))
     with emit.when(emit("eq", op.counter, 0)):  # the operands' slots will be used again
-        for position in range(op.carried):
-            keep(position, operands[position], ins.inputs[position].shape)
+        for position, x in enumerate(ins.inputs[: op.carried]):
+            keep(position, block(position, x.shape), operands[position], x.shape)
     emit.recall([*varying, *guards])
     for symbol, size in op.settings(op.dims, op.final_dims(op.counter)).items():
         emit.bind(symbol, emit.value(size))

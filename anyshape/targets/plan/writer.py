@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Guard, Instruction, Module
+from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import ModelError
 from anyshape.ops import Bind, Fused, If, Loop, Result, View
@@ -180,14 +181,14 @@ class _PlanWriter:
         module: Module,
         operands: Sequence[Value],
         known: set[Symbol],
-        block: Callable[[int], Dim],
+        place: Callable[[int, Shape], Value],
     ) -> list[Value]:
         home, guards = buffers(module), self.check(emit, module.guards, known)
         addresses = {home[x]: address for x, address in zip(module.parameters, operands)}
         for at, x in enumerate(module.outputs):
             if _slot(home[x]) is None:
                 emit.check_sizes([(x.dims, x.dtype.size)])
-                addresses[home[x]] = emit.reserve(block(at), x.shape.bytes)
+                addresses[home[x]] = place(at, x.shape)
         return self.module(emit, module, addresses, known, guards)
 
     def new_blocks(self, count: int = 1) -> int:

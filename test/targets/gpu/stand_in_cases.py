@@ -121,6 +121,18 @@ def test_a_long_decoder_is_replayed_in_parts_as_its_cache_grows():
     assert [count(log, name) for name in names] == [3 * 9, 0, 0]
 
 
+def test_a_recurrent_layer_copies_nothing_between_its_steps():
+    text = "(float[t, 1, 8] x) => (float[] y, float[] h) { y, h = GRU<hidden_size = 4>(x, w, r) }"
+    graph = onnx_model(text, w=normal(1, 12, 8), r=normal(1, 12, 4, seed=1))
+    model, reference, copies = anyshape.compile(graph, "gpu"), anyshape.compile(graph, "ref"), []
+    for x in (normal(30, 1, 8), normal(2, 1, 8), normal(20, 1, 8)):
+        calls()
+        for got, want in zip(model.run([x]), reference.run([x])):
+            np.testing.assert_allclose(got, want, atol=1e-5)
+        copies.append(count(calls(), "hipMemcpyAsync"))
+    assert copies == [3, 3, 3]  # the input and the two outputs
+
+
 def test_a_graph_is_not_patched_without_end(monkeypatch):
     monkeypatch.setattr(amd.open_driver(0, None), "most_patches", 3)
     model, y = anyshape.compile(GRAPH, "gpu"), np.zeros((9, 40), np.float32)
