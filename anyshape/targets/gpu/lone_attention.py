@@ -52,5 +52,5 @@ def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
     _add_score_hooks(source, problem)
     source.hook(hooks.finish_attention(problem, 1))
     blocks, laps = batch * m * slices, sym.ceildiv(n, _THREADS // team * depth)
-    cost = 1300 + 300 * laps + sym.ceildiv(blocks, UNITS) * (200 + 75 * depth * laps)
+    cost = 900 + 300 * laps + sym.ceildiv(blocks, UNITS) * (200 + 75 * depth * laps)
     return [source.draft("attention_lone", Grid(blocks, _THREADS), valid=hooks.fit(m, n), cost=cost)]
