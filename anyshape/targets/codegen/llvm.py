@@ -29,6 +29,7 @@ from anyshape.targets.codegen.llvm_text import (
 
 _INSTRUCTIONS = ("floor", "ceil", "sqrt", "round")  # the rows of the maths library that machines have built in
 _ZEROS = "@anyshape.zeros = private constant [1024 x i8] zeroinitializer, align 256"
+_CACHE_LINE = 64
 _NEAR = 1 << 30
 _LONGEST_STRETCH = 4  # in vectors
 _I64 = (-1 << 63, (1 << 63) - 1)
@@ -398,7 +399,12 @@ class _Printer(Writer):
         start, steps = self._walk(offset) or (0, [])
 
         def write(y: Operand, step: Dim) -> None:
-            self.do(f"store {y}, {self._address(pointer, step, start)}, align {pointer.dtype.size}")
+            """LLVM would store the lines of a wide vector last first, which defeats the hardware's prefetcher."""
+            line = min(y.lanes, _CACHE_LINE // pointer.dtype.size)
+            for first in range(0, y.lanes, line):
+                part = y if line == y.lanes else self.shuffle(y, range(first, min(first + line, y.lanes)))
+                address, order = self._address(pointer, step + first, start), "volatile " * (line < y.lanes)
+                self.do(f"store {order}{part}, {address}, align {pointer.dtype.size}")
 
         def scattered() -> None:
             address, *values = self.spread(self._address(pointer, offset), x)
