@@ -14,12 +14,13 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.ops.views import replaced
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.frame import Frame
-from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.cpu.schedule import Phase, Schedule
 from anyshape.targets.cpu.vectors import Registers, Sweep, named, share
 
-_TASK = 4096  # elements
+_TASK = 4096  # elements, at the least
+_TASKS_EACH, _LONGEST_TASK = 32, 16  # claiming a task waits for all stores, so they grow with a large tensor
 _FEW = 4  # elements, such as an image's channels, which are too few to fill a vector by gathering
 _MOST_SEAMS, _SHORTEST_STRETCH = 9, 16
 _STRIP = 64  # elements along the vectors in a task that transposes, so that the lines which it gathers from stay cached
@@ -88,9 +89,11 @@ class Rows:
 
         step = self.lanes * sym.maximum(sym.product(frame.column_dims), 1)
         transposes = not frame.axes and extent != 1 and self._gathers(frame)
-        self._steps = sym.maximum((_STRIP if transposes else _TASK) // step, 1)
+        task = _TASK * sym.clamp(sym.product(frame.dims) // (_TASKS_EACH * _TASK * UNITS), 1, _LONGEST_TASK)
+        longest = _STRIP if transposes else _TASK if sym.upper(extent) <= _TASK else task
+        self._steps = sym.maximum(longest // step, 1)
         self._strips = sym.ceildiv(self._sweep.steps, self._steps)
-        self._height = sym.maximum(_TASK // (step * sym.clamp(self._sweep.steps, 1, self._steps)), 1)
+        self._height = sym.maximum(task // (step * sym.clamp(self._sweep.steps, 1, self._steps)), 1)
         self._seams = _seams(frame, self._axis) if self._strips == 1 else []
         self.tasks = sym.ceildiv(sym.product(self._outer), self._height) * self._strips
 
