@@ -87,7 +87,7 @@ def measure(folder: Path, out: Path, name: str, meeting: Path, workers: int) -> 
                 times[names[kernel]].append(int(took))
         sizes = signature.bind(model.inputs, [calls[size][0][port.name].shape for port in model.inputs])
         for kernels, uses in Counter(launch.kernels for launch in model.launches).items():
-            site = next((site for site in works if kernels[0].name.startswith(f"{site}_")), "")
+            site = next((site for site in works if kernels[-1].name.startswith(f"{site}_")), "")
             fields = vars(works[site]) if site else {}
             timed = {
                 k.name.removeprefix(f"{site}_"): statistics.median(times[k.name]) for k in kernels if times[k.name]

@@ -12,7 +12,7 @@ import sys
 import anyshape
 from anyshape.compiler import symbolic as sym
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.gpu import costs, variants
+from anyshape.targets.gpu import costs, split_rows, variants
 from anyshape.targets.gpu.nvidia import attention, tiles, wgmma
 from anyshape.targets.plan import layout
 from anyshape.verify.harness import Harness, chosen_kernels
@@ -23,6 +23,8 @@ FAMILIES = """
     dot_of_unknown_sizes_f32 attention_with_padding_head64_f16 causal_attention_head80_f16 attention_head13_f16
     attention_head32_f32 conv_c32_o32_taps3_groups32_f16 softmax_axis2_f16 softmax_axis1_f32 pointwise_chain_f16
     residual_layer_norm_width768_f16 cumulative_sum_f32 scatter_elements_add_f32 top_k_largest1_f32
+    dot_of_normed_rows_rms_k1160_to_fp16 gated_mlp_f16 grouped_attention_with_cache_head64_f16 scatter_rows_none_f16
+    add_transposed_f32 resize_linear_f16 max_pool_f16
 """.split()  # noqa: SIM905
 SIZES = {"batch": [1, 3, 1, 2, 1], "side": [1, 7, 9, 4, 13], "length": [1, 63, 65, 128, 257]}
 FORCED = 1000
@@ -41,9 +43,12 @@ def make_forcible(discount: int) -> dict[str, object]:
     def forcible(name, *rest):
         drafts, fixed = [], {UNITS: costs.TYPICAL_UNITS}
         for at, draft in enumerate(drafts_of(name, *rest), FORCED):
-            cost, geometry = sym.substitute(draft.cost, fixed), [sym.substitute(x, fixed) for x in draft.geometry]
+            cost, workspace = (sym.substitute(x, fixed) for x in (draft.cost, draft.workspace))
+            first, *later = (tuple(sym.substitute(x, fixed) for x in own) for own in (draft.geometry, *draft.later))
             cost = sym.minimum(cost, cost // discount + (1 << 40) * sym.maximum(UNITS - at, at - UNITS))
-            drafts.append(dataclasses.replace(draft, cost=cost, geometry=tuple(geometry)))
+            drafts.append(
+                dataclasses.replace(draft, cost=cost, geometry=first, later=tuple(later), workspace=workspace)
+            )
         works.update({name: seen.pop()} if seen else {})
         return drafts
 
@@ -76,4 +81,5 @@ def check(name: str) -> bool:
 
 if __name__ == "__main__":
     make_forcible(1 << 32)
+    split_rows._LONG_ALONG = split_rows._LONG_ACROSS = 2  # these sizes are small
     sys.exit(not all([check(name) for name in sys.argv[1:] or FAMILIES]))  # noqa: C419

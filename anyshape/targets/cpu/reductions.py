@@ -71,22 +71,20 @@ class _Reduction:
             if x in self._kept:
                 lower.given[x] = lower.emit.load(self._kept[x].pointer(lower), flatten(column, self._columns))
 
-    def _fetch(self, lower: Lowering, row: Index, columns: list[Index]) -> None:
-        """A later stage finds its row in the cache, so it is the time to fetch the outputs and the next row."""
+    def _fetch(self, lower: Lowering, row: Index, columns: list[Index], walk: int) -> None:
+        """Keep the memory busy: the last stage fetches the outputs, and the walk that stores them the next row."""
         frame, axis, lanes = self.frame, innermost(self.frame.row_dims), self._sweep.lanes
         if lanes == 1 or not row or row[axis] == 0:
             return
         following = replaced(row, axis, sym.minimum(row[axis] + 1, frame.row_dims[axis] - 1))
         for column in columns[:: max(CACHE_LINE // (4 * lanes), 1)]:
             first = replaced(column, self._axis, column[self._axis] - lane(lanes))
-            fetch_for(
-                lower,
-                partial(frame.operand, reduction=frame.stages[0][0], row=following, column=first, mask=None),
-                row[axis],
-            )
-            fetch_for(
-                lower, partial(frame.store_element, row=row, column=first, mask=None), row[axis], stores_only=True
-            )
+            if walk == len(frame.stages):
+                read = partial(frame.operand, reduction=frame.stages[0][0], row=following, column=first, mask=None)
+                fetch_for(lower, read, row[axis])
+            if walk == len(frame.stages) - 1:
+                write = partial(frame.store_element, row=row, column=first, mask=None)
+                fetch_for(lower, write, row[axis], stores_only=True)
 
     def carrier(self, reduction: Instruction) -> DType:
         """The type of the running total."""
@@ -141,8 +139,8 @@ class _Reduction:
             )
 
         def visit(columns: list[Index], mask: Mask) -> None:
-            if done == 1 and part is None and mask is None:
-                self._fetch(lower, row, columns)
+            if part is None and mask is None:
+                self._fetch(lower, row, columns, done)
             for reduction, total in zip(stage, totals):
                 terms = [operand(reduction, column, mask) for column in columns]
                 while len(terms) > 1:
@@ -156,6 +154,8 @@ class _Reduction:
 
     def store(self, lower: Lowering, row: Index, live: Mask, part: Dim | None) -> None:
         def visit(columns: list[Index], mask: Mask) -> None:
+            if part is None and mask is None:
+                self._fetch(lower, row, columns, len(self.frame.stages))
             for column in columns:
                 self._recall(lower, column, len(self.frame.stages))
                 self.frame.store_element(lower, row, column, lower.emit.both(live, mask))
