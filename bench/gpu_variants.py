@@ -1,9 +1,10 @@
 """Run every NVIDIA kernel variant of some built-in verify programs at odd sizes, whatever it would cost.
 
-    compute-sanitizer --tool memcheck python bench/gpu_variants.py [PROGRAM ...]
+    compute-sanitizer --tool memcheck --report-api-errors no python bench/gpu_variants.py [PROGRAM ...]
     compute-sanitizer --tool racecheck python bench/gpu_variants.py [PROGRAM ...]
 
 With no names it takes a program of each kernel family. It exits 1 if a result differs from the reference's.
+API errors are left out because cuda-bindings probes the driver with calls that may fail.
 """
 
 import dataclasses
@@ -24,7 +25,7 @@ FAMILIES = """
     attention_head32_f32 conv_c32_o32_taps3_groups32_f16 softmax_axis2_f16 softmax_axis1_f32 pointwise_chain_f16
     residual_layer_norm_width768_f16 cumulative_sum_f32 scatter_elements_add_f32 top_k_largest1_f32
     dot_of_normed_rows_rms_k1160_to_fp16 gated_mlp_f16 grouped_attention_with_cache_head64_f16 scatter_rows_none_f16
-    add_transposed_f32 resize_linear_f16 max_pool_f16
+    add_transposed_f32 resize_linear_f16 max_pool_f16 conv_c5_o7_taps3_f16
 """.split()  # noqa: SIM905
 SIZES = {"batch": [1, 3, 1, 2, 1], "side": [1, 7, 9, 4, 13], "length": [1, 63, 65, 128, 257]}
 FORCED = 1000

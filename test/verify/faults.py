@@ -22,14 +22,14 @@ def wrong_rewrite(monkeypatch):
 def unwritten_tail(monkeypatch):
     """Pointwise kernels with a tanh in them stop at the last whole vector of 8."""
 
-    def group(kind, body, *rest):
+    def group(kind, body, *rest, **named):
         if kind == "pointwise" and any(ins.op == ops.Pointwise("tanh") for ins in body):
             build = Builder()
             build.parameters = list(body.parameters)
             (y,) = build.inline(body, body.parameters)
             flat = build(ops.Reshape((y.shape.elements,)), y)
             body = build.finish([build(ops.Slice.along(flat.dims, 0, 0, y.shape.elements // 8 * 8), flat)])
-        return Group(kind, body, *rest)
+        return Group(kind, body, *rest, **named)
 
     monkeypatch.setattr(building, "Group", group)
 
