@@ -6,6 +6,7 @@ it fails instead, unless what is missing is a card, so that CI cannot pass by sk
 """
 
 import functools
+import gc
 import importlib
 import os
 import shutil
@@ -38,6 +39,12 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable, and so share the cache
         os.environ["ANYSHAPE_CACHE"] = cache = tempfile.mkdtemp(prefix="anyshape-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    """A compile makes many objects, and each full collection would walk all the modules and test cases again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @functools.cache

@@ -5,7 +5,9 @@ programs that reach every template, and a share of the others. test/verify runs 
 """
 
 import os
+import re
 import signal
+from unittest import mock
 
 import pytest
 from models import onnx_model
@@ -22,41 +24,58 @@ AMD = ["gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
 TEMPLATES = ["linear_gelu_k128_n192_f16", "conv_c64_o64_taps3_bf16", "gemm_transposed_a1_b0_f32"]
 TEMPLATES += ["attention_with_padding_head64_f16", "causal_attention_head128_bf16", "attention_head80_f32"]
 SHARE = 25  # a card runs one in so many of the others
+BATCH = 28
 
 
 def pytest_generate_tests(metafunc):
     if "program" in metafunc.fixturenames:
-        compiles = "compiles" in metafunc.function.__name__
-        everything = compiles or metafunc.config.getoption("exhaustive")
-        cards = AMD if everything else ["gfx1100", "gfx1201"]
+        everything = metafunc.config.getoption("exhaustive")
         cases = [
             (card, name)
             for number, name in enumerate(PROGRAMS)
-            for card in cards
+            for card in (AMD if everything else ["gfx1100", "gfx1201"])
             if everything or name in TEMPLATES or number % SHARE == AMD.index(card) * SHARE // len(AMD)
         ]
-        if compiles:  # their near relatives get one program
-            cases += [(x.name, "dot_add_relu_f16") for x in CARDS.values() if not (x.is_nvidia or x.name in AMD)]
         metafunc.parametrize(("card", "program"), cases)
 
 
+def batches():
+    """Each start of hipRTC costs as much as a kernel does, so programs are built many at a time."""
+    names = list(PROGRAMS)
+    for first in range(0, len(names), BATCH):
+        for card in AMD:
+            yield pytest.param(card, names[first : first + BATCH], id=f"{card}-from-{names[first]}")
+    for card in CARDS.values():
+        if not (card.is_nvidia or card.name in AMD):  # their near relatives get one program
+            yield pytest.param(card.name, ["dot_add_relu_f16"], id=card.name)
+
+
+def unbuilt_kernels(card, sample):
+    with mock.patch.object(amd, "compile_sources", lambda card, sources: [b""] * len(sources)):
+        model = anyshape.compile(sample.onnx(), f"gpu:{card}", precision=sample.precision)
+    return [kernel for site in model.launches for kernel in site.kernels]
+
+
 @pytest.mark.needs("hiprtc")
-def test_compiles_with_no_spill_and_with_matrix_instructions(card, program, monkeypatch):
+@pytest.mark.parametrize(("card", "programs"), list(batches()))
+def test_compiles_with_no_spill_and_with_matrix_instructions(card, programs, monkeypatch):
     monkeypatch.setattr(compiler, "_MOST_WORKERS", 1)  # other tests have the other cores, and a worker is slow to start
-    sample, family = PROGRAMS[program], CARDS[card].matrix
-    model = anyshape.compile(sample.onnx(), f"gpu:{card}", precision=sample.precision)
-    kernels = list(dict.fromkeys(kernel for site in model.launches for kernel in site.kernels))
-    multiplies = any("Atom<T>" in kernel.source for kernel in kernels)
-    codes, on_matrix_cores = code_objects.read([kernel.binary for kernel in kernels], disassemble=multiplies), []
-    for kernel in kernels:
-        code = codes[kernel.name]
-        assert not code.faults(CARDS[card]), kernel.name
-        if "Atom<T>" in kernel.source:
-            assert any(word.startswith(f"v_{family[:4]}_f32") for word in code.instructions), kernel.name
-            assert code.instructions & {"ds_read_b128", "ds_load_b128"}, kernel.name
-            on_matrix_cores.append(kernel)
-    if program in TEMPLATES:
-        assert bool(on_matrix_cores) == (family == "mfma" or bool(family and program.endswith("16")))
+    monkeypatch.setattr(compiler, "_KERNELS_IN_A_UNIT", 64)
+    family, owners = CARDS[card].matrix, {}  # by a kernel's source, with @@ for its name
+    for program in programs:
+        kernels = unbuilt_kernels(card, PROGRAMS[program])
+        owners |= {re.sub(rf"\b{x.name}", "@@", x.source): f"{program}_{x.name}" for x in kernels}
+        if program in TEMPLATES:
+            on_matrix_cores = any("Atom<T>" in kernel.source for kernel in kernels)
+            assert on_matrix_cores == (family == "mfma" or bool(family and program.endswith("16"))), program
+    for multiplies in (False, True):
+        sources = {name: x.replace("@@", name) for x, name in owners.items() if ("Atom<T>" in x) == multiplies}
+        codes = code_objects.read(amd.compile_sources(CARDS[card], list(sources.values())), disassemble=multiplies)
+        for name in sources:
+            assert not codes[name].faults(CARDS[card]), name
+            if multiplies:
+                assert any(word.startswith(f"v_{family[:4]}_f32") for word in codes[name].instructions), name
+                assert codes[name].instructions & {"ds_read_b128", "ds_load_b128"}, name
 
 
 @pytest.mark.needs("g++")
