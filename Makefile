@@ -14,7 +14,7 @@ demo: .venv/ready  # compile the bundled model once, check it at many shapes, an
 	$(BIN)/anyshape perf demo --dim batch=1 --sweep seq=1:512 -n 50
 
 test: lint  # NumPy's own threads would only fight the two workers for the cores
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 $(PYTEST_ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check

@@ -1,12 +1,12 @@
 // A model of the NVIDIA instructions that our templates use, so that g++ can run them: it stands in for nvidia.hpp,
 // ampere.hpp and hopper.hpp. The layouts follow the PTX manual. A cluster's threads are fibers that poll when they wait.
-// Asynchronous operations land as late as they may, so a missing wait gives a wrong result.
+// Asynchronous operations land as late as they may, so a missing wait gives a wrong result. It follows the emulator's
+// fiber.hpp.
 #define ANYSHAPE_PLATFORM
 #define ANYSHAPE_AMPERE
 #define ANYSHAPE_HOPPER
 #include <math.h>
 #include <string.h>
-#include <ucontext.h>
 
 #include <deque>
 #include <functional>
@@ -32,7 +32,7 @@ struct Block {
   u32 lanes[32][32][6];
 };
 struct Thread {
-  ucontext_t context;
+  Context context;
   int id, rank, cluster_round;
   bool done;
   Batch open;
@@ -42,7 +42,7 @@ struct {
   std::vector<Block> blocks;
   Meeting cluster;
   Thread* me;
-  ucontext_t home;
+  Context home;
   int first, block_y, grid, threads;
   long events;
   std::function<void()> kernel;
@@ -50,7 +50,7 @@ struct {
 
 inline Block& block() { return sim.blocks[sim.me->rank]; }
 template <class Ready> void until(Ready ready) {
-  while (!ready()) swapcontext(&sim.me->context, &sim.home);
+  while (!ready()) sim.me->context.switch_to(sim.home);
   ++sim.events;
 }
 inline int arrive(Meeting& m, int count) {
@@ -260,14 +260,15 @@ inline bool simulate(const i64* geometry, std::function<void()> kernel) {
       sim.blocks.assign(cluster, Block{std::vector<char>(geometry[3], -1)}), sim.cluster = {};
       for (size_t i = 0; i < threads.size(); ++i) {
         Thread& t = threads[i] = {{}, int(i % sim.threads), int(i / sim.threads)};
-        getcontext(&t.context);
-        t.context.uc_stack = {&stacks[i * STACK], 0, STACK}, t.context.uc_link = &sim.home;
-        makecontext(&t.context, [] { sim.kernel(), sim.me->done = true, ++sim.events; }, 0);
+        t.context.prepare(&stacks[i * STACK], STACK - i % 64 * 64, [] {
+          sim.kernel(), sim.me->done = true, ++sim.events;
+          sim.me->context.switch_to(sim.home);
+        });
       }
       for (long before = -1; before != sim.events;) {
         before = sim.events;
         for (Thread& t : threads)
-          if (!t.done) swapcontext(&sim.home, &(sim.me = &t)->context);
+          if (!t.done) sim.home.switch_to((sim.me = &t)->context);
       }
       for (Thread& t : threads)
         if (!t.done) return false;

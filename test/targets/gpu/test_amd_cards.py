@@ -14,6 +14,7 @@ from models import onnx_model
 from targets.gpu import code_objects
 
 import anyshape
+from anyshape.targets import building
 from anyshape.targets.gpu import amd
 from anyshape.targets.gpu.amd import compiler
 from anyshape.targets.gpu.cards import CARDS, Card
@@ -51,7 +52,10 @@ def batches():
 
 
 def unbuilt_kernels(card, sample):
-    with mock.patch.object(amd, "compile_sources", lambda card, sources: [b""] * len(sources)):
+    with (
+        mock.patch.object(amd, "compile_sources", lambda card, sources: [b""] * len(sources)),
+        mock.patch.object(building, "compile_plan"),  # a third of the time, and no part of a kernel
+    ):
         model = anyshape.compile(sample.onnx(), f"gpu:{card}", precision=sample.precision)
     return [kernel for site in model.launches for kernel in site.kernels]
 

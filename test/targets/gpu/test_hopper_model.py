@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from anyshape.ops.views import view_chain
 from anyshape.targets import signature
 from anyshape.targets.base import Options
 from anyshape.targets.codegen.group import SITE, UNITS, Group
-from anyshape.targets.gpu import source, variants
+from anyshape.targets.gpu import emulator, source, variants
 from anyshape.targets.gpu.emulator.compiler import build_library
 from anyshape.targets.gpu.nvidia import attention, tensor_map, wgmma
 from anyshape.targets.gpu.nvidia.tiles import TILES
@@ -30,7 +31,8 @@ RNG = np.random.default_rng(0)
 def modelled(drafts, tmp_path):
     """A library with a function for each draft, which takes the words of a launch."""
     model = Path(__file__).with_name("hopper_model.hpp").read_text()
-    parts = ["#define WAVE 32", source.header("types"), model.replace('#include "common.hpp"', source.header("common"))]
+    parts = [resources.files(emulator).joinpath("fiber.hpp").read_text(), "#define WAVE 32", source.header("types")]
+    parts.append(model.replace('#include "common.hpp"', source.header("common")))
     for draft in drafts:
         maps, count = draft.geometry[source.MAPS], re.search(rf"^{draft.name}\((.*)\) {{", draft.source, re.M)[1]
         first = source.GEOMETRY_WORDS + maps * tensor_map.WORDS
