@@ -7,7 +7,7 @@ it fails instead, unless what is missing is a card, so that CI cannot pass by sk
 
 import functools
 import gc
-import importlib
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -34,7 +34,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line(
-        "markers", "needs(*tools): needs 'g++', 'nvrtc', 'hiprtc', 'chromium', the 'hub' or a 'gpu'"
+        "markers", "needs(*tools): needs 'g++', 'nvrtc', 'hiprtc', 'chromium', 'torch', the 'hub' or a 'gpu'"
     )
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable, and so share the cache
         os.environ["ANYSHAPE_CACHE"] = cache = tempfile.mkdtemp(prefix="anyshape-test-cache-")
@@ -52,6 +52,9 @@ def why_missing(tool):
     """The reason that a tool cannot be used here, or None if it can."""
     if tool in ("g++", "chromium"):
         return None if shutil.which(tool) else "it is not on PATH"
+    if tool == "torch":  # with onnxscript, which its ONNX exporter uses
+        absent = [package for package in ("torch", "onnxscript") if importlib.util.find_spec(package) is None]
+        return f"pip install {' '.join(absent)}" if absent else None
     if tool == "hub":
         try:
             importlib.import_module("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")

@@ -1,5 +1,6 @@
-"""These need torch and onnxscript, which are too large for the lock file."""
+"""The torch.compile backend. PyTorch is too large for the lock file, so .ci/run installs it."""
 
+import contextlib
 import copy
 from importlib import metadata
 
@@ -7,8 +8,10 @@ import pytest
 
 import anyshape
 
-torch = pytest.importorskip("torch")
-pytest.importorskip("onnxscript")
+with contextlib.suppress(ImportError):  # the mark reports it
+    import torch
+
+pytestmark = pytest.mark.needs("torch")
 
 
 @pytest.fixture
@@ -32,19 +35,18 @@ def compiled(function, **options):
     return torch.compile(function, backend="anyshape" if installed else backend, dynamic=True, **options)
 
 
-class Block(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.linear = torch.nn.BatchNorm1d(24), torch.nn.Linear(24, 16)
-        self.norm.running_mean.normal_()
-
-    def forward(self, x):
-        batch, seq, _ = x.shape
-        y = self.linear(self.norm(x.reshape(batch * seq, 24))).reshape(batch, 1, seq, 16)
-        return torch.nn.functional.scaled_dot_product_attention(y, y, y) / seq, batch * seq
-
-
 def test_one_compile_serves_every_shape(compiles):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.linear = torch.nn.BatchNorm1d(24), torch.nn.Linear(24, 16)
+            self.norm.running_mean.normal_()
+
+        def forward(self, x):
+            batch, seq, _ = x.shape
+            y = self.linear(self.norm(x.reshape(batch * seq, 24))).reshape(batch, 1, seq, 16)
+            return torch.nn.functional.scaled_dot_product_attention(y, y, y) / seq, batch * seq
+
     fast = compiled(block := Block().eval())
     for shape in [(3, 5, 24), (2, 77, 24), (9, 4, 24)]:
         x = torch.randn(shape)
