@@ -85,7 +85,12 @@ def read_program(reader: Reader) -> Program:
             name: np.frombuffer(reader.blob(x["data"]), np.uint8).view(DType[x["type"]].numpy).reshape(x["dims"])
             for name, x in reader.manifest["constants"].items()
         }
-        return Program.parse(zlib.decompress(reader.blob(reader.manifest["ir"])).decode(), constants)
+        text = zlib.decompress(reader.blob(reader.manifest["ir"])).decode()
+        if reader.manifest["native"]["digest"] == source_digest():
+            return Program.parse(text, constants)
+        from anyshape.api.version1.text import parse
+
+        return parse(text, constants)
 
 
 def read(reader: Reader, device: int) -> tuple[Target, Build]:
@@ -105,7 +110,7 @@ def read(reader: Reader, device: int) -> tuple[Target, Build]:
     if not misfit:
         with reader.decoding():
             return target, records.decode(json.loads(zlib.decompress(reader.blob(native["records"]))), reader, program)
-    from anyshape.passes.unfuse import unfuse
+    from anyshape.api.version1.unfuse import unfuse
 
     log.warning("%s %s, so it is being compiled again; save it anew to avoid that", reader.what, misfit)
     passes = target.passes(Options(arithmetic_of(precision)))

@@ -5,11 +5,11 @@ The parser knows no op. It finds each in `Op.registry`, and reads its attributes
 
 from __future__ import annotations
 
-import dataclasses
+import inspect
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -30,16 +30,16 @@ _ALIASES = {"Dim": _DIM, "Dims": tuple[_DIM, ...], "Module": Module, "DType": DT
 
 def parse_program(text: str, constants: Mapping[str, Array]) -> Program:
     """The program that `text` describes. `constants` has the value of each `@name` in it."""
-    return _Parser(text, constants).program()
+    return Parser(text, constants).program()
 
 
 @cache
-def _attribute_types(mnemonic: str) -> dict[str, Any]:
-    hints = typing.get_type_hints(Op.registry[mnemonic], localns=_ALIASES)
-    return {field.name: hints[field.name] for field in dataclasses.fields(Op.registry[mnemonic])}
+def _attribute_types(maker: Callable[..., Op]) -> dict[str, Any]:
+    hints = typing.get_type_hints(maker, localns=_ALIASES)
+    return {name: hints[name] for name in inspect.signature(maker).parameters}
 
 
-class _Parser(Tokens):
+class Parser(Tokens):
     def __init__(self, text: str, constants: Mapping[str, Array]) -> None:
         super().__init__(text)
         self.constants = constants
@@ -126,7 +126,7 @@ class _Parser(Tokens):
             self.unexpected("==, <= or ~")
         return Guard(left, self.take(), self.dim(), self.name() if self.accept("for") else "")
 
-    def instruction(self, value: typing.Callable[[], Instruction]) -> Instruction:
+    def instruction(self, value: Callable[[], Instruction]) -> Instruction:
         literal = self.literal() if self.accept("constant") else None
         op = self.op() if literal is None else None
         inputs = self.enclosed("()", value)
@@ -172,11 +172,13 @@ class _Parser(Tokens):
         except (ValueError, OverflowError):
             self.fail(f"these are not the values of a {stated[0]}")
 
+    def maker(self, mnemonic: str) -> Callable[..., Op] | None:
+        """What makes an op of its attributes. The reader of an older form of the text puts its own in their place."""
+        return None if mnemonic == Parameter.mnemonic else Op.registry.get(mnemonic)
+
     def op(self) -> Op:
-        kind = Op.registry.get(self.peek())
-        if kind is None or kind is Parameter:
-            self.unexpected("an op")
-        wanted, given = _attribute_types(self.take()), dict[str, Any]()
+        kind = self.maker(self.peek()) or self.unexpected("an op")
+        mnemonic, wanted, given = self.take(), _attribute_types(kind), dict[str, Any]()
 
         def attribute() -> None:
             name = next((name for name in wanted if name not in given), None)
@@ -184,7 +186,7 @@ class _Parser(Tokens):
                 name = self.name()
                 self.expect("=")
             if name not in wanted or name in given:
-                self.fail(f"the attributes of {kind.mnemonic} are: {', '.join(wanted) or 'none'}")
+                self.fail(f"the attributes of {mnemonic} are: {', '.join(wanted) or 'none'}")
             given[name] = self.attribute(wanted[name])
 
         if self.peek() == "[":
@@ -192,7 +194,7 @@ class _Parser(Tokens):
         try:
             return kind(**given)
         except TypeError:
-            self.fail(f"{kind.mnemonic} lacks an attribute: it has {', '.join(wanted)}")
+            self.fail(f"{mnemonic} lacks an attribute: it has {', '.join(wanted)}")
 
     def attribute(self, kind: Any) -> Any:
         if kind == _DIM:
@@ -209,7 +211,7 @@ class _Parser(Tokens):
         return None if self.accept("none") else self.attribute(_DIM if Expr in present else present[0])
 
 
-_SIMPLE: dict[type, typing.Callable[[Tokens], object]] = {
+_SIMPLE: dict[type, Callable[[Tokens], object]] = {
     int: Tokens.integer,
     float: Tokens.real,
     bool: Tokens.boolean,

@@ -41,7 +41,7 @@ class Source:
     @property
     def graph(self) -> Program:
         """The program in a form that a pipeline takes."""
-        from anyshape.passes.unfuse import unfuse
+        from anyshape.api.version1.unfuse import unfuse
 
         return self.program if self.onnx is not None else self.program.with_main(unfuse(self.program.main))
 

@@ -4,9 +4,9 @@ import pytest
 
 import anyshape
 from anyshape.api.recipe import Recipe
+from anyshape.api.version1.unfuse import unfuse
 from anyshape.compiler.pipeline import run_passes
 from anyshape.compiler.printer import Printer
-from anyshape.passes.unfuse import unfuse
 from anyshape.verify.harness import Harness
 from anyshape.verify.programs import PROGRAMS
 

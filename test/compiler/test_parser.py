@@ -87,7 +87,7 @@ def test_small_constants_keep_their_values(dtype, shape, rng):
 
 @pytest.mark.parametrize("kind", Op.registry.values())
 def test_every_op_has_attribute_types_that_resolve(kind):
-    assert list(_attribute_types(kind.mnemonic)) == [field.name for field in dataclasses.fields(kind)]
+    assert list(_attribute_types(kind)) == [field.name for field in dataclasses.fields(kind)]
 
 
 @pytest.mark.parametrize(

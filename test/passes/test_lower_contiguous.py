@@ -1,7 +1,7 @@
 from passes.rewriting import assert_keeps, assert_rewrites
 
+from anyshape.api.version1.unfuse import unfuse
 from anyshape.passes.lower_contiguous import lower_contiguous
-from anyshape.passes.unfuse import unfuse
 
 
 def test_a_kernel_loads_and_stores_through_views():
