@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+CXX_FILES := $(shell find anyshape test -name '*.[ch]pp' -o -name '*.[ch]')
 
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
@@ -19,12 +20,14 @@ test: lint  # NumPy's own threads would only fight the two workers for the cores
 lint: .venv/ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/ready
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
 	rm -rf .venv .tools dist .hypothesis .*_cache

@@ -26,7 +26,7 @@ import zoo
 from cpu_kernels import fastest, kernel_table, tiny_model
 
 import anyshape
-from anyshape.targets.cpu.cores import usable_cores
+from anyshape.targets.cpu.runtime.cores import usable_cores
 
 CASES = {
     "minilm": [(1, 16), (1, 128), (8, 128)],

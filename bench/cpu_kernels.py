@@ -13,7 +13,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Symbol
 from anyshape.targets.codegen import ir, native
 from anyshape.targets.codegen.emitter import Emitter
-from anyshape.targets.cpu.vectors import Registers
+from anyshape.targets.cpu.codegen.vectors import Registers
 
 GEMMS = [(64, 768, 768), (67, 1001, 517), (128, 3072, 768), (333, 768, 3072), (1024, 1024, 1024)]  # M, N, K
 ROWS, COLUMNS = 32768, 1024  # 128 MiB of fp32

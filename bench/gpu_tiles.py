@@ -25,9 +25,12 @@ from gpu_variants import FORCED, make_forcible
 import anyshape
 from anyshape.compiler import symbolic as sym
 from anyshape.targets import signature
-from anyshape.targets.gpu import costs, graphs, launcher
-from anyshape.targets.gpu.nvidia import attention, rates, tiles
-from anyshape.targets.plan import layout
+from anyshape.targets.gpu.codegen import costs
+from anyshape.targets.gpu.kernels.attention import attention_mma
+from anyshape.targets.gpu.kernels.gemm import wgmma_tiles
+from anyshape.targets.gpu.nvidia import rates
+from anyshape.targets.gpu.runtime import graphs, launcher
+from anyshape.targets.plan import abi
 
 TEXT = [(1, 3), (1, 40), (2, 64), (1, 200), (4, 100), (1, 512), (9, 120), (16, 128), (8, 512), (32, 197), (30, 400)]
 IMAGES = [(batch, 224, 224) for batch in (1, 3, 9, 24, 60)]
@@ -45,8 +48,8 @@ def forced_graphs(model: anyshape.Model, inputs: dict, outputs: list) -> list[tu
     submitter, frame = executable._submitter, list(executable.runner.frames.values())[-1]
     for number in range(max(len(launch.kernels) for launch in model.launches)):
         tape, kernels, at = submitter._tape, [], launcher.TAPE_START
-        tape[:at], frame.words[layout.UNITS] = [at, 0, 0], FORCED + number
-        executable._queue.words[launcher.TAPE], frame.words[layout.LAUNCH] = ctypes.addressof(tape), submitter._record
+        tape[:at], frame.words[abi.UNITS] = [at, 0, 0], FORCED + number
+        executable._queue.words[launcher.TAPE], frame.words[abi.LAUNCH] = ctypes.addressof(tape), submitter._record
         submitter._run_plan(frame)
         while at < tape[launcher.TAPE_END]:
             kernels.append(tape[at])
@@ -133,7 +136,10 @@ def fit(out: Path) -> None:
         totals[row["case"]] += row["uses"] * min(row["ns"].values())
     for row in rows:
         row["share"] = row["uses"] * min(row["ns"].values()) / totals[row["case"]]
-    for family, work in [(tiles.TILES, tiles.Work), (attention.BLOCKS, attention.Work)]:
+    for family, work in [
+        (wgmma_tiles.TILES, wgmma_tiles.GemmWork),
+        (attention_mma.BLOCKS, attention_mma.AttentionWork),
+    ]:
         own = [row for row in rows if any(str(x) in row["ns"] for x in family)]
         lines += [f'    "{x}": {tuple(own)},\n' for x, own in zip(family, fit_family(family, work, own).tolist())]
     head = (path := Path(rates.__file__)).read_text().partition("{\n")[0]

@@ -13,9 +13,12 @@ import sys
 import anyshape
 from anyshape.compiler import symbolic as sym
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.gpu import costs, split_rows, variants
-from anyshape.targets.gpu.nvidia import attention, tiles, wgmma
-from anyshape.targets.plan import layout
+from anyshape.targets.gpu.codegen import costs
+from anyshape.targets.gpu.kernels import variants
+from anyshape.targets.gpu.kernels.attention import attention_mma
+from anyshape.targets.gpu.kernels.gemm import gemm_wgmma, wgmma_tiles
+from anyshape.targets.gpu.kernels.loops import split_rows
+from anyshape.targets.plan import abi
 from anyshape.verify.harness import Harness, chosen_kernels
 from anyshape.verify.programs import PROGRAMS
 
@@ -53,7 +56,7 @@ def make_forcible(discount: int) -> dict[str, object]:
         works.update({name: seen.pop()} if seen else {})
         return drafts
 
-    wgmma.shortlist, attention.shortlist = keep_all(tiles.TILES), keep_all(attention.BLOCKS)
+    gemm_wgmma.shortlist, attention_mma.shortlist = keep_all(wgmma_tiles.TILES), keep_all(attention_mma.BLOCKS)
     variants.variants = forcible
     return works
 
@@ -68,7 +71,7 @@ def check(name: str) -> bool:
         for number in range(max(len(launch.kernels) for launch in model.launches)):
             executable.units = FORCED + number
             if (kernels := frozenset(chosen_kernels(model, sizes))) not in seen:
-                executable.runner._blank[layout.UNITS], executable.runner.frames = executable.units, {}
+                executable.runner._blank[abi.UNITS], executable.runner.frames = executable.units, {}
                 seen.add(kernels)
                 ran |= kernels
                 for difference in harness.differences(model.run(inputs), expected, model.outputs):

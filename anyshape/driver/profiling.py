@@ -17,7 +17,7 @@ from anyshape.compiler.ir import Instruction
 from anyshape.compiler.symbolic import Dim
 from anyshape.driver.output import table
 from anyshape.ops.views import view_chain
-from anyshape.targets.plan.layout import host_instructions
+from anyshape.targets.plan.abi import host_instructions
 from anyshape.verify.sizes import Sizes, multiply_adds
 
 _RUNS, _SECONDS = 15, 1.0

@@ -11,9 +11,9 @@ import numpy as np
 
 from anyshape.compiler.dtype import Array, DType
 from anyshape.errors import InputError
-from anyshape.graph.layout import Layout
-from anyshape.targets.gpu import dlpack
-from anyshape.targets.gpu.driver import Driver
+from anyshape.graph.placement import Layout
+from anyshape.targets.gpu.runtime import dlpack
+from anyshape.targets.gpu.runtime.device import Device
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,16 @@ def host_buffer(array: Array) -> Buffer:
 
 
 def borrow(
-    value: Any, who: str, dtype: DType, layout: Layout | None, span: int, written: bool, driver: Driver | None
+    value: Any, who: str, dtype: DType, layout: Layout | None, span: int, written: bool, gpu: Device | None
 ) -> Buffer:
     """The first `span` elements of a caller's buffer. An array with gaps must have the strides of `layout`."""
-    here = (driver.dlpack_type, driver.device) if driver else None
+    here = (gpu.dlpack_type, gpu.index) if gpu else None
     if isinstance(value, int | ctypes.c_void_p) and not isinstance(value, bool):
         address = value if isinstance(value, int) else value.value or 0
         if not 0 < address < 1 << 63 or address % dtype.size:
             raise InputError(f"the pointer for {who}, {address:#x}, is not the address of a {dtype.value}")
         return Buffer(None, address, dtype, here, (span,))
-    found, device = _described(value, who, written, driver)
+    found, device = _described(value, who, written, gpu)
     if found.dtype != dtype.numpy or found.dtype is None:
         raise InputError(f"the buffer for {who} must be {dtype.value}, but is {found.dtype or 'of an unknown type'}")
     if found.address % dtype.size:
@@ -82,7 +82,7 @@ def _covers(shape: tuple[int, ...], strides: tuple[int, ...], layout: Layout) ->
 
 
 def _described(
-    value: Any, who: str, written: bool, driver: Driver | None
+    value: Any, who: str, written: bool, gpu: Device | None
 ) -> tuple[dlpack.Foreign, tuple[int, int] | None]:
     if isinstance(value, np.ndarray):
         if written and not value.flags.writeable:
@@ -95,9 +95,9 @@ def _described(
     try:
         kind, number = map(int, value.__dlpack_device__())
         on_host = kind in dlpack.HOST_DEVICES
-        if not (on_host or (driver and (kind, number) == (driver.dlpack_type, driver.device))):
+        if not (on_host or (gpu and (kind, number) == (gpu.dlpack_type, gpu.index))):
             raise InputError(f"the buffer for {who} is on DLPack device {(kind, number)}, and the graph is not")
-        stream: Any = driver.dlpack_default_stream if driver and not on_host else None
+        stream: Any = gpu.dlpack_default_stream if gpu and not on_host else None
         return dlpack.read(value, stream), None if on_host else (kind, number)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"the buffer for {who} cannot be taken through DLPack: {error}") from None

@@ -15,7 +15,7 @@ from anyshape.graph.repacking import mover_name, mover_program
 from anyshape.passes import everywhere
 from anyshape.passes.lower_contiguous import lower_contiguous
 from anyshape.targets.base import Build
-from anyshape.targets.gpu import GpuTarget
+from anyshape.targets.gpu.target import GpuTarget
 
 
 def compile_graph(graph: Description, program: Program, target: str, device: int) -> Compiled:

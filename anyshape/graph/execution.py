@@ -13,8 +13,8 @@ from anyshape.errors import InputError
 from anyshape.graph import checking
 from anyshape.graph.buffers import Buffer, borrow, host_buffer
 from anyshape.graph.description import Description
-from anyshape.graph.layout import Layout
 from anyshape.graph.lowering import is_viewed, port_name
+from anyshape.graph.placement import Layout
 from anyshape.graph.repacking import Placement, Repacker
 from anyshape.graph.tensor import Tensor
 
@@ -109,8 +109,8 @@ class Call:
         if known.ragged_offset:
             sequences = self._sequences(tensor)
             span = max((start + layout.sequence(length).span for start, length in sequences if length), default=0)
-        value, driver = self._values[tensor], self._repacker.driver
-        buffer = borrow(value, who, known.dtype, None if sequences else layout, span, written, driver)
+        value, gpu = self._values[tensor], self._repacker.gpu
+        buffer = borrow(value, who, known.dtype, None if sequences else layout, span, written, gpu)
         if buffer.address % (known.alignment or 1):
             raise InputError(f"the buffer for {who} is not aligned to {known.alignment} bytes")
         return Placement(buffer, layout, known.layout.order, sequences)

@@ -17,9 +17,9 @@ from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import Error, InputError, ModelError
 from anyshape.graph import checking
 from anyshape.graph.description import Description
-from anyshape.graph.layout import Layout
 from anyshape.graph.nodes.attention import Ragged, sdpa, sdpa_backward
 from anyshape.graph.nodes.operation import Context, Node, Value, declared, sizes
+from anyshape.graph.placement import Layout
 from anyshape.graph.tensor import Attributes, Tensor
 from anyshape.ops.tracing import Tracer
 from anyshape.ops.views import Window

@@ -15,9 +15,9 @@ from anyshape.ops import Fused
 from anyshape.targets.base import Build, Kernel, Launch, Target
 from anyshape.targets.building import replanned
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.gpu import GpuTarget
-from anyshape.targets.gpu.driver import ALIGNMENT
-from anyshape.targets.plan import layout
+from anyshape.targets.gpu.abi import ALIGNMENT
+from anyshape.targets.gpu.target import GpuTarget
+from anyshape.targets.plan import abi
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ class Plans:
 
     @cached_property
     def repacker(self) -> Repacker:
-        driver = getattr(executable_of(next(iter(self.built.values()))), "driver", None)
+        gpu = getattr(executable_of(next(iter(self.built.values()))), "device", None)
         movers = {name: self._load(build) for name, build in self.compiled.movers.items()}
-        return Repacker(driver, movers, self.compiled.rank)
+        return Repacker(gpu, movers, self.compiled.rank)
 
     def workspace_size(self, index: int) -> int:
         """The bytes of intermediate tensors and of kernels' scratch memory, at the declared dims."""
@@ -84,7 +84,7 @@ class Plans:
         def size(x: Dim) -> int:
             units = executable_of(model).units
             bytes = sym.evaluate(x, {s: units if s is UNITS else int(s.hi) for s in sym.symbols(x)})
-            return bytes + -bytes % layout.ALIGNMENT
+            return bytes + -bytes % abi.ALIGNMENT
 
         slots: dict[int, int] = {}
         for ins in self.compiled.build.program.main.instructions:

@@ -18,11 +18,11 @@ from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Program
 from anyshape.compiler.symbolic import Symbol
 from anyshape.graph.buffers import Buffer, host_buffer
-from anyshape.graph.layout import Layout
+from anyshape.graph.placement import Layout
 from anyshape.ops.sequential import Scatter
 from anyshape.ops.tracing import Tracer
-from anyshape.targets.gpu.driver import Driver
-from anyshape.targets.gpu.memory import Pool
+from anyshape.targets.gpu.runtime.device import Device
+from anyshape.targets.gpu.runtime.memory import Pool
 
 
 @dataclass(frozen=True)
@@ -88,16 +88,16 @@ def mover_program(dtype: DType, rank: int, scatter: bool) -> Program:
 
 
 class Repacker:
-    def __init__(self, driver: Driver | None, movers: Mapping[str, Model], rank: int) -> None:
-        self.driver, self.movers, self.rank = driver, movers, rank
+    def __init__(self, gpu: Device | None, movers: Mapping[str, Model], rank: int) -> None:
+        self.gpu, self.movers, self.rank = gpu, movers, rank
         self._local = threading.local()  # a pool serves one thread
 
     def blank(self, place: Placement) -> Buffer:
         """Memory for the port, on the same side as the caller's."""
         buffer = place.buffer
-        if not (buffer.device and self.driver):
+        if not (buffer.device and self.gpu):
             return host_buffer(np.zeros(place.port_dims, buffer.dtype.numpy))
-        pool: Pool = vars(self._local).setdefault("pool", Pool(self.driver))
+        pool: Pool = vars(self._local).setdefault("pool", Pool(self.gpu))
         lease = pool.lease(math.prod(place.port_dims) * buffer.dtype.size, 0)
         return Buffer(lease, lease.memory.address, buffer.dtype, buffer.device, place.port_dims)
 
@@ -128,11 +128,11 @@ class Repacker:
     def read(self, place: Placement) -> Array:
         """The elements of a small tensor, on the host and in row-major order."""
         buffer = place.buffer
-        if buffer.device and self.driver:
+        if buffer.device and self.gpu:
             copy = host_buffer(np.empty(buffer.shape, buffer.dtype.numpy))
-            self.driver.enter()
-            self.driver.copy(copy.address, buffer.address, math.prod(buffer.shape) * buffer.dtype.size, 0)
-            self.driver.synchronize(0)
+            self.gpu.enter()
+            self.gpu.copy(copy.address, buffer.address, math.prod(buffer.shape) * buffer.dtype.size, 0)
+            self.gpu.synchronize(0)
             buffer = copy
         packed = self.gather(Placement(buffer, place.layout, tuple(range(len(place.order)))))
         return packed.host_array().flatten()

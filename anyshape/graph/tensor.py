@@ -14,7 +14,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.errors import InputError
 from anyshape.graph import checking
 from anyshape.graph.enums import DataType, data_type_of
-from anyshape.graph.layout import Layout
+from anyshape.graph.placement import Layout
 
 if TYPE_CHECKING:
     from anyshape.graph.description import Description

@@ -10,7 +10,7 @@ from anyshape.compiler.shape import Dims, Shape
 from anyshape.ops import Attention, Broadcast, Cast, Dot, Elementwise, Pointwise, Reduce, Reshape, Transpose
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.views import view_chain
-from anyshape.passes.outline import with_views
+from anyshape.passes.shared.outline import with_views
 from anyshape.passes.simplify import RULES as SIMPLIFICATIONS
 
 _WIDEST_HEAD = 256  # a row of the output stays in registers
@@ -45,8 +45,8 @@ def _softmax_input(p: Instruction, build: Rewriter) -> tuple[Instruction, bool] 
     match p:
         case Instruction(Pointwise("div"), [Instruction(Pointwise("exp"), [shifted]) as weights, total]):
             match shifted:
-                case Instruction(Pointwise("sub"), [scores, peak]) if build.uses(p) <= 1 + guarded:
-                    if _is_row_reduction(total, "add", weights) and _is_row_reduction(peak, "max", scores):
+                case Instruction(Pointwise("sub"), [scores, row_max]) if build.uses(p) <= 1 + guarded:
+                    if _is_row_reduction(total, "add", weights) and _is_row_reduction(row_max, "max", scores):
                         return scores, guarded
     return None
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.ops import Cast, Elementwise, Reshape, Transpose, View
-from anyshape.passes.outline import CONTRACTIONS, Cluster, outline
+from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, outline
 
 _LONGEST_EPILOGUE = 48
 _LONGEST_ROUTE = 6  # views, each of which may multiply the size of the index arithmetic

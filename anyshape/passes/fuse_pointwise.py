@@ -29,7 +29,7 @@ from anyshape.ops import (
     Window,
 )
 from anyshape.ops.views import view_chain
-from anyshape.passes.outline import CONTRACTIONS, Cluster, outline
+from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, outline
 
 _MAX_OPERANDS = 160  # of all members together; this bounds a kernel's code and its arguments
 _MAX_DEPTH = 60  # lowering recurses along a chain

@@ -26,7 +26,7 @@ from anyshape.ops import (
     View,
 )
 from anyshape.ops.views import is_alias, view_chain
-from anyshape.passes.outline import CONTRACTIONS, Body, Cluster, is_free, matrix_operands, outline, with_views
+from anyshape.passes.shared.outline import CONTRACTIONS, Body, Cluster, is_free, matrix_operands, outline, with_views
 
 _STORES_THROUGH_VIEWS = ("pointwise", "reduce", "dot", "conv", "attention")
 

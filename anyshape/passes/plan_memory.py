@@ -17,7 +17,7 @@ from anyshape.compiler.ir import Instruction, Module, Result
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Shape
 from anyshape.ops import Bind, Fused, View
-from anyshape.passes.deferral import deferred_readers
+from anyshape.passes.shared.deferral import deferred_readers
 
 Buffer: TypeAlias = tuple[Instruction, int]  # an instruction, and which of its results
 

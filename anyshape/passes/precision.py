@@ -15,11 +15,12 @@ import numpy as np
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Instruction, Module, Parameter, Result, parameter_name
+from anyshape.compiler.pipeline import Pass
 from anyshape.compiler.shape import Shape
 from anyshape.ops import Cast, Fused, Loop, Pointwise, Reduce, View
 from anyshape.ops.control import Control
 from anyshape.ops.views import view_chain
-from anyshape.passes.outline import CONTRACTIONS, Body, matrix_operands, with_views
+from anyshape.passes.shared.outline import CONTRACTIONS, Body, matrix_operands, with_views
 
 _SMALLEST_WEIGHT = 4096  # elements; biases and scales are smaller, and stay exact
 _LARGEST = {DType.f16: (2 - 2**-10) * 2.0**15, DType.bf16: (2 - 2**-7) * 2.0**127}
@@ -179,3 +180,10 @@ def narrow(module: Module, half: DType, keep_io_types: bool = True) -> Module:
     """Convert a main module, with its branches and loop bodies."""
     given = [_Nature(0) if keep_io_types else _Nature.ACTIVATION] * len(module.parameters)
     return _Narrowing(module, half, keep_io_types, given).result()
+
+
+def precision_pass(precision: str | None, keep_io_types: bool = True) -> Pass | None:
+    """The pass for a precision, if it is a 16-bit one."""
+    if not (half := {"fp16": DType.f16, "bf16": DType.bf16}.get(precision or "")):
+        return None
+    return Pass("precision", lambda program: program.with_main(narrow(program.main, half, keep_io_types)))

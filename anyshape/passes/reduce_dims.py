@@ -14,7 +14,7 @@ from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Dims
 from anyshape.ops import Broadcast, Dot, Elementwise, Fused, Reduce, Reshape, Sizes
-from anyshape.passes.outline import Body
+from anyshape.passes.shared.outline import Body
 
 
 def _reshaped(build: Builder, x: Instruction, dims: Dims) -> Instruction:

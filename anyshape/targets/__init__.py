@@ -18,11 +18,11 @@ def resolve(name: str, device: int = 0) -> Target:
 
             return RefTarget()
         case ["cpu"]:
-            from anyshape.targets.cpu import CpuTarget
+            from anyshape.targets.cpu.target import CpuTarget
 
             return CpuTarget()
         case ["gpu" | "emu" as kind, *card] if len(card) <= 1:
-            from anyshape.targets.gpu import gpu_target
+            from anyshape.targets.gpu.target import gpu_target
 
             return gpu_target(card[0] if card else None, emulated=kind == "emu", device=device)
         case ["auto"]:

@@ -13,7 +13,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim
 
 if TYPE_CHECKING:
-    from anyshape.targets.plan.layout import Plan
+    from anyshape.targets.plan.abi import Plan
 
 PRECISIONS = ("tf32", "fp16", "bf16")
 

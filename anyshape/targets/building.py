@@ -10,10 +10,10 @@ from anyshape.compiler.ir import Constant, Instruction, Program
 from anyshape.errors import ModelError
 from anyshape.ops import Fused
 from anyshape.ops.views import view_chain
-from anyshape.passes.deferral import deferred_readers, joint_body
+from anyshape.passes.shared.deferral import deferred_readers, joint_body
 from anyshape.targets.base import Build, Kernel, Launch, Options
 from anyshape.targets.codegen.group import Group, is_small
-from anyshape.targets.plan.layout import host_instructions, host_modules
+from anyshape.targets.plan.abi import host_instructions, host_modules
 from anyshape.targets.plan.writer import Site, compile_plan
 
 Generate: TypeAlias = Callable[[dict[str, Group]], dict[str, Sequence[Kernel]]]

@@ -9,9 +9,9 @@ from anyshape.api.model import executable_of
 from anyshape.compiler.dtype import DType
 from anyshape.graph import Graph
 from anyshape.targets.codegen import native
-from anyshape.targets.gpu.array import DeviceArray
-from anyshape.targets.gpu.dlpack import kind_word
-from anyshape.targets.gpu.memory import Pool
+from anyshape.targets.gpu.runtime.array import DeviceArray
+from anyshape.targets.gpu.runtime.dlpack import kind_word
+from anyshape.targets.gpu.runtime.memory import Pool
 
 normal = np.random.default_rng(2).standard_normal
 
@@ -41,11 +41,11 @@ class Foreign:
 
 def native_copy(g, array):
     """A DLPack copy in the memory that the graph's kernels use."""
-    if not (driver := g._plans.repacker.driver):
+    if not (gpu := g._plans.repacker.gpu):
         return Foreign(array.copy())
-    lease = Pool(driver).lease(array.nbytes, 0)
-    driver.copy(lease.memory.address, array.ctypes.data, array.nbytes, 0)
-    driver.synchronize(0)
+    lease = Pool(gpu).lease(array.nbytes, 0)
+    gpu.copy(lease.memory.address, array.ctypes.data, array.nbytes, 0)
+    gpu.synchronize(0)
     kind = kind_word(DType.of(array.dtype), array.ndim)
     return DeviceArray(lease, lease.memory.address, kind, np.int64(array.shape).tobytes())
 

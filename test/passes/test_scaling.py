@@ -9,14 +9,14 @@ import pytest
 from passes import graphs
 
 import anyshape
+from anyshape.api.recipe import Recipe
 from anyshape.compiler.pipeline import run_passes
-from anyshape.passes import fusion_pipeline, lowering_pipeline
 from anyshape.verify import verify
 
 
 def calls(model):
     with cProfile.Profile() as profile:
-        run_passes(anyshape.parse_onnx(model), [*fusion_pipeline("fp16"), *lowering_pipeline()])
+        run_passes(anyshape.parse_onnx(model), Recipe.of("cpu", "fp16").passes)
     return sum(entry.callcount for entry in profile.getstats())
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from anyshape import ops
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.ops.views import view_chain
-from anyshape.passes.outline import CONTRACTIONS, matrix_operands
 from anyshape.passes.plan_memory import buffers
+from anyshape.passes.shared.outline import CONTRACTIONS, matrix_operands
 from anyshape.targets.base import Build
-from anyshape.targets.plan.layout import host_instructions
+from anyshape.targets.plan.abi import host_instructions
 from anyshape.verify.sizes import Sizes, estimate
 
 _PRODUCTS = tuple(kind.mnemonic for kind in CONTRACTIONS)

@@ -10,7 +10,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.layout import merge_axes, quotient, split_axis
+from anyshape.frontend.operators.rearranging import merge_axes, quotient, split_axis
 from anyshape.frontend.registry import operator
 from anyshape.ops.tracing import Operand, Tensor
 

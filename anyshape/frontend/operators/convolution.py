@@ -12,7 +12,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.indexing import scatter
-from anyshape.frontend.operators.layout import merge_axes, split_axis
+from anyshape.frontend.operators.rearranging import merge_axes, split_axis
 from anyshape.frontend.operators.reduction import reverse
 from anyshape.frontend.registry import operator
 from anyshape.frontend.windows import Sliding, auto_pad, sliding, stated_sliding

@@ -9,7 +9,7 @@ from anyshape.frontend.operators.activation import clamp
 from anyshape.frontend.operators.attention import attend, key_distances, merge_heads, rotate, split_heads
 from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.indexing import take
-from anyshape.frontend.operators.layout import quotient
+from anyshape.frontend.operators.rearranging import quotient
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.ops.tracing import Tensor
 

@@ -9,7 +9,6 @@ from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import leaky_relu
 from anyshape.frontend.operators.convolution import add_bias
-from anyshape.frontend.operators.layout import merge_axes
 from anyshape.frontend.operators.pooling import average_pool
 from anyshape.frontend.operators.quantization import (
     decoded,
@@ -20,6 +19,7 @@ from anyshape.frontend.operators.quantization import (
     rescaled,
     saturated,
 )
+from anyshape.frontend.operators.rearranging import merge_axes
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.frontend.tensors import code_of
 from anyshape.ops.tracing import Tensor

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.layout import merge_axes, split_axis
+from anyshape.frontend.operators.rearranging import merge_axes, split_axis
 from anyshape.frontend.registry import operator
 from anyshape.ops.tracing import Operand, Tensor
 from anyshape.ops.views import Window, replaced

@@ -9,7 +9,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import softmax_axes
-from anyshape.frontend.operators.layout import merge_axes
+from anyshape.frontend.operators.rearranging import merge_axes
 from anyshape.frontend.registry import operator
 from anyshape.ops.reduction import identity
 from anyshape.ops.sequential import Cumulative

@@ -13,7 +13,7 @@ from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import clamp
 from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.indexing import take
-from anyshape.frontend.operators.layout import merge_axes, split_axis
+from anyshape.frontend.operators.rearranging import merge_axes, split_axis
 from anyshape.frontend.operators.resize import cubic_weight
 from anyshape.frontend.registry import operator
 from anyshape.frontend.windows import sliding

@@ -7,7 +7,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.indexing import gather_along, scatter
-from anyshape.frontend.operators.layout import merge_axes
+from anyshape.frontend.operators.rearranging import merge_axes
 from anyshape.frontend.registry import operator
 from anyshape.ops.sequential import Cumulative, TopK
 from anyshape.ops.tracing import Tensor

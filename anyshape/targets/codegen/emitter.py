@@ -17,7 +17,7 @@ from anyshape.ops.scalar import SCALARS
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.ir import Literal, Pointer, Value, Variable
 
-Operand: TypeAlias = "Value | Dim | float"
+ValueLike: TypeAlias = "Value | Dim | float"
 Mask: TypeAlias = "Value | None"  # None is "every lane"
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class Emitter:
         counts = (sym.upper(s) + 1 if ir.is_lane(s) else self._varying.get(s, 1) for s in sym.symbols(dim))
         return int(max(counts, default=1))
 
-    def value(self, x: Operand, dtype: DType = DType.i64) -> Value:
+    def value(self, x: ValueLike, dtype: DType = DType.i64) -> Value:
         """A number or a symbolic integer as a value of `dtype`. A value stays as it is."""
         if isinstance(x, Value):
             return x
@@ -80,7 +80,7 @@ class Emitter:
     def bitcast(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype == dtype else self._pure(ir.Compute, dtype, x.lanes, "bitcast", (x,))
 
-    def __call__(self, name: str, *operands: Operand) -> Value:
+    def __call__(self, name: str, *operands: ValueLike) -> Value:
         """Apply a scalar op or "fma". Numbers take the type of the values, and 16-bit floats are widened."""
         lead = int(name == "where")
         types = {x.dtype for x in operands[lead:] if isinstance(x, Value)} or {DType.i64}
@@ -123,7 +123,7 @@ class Emitter:
             present[0] = self("and", present[0], mask)
         return present[0] if present else None
 
-    def masked(self, mask: Mask, x: Value, otherwise: Operand) -> Value:
+    def masked(self, mask: Mask, x: Value, otherwise: ValueLike) -> Value:
         return x if mask is None else self("where", mask, x, otherwise)
 
     # Memory
@@ -135,7 +135,7 @@ class Emitter:
         self.emit(ir.Load(result := Value(pointer.dtype, lanes), pointer, offset, mask))
         return result
 
-    def store(self, pointer: Pointer, offset: Dim, x: Operand, mask: Mask = None) -> None:
+    def store(self, pointer: Pointer, offset: Dim, x: ValueLike, mask: Mask = None) -> None:
         x = self.cast(self.value(x, pointer.dtype), pointer.dtype)
         self.emit(ir.Store(pointer, offset, x, mask, max(self.lanes_of(offset), x.lanes, mask.lanes if mask else 1)))
 
@@ -143,7 +143,7 @@ class Emitter:
         self.emit(ir.Allocate(pointer := Pointer(dtype, hint, writable=True, alignment=64), count))
         return pointer
 
-    def locate(self, address: Operand, dtype: DType, *, writable: bool = True, alignment: int = 1) -> Pointer:
+    def locate(self, address: ValueLike, dtype: DType, *, writable: bool = True, alignment: int = 1) -> Pointer:
         self.emit(ir.Locate(pointer := Pointer(dtype, "p", writable, alignment), self.value(address)))
         return pointer
 
@@ -158,23 +158,23 @@ class Emitter:
         self.emit(ir.Read(result := Value(variable.dtype, variable.lanes), variable))
         return result
 
-    def assign(self, variable: Variable, x: Operand) -> None:
+    def assign(self, variable: Variable, x: ValueLike) -> None:
         self.emit(ir.Assign(variable, self.value(x, variable.dtype)))
 
     # Control
 
-    def call(self, callee: str | Value, returns: DType, *arguments: Operand | Pointer) -> Value:
+    def call(self, callee: str | Value, returns: DType, *arguments: ValueLike | Pointer) -> Value:
         self.emit(ir.Call(result := Value(returns), callee, self._arguments(arguments)))
         return result
 
-    def do(self, callee: str | Value, *arguments: Operand | Pointer) -> None:
+    def do(self, callee: str | Value, *arguments: ValueLike | Pointer) -> None:
         """Call a function that returns nothing."""
         self.emit(ir.Call(None, callee, self._arguments(arguments)))
 
-    def _arguments(self, arguments: Sequence[Operand | Pointer]) -> tuple[Value | Pointer, ...]:
+    def _arguments(self, arguments: Sequence[ValueLike | Pointer]) -> tuple[Value | Pointer, ...]:
         return tuple(x if isinstance(x, Pointer) else self.value(x) for x in arguments)
 
-    def leave(self, x: Operand | None = None) -> None:
+    def leave(self, x: ValueLike | None = None) -> None:
         self.emit(ir.Return(None if x is None else self.value(x)))
 
     @contextmanager

@@ -14,8 +14,6 @@ from anyshape.targets.codegen.ir import Pointer
 
 UNITS = Symbol("units'", 1, 1 << 16)  # the threads of a CPU or the multiprocessors of a GPU, known at load
 SITE = Symbol("site'", 0, 1 << 24)  # the number of the launch site, which a kernel reports with a fault
-BAD_INDEX, ZERO_DIVISOR = 1, 2  # a kernel reports a fault by storing `4 * SITE + kind` in the fault word
-FAULTS = {BAD_INDEX: "an index is out of range", ZERO_DIVISOR: "integer division by zero"}
 
 
 def is_small(weights: Array) -> bool:

@@ -17,7 +17,7 @@ from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.llvm_math import EXPANSIONS
 from anyshape.targets.codegen.llvm_text import (
-    Operand,
+    Typed,
     Writer,
     constant,
     element_type,
@@ -70,8 +70,8 @@ class _Printer(Writer):
         super().__init__(globals_)
         self._converts_half = converts_half
         self._allocas: list[str] = []
-        self._operands: dict[ir.Value | ir.Variable | ir.Pointer, Operand] = {}
-        self._dims: ChainMap[Dim, Operand] = ChainMap()
+        self._operands: dict[ir.Value | ir.Variable | ir.Pointer, Typed] = {}
+        self._dims: ChainMap[Dim, Typed] = ChainMap()
         self._indices: dict[ir.Value, Dim] = {}
         self._depths: dict[Symbol, int] = {}
         self._exits: list[str] = []
@@ -80,13 +80,13 @@ class _Printer(Writer):
         parameters = []
         for x in function.parameters:
             if isinstance(x, Symbol):
-                operand = self._dims[x] = Operand(f"%{self.fresh(x.name)}", "i64")
+                operand = self._dims[x] = Typed(f"%{self.fresh(x.name)}", "i64")
             else:
                 kind = ("ptr", 1) if isinstance(x, ir.Pointer) else (element_type(x.dtype), x.lanes)
-                operand = self._operands[x] = Operand(f"%{self.fresh(x.hint)}", *kind)
+                operand = self._operands[x] = Typed(f"%{self.fresh(x.hint)}", *kind)
             parameters.append(str(operand))
         returns = function.returns
-        self._returns = Operand("zeroinitializer", element_type(returns.dtype), returns.lanes) if returns else None
+        self._returns = Typed("zeroinitializer", element_type(returns.dtype), returns.lanes) if returns else None
         self._block(function.body)
         self.do(f"ret {self._returns or 'void'}")
         head = (
@@ -95,22 +95,22 @@ class _Printer(Writer):
         head = f"internal {head} alwaysinline" if inline else f"{head} noinline"
         return "\n".join([f"define {head} nounwind {{", "entry:", *self._allocas, *self.lines, "}"])
 
-    def _get(self, x: ir.Value | ir.Pointer) -> Operand:
+    def _get(self, x: ir.Value | ir.Pointer) -> Typed:
         if not isinstance(x, ir.Literal):
             return self._operands[x]
         bits = np.asarray(x.number, x.dtype.numpy).view(np.int16).item() if x.dtype.is_half else x.number
         return self.splat(constant(bits, element_type(x.dtype)), x.lanes)
 
-    def _set(self, result: ir.Value, x: Operand) -> None:
+    def _set(self, result: ir.Value, x: Typed) -> None:
         self._operands[result] = self.splat(x, result.lanes)
 
-    def _alloca(self, hint: str, kind: str) -> Operand:
+    def _alloca(self, hint: str, kind: str) -> Typed:
         self._allocas.append(f"  {(name := f'%{self.fresh(hint)}')} = alloca {kind}")
-        return Operand(name, "ptr")
+        return Typed(name, "ptr")
 
     # Statements
 
-    def _block(self, block: ir.Block, index: tuple[Symbol, Operand] | None = None) -> None:
+    def _block(self, block: ir.Block, index: tuple[Symbol, Typed] | None = None) -> None:
         outer, self._dims = self._dims, self._dims.new_child()
         if index:
             self._define(*index)
@@ -118,7 +118,7 @@ class _Printer(Writer):
             self._statement(statement)
         self._dims = outer
 
-    def _define(self, symbol: Symbol, x: Operand) -> None:
+    def _define(self, symbol: Symbol, x: Typed) -> None:
         self._dims[symbol], self._depths[symbol] = x, len(self._dims.maps)
 
     def _statement(self, statement: ir.Statement) -> None:
@@ -139,7 +139,7 @@ class _Printer(Writer):
                 x = self.convert("zext", self._get(value), _stored_type(pointer.dtype))
                 self._store(pointer, offset, x, self._get(mask) if mask else None)
             case ir.Read(result, variable):
-                kind = Operand("", element_type(variable.dtype), variable.lanes)
+                kind = Typed("", element_type(variable.dtype), variable.lanes)
                 self._set(
                     result, self.effect(f"load {kind.type}, {self._operands[variable]}", kind.element, kind.lanes)
                 )
@@ -188,8 +188,8 @@ class _Printer(Writer):
         self.label(following)
 
     def _branch(
-        self, condition: Operand, then: Callable[[], Operand | None], otherwise: Callable[[], Operand | None]
-    ) -> Operand:
+        self, condition: Typed, then: Callable[[], Typed | None], otherwise: Callable[[], Typed | None]
+    ) -> Typed:
         """Print both arms, and give the value of the one taken if they have one."""
         first, second, joined = self.fresh("then"), self.fresh("else"), self.fresh("joined")
         self.do(f"br {condition}, label %{first}, label %{second}")
@@ -202,7 +202,7 @@ class _Printer(Writer):
             self._dims = outer
             self._jump(joined, following)
         if (x := arms[0][0]) is None:
-            return Operand("", "void")
+            return Typed("", "void")
         return self.effect(f"phi {x.type} {', '.join(f'[{y.name}, %{at}]' for y, at in arms if y)}", x.element, x.lanes)
 
     def _loop(self, loop: ir.Loop) -> None:
@@ -233,7 +233,7 @@ class _Printer(Writer):
 
     # Arithmetic
 
-    def _compute(self, name: str, old: DType, new: DType, *xs: Operand) -> Operand:
+    def _compute(self, name: str, old: DType, new: DType, *xs: Typed) -> Typed:
         if name == "bitcast":
             return self.convert("bitcast", xs[0], element_type(new))
         if name == "cast":
@@ -250,26 +250,26 @@ class _Printer(Writer):
             return self._library((SCALARS[name].libm or name) + "f" * (old == DType.f32), *self.spread(*xs))
         return self.arithmetic(name, old, *xs)
 
-    def _expand(self, name: str, dtype: DType, x: Operand) -> Operand:
+    def _expand(self, name: str, dtype: DType, x: Typed) -> Typed:
         function, returns, needed = _expansion(name, dtype, x.lanes)
         self.globals.update({key: text for key, text in needed.items() if key not in self.globals})
         return self.call(function, element_type(returns), x.lanes, x)
 
-    def _library(self, name: str, *xs: Operand) -> Operand:
+    def _library(self, name: str, *xs: Typed) -> Typed:
         """Call the C maths library, a lane at a time."""
         element, lanes = xs[0].element, xs[0].lanes
         return self.assemble([self.call(name, element, 1, *(self.extract(x, i) for x in xs)) for i in range(lanes)])
 
     # Indices
 
-    def _dim(self, x: Dim) -> Operand:
+    def _dim(self, x: Dim) -> Typed:
         if isinstance(x, int):
             return constant(min(max(x, _I64[0]), _I64[1]))
         if (known := self._dims.get(x)) is None:
             known = self._dims[x] = self._evaluate(x)
         return known
 
-    def _evaluate(self, x: sym.Expr) -> Operand:
+    def _evaluate(self, x: sym.Expr) -> Typed:
         if isinstance(x, Symbol):
             assert ir.is_lane(x), f"the symbol {x} has no value here"
             return listed(range(int(x.hi) + 1), "i64")
@@ -288,13 +288,13 @@ class _Printer(Writer):
     def _depth(self, x: sym.Expr) -> int:
         return max(self._depths.get(symbol, 0) for symbol in x.symbols)
 
-    def _in_order(self, opcode: str, parts: list[tuple[Operand, int]]) -> tuple[Operand, int]:
+    def _in_order(self, opcode: str, parts: list[tuple[Typed, int]]) -> tuple[Typed, int]:
         parts.sort(key=lambda part: (part[0].lanes, part[1]))
         return reduce(lambda a, b: (self.binary(opcode, a[0], b[0]), max(a[1], b[1])), parts)
 
     # Memory
 
-    def _address(self, pointer: ir.Pointer, offset: Dim, base: Dim = 0) -> Operand:
+    def _address(self, pointer: ir.Pointer, offset: Dim, base: Dim = 0) -> Typed:
         """A pointer, or a vector of them. It may lie outside the buffer, where a mask is false."""
         address, shift = (
             self._address(pointer, base) if base != 0 else self._operands[pointer],
@@ -319,7 +319,7 @@ class _Printer(Writer):
             return None
         return start, _distances(x - start, lane)
 
-    def _ordered(self, name: str, *values: ir.Value) -> Operand | None:
+    def _ordered(self, name: str, *values: ir.Value) -> Typed | None:
         """Compare two indices in 32-bit lanes, if the lanes of their difference lie fixed distances apart."""
         small: dict[ir.Value, Dim] = {
             x: int(x.number) for x in values if isinstance(x, ir.Literal) and abs(x.number) < _NEAR
@@ -333,18 +333,18 @@ class _Printer(Writer):
         near = self.intrinsic("smin", self.intrinsic("smax", self._dim(-start), constant(-_NEAR)), constant(_NEAR))
         return self.binary("icmp sge", listed(steps, "i32"), self.convert("trunc", near, "i32"))
 
-    def _read(self, pointer: ir.Pointer, address: Operand, lanes: int) -> Operand:
+    def _read(self, pointer: ir.Pointer, address: Typed, lanes: int) -> Typed:
         element = _stored_type(pointer.dtype)
         text = f"load {vector_type(element, lanes)}, {address}, align {pointer.dtype.size}"
         return (
             self.effect(text, element, lanes) if pointer.writable else self.make(text, element, lanes, may_fault=True)
         )
 
-    def _zeros(self) -> Operand:
+    def _zeros(self) -> Typed:
         self.globals["anyshape.zeros"] = _ZEROS
-        return Operand("@anyshape.zeros", "ptr")
+        return Typed("@anyshape.zeros", "ptr")
 
-    def _masked(self, kind: str, pointer: ir.Pointer, address: Operand, mask: Operand | None, x: Operand) -> Operand:
+    def _masked(self, kind: str, pointer: ir.Pointer, address: Typed, mask: Typed | None, x: Typed) -> Typed:
         """A load or a gather, whose dead lanes get `x`, or a store or a scatter of `x`."""
         if mask and mask.lanes > 1:
             # LLVM mishandles masks that it finds to be constant: it may load an all-false part of a split vector, or
@@ -357,14 +357,14 @@ class _Printer(Writer):
             return self.invoke(name, x.element, x.lanes, *access, x)
         return self.invoke(name, "void", 1, x, *access)
 
-    def _load(self, pointer: ir.Pointer, offset: Dim, mask: Operand | None) -> Operand:
+    def _load(self, pointer: ir.Pointer, offset: Dim, mask: Typed | None) -> Typed:
         zero = constant(0, _stored_type(pointer.dtype))
 
-        def gathered() -> Operand:
+        def gathered() -> Typed:
             address = self._address(pointer, offset)
             return self._masked("gather", pointer, address, mask, self.splat(zero, address.lanes))
 
-        def contiguous() -> Operand:
+        def contiguous() -> Typed:
             address = self._address(pointer, start)
             if mask and mask.lanes > 1 and len(steps) > 1:
                 return self._masked("load", pointer, address, mask, self.splat(zero, len(steps)))
@@ -373,7 +373,7 @@ class _Printer(Writer):
             x = self._read(pointer, address, len(steps))
             return self.select(mask, x, 0) if mask and mask.lanes > 1 else x
 
-        def spaced() -> Operand:
+        def spaced() -> Typed:
             if mask:
                 return self._branch(self.all(mask), lambda: self._spaced(pointer, start, steps), gathered)
             return self._spaced(pointer, start, steps)
@@ -387,7 +387,7 @@ class _Printer(Writer):
             return spaced()
         return self._branch(self.binary("icmp eq", self._dim(steps[1]), 1), contiguous, spaced)
 
-    def _spaced(self, pointer: ir.Pointer, start: Dim, steps: list[Dim]) -> Operand:
+    def _spaced(self, pointer: ir.Pointer, start: Dim, steps: list[Dim]) -> Typed:
         """Read lanes that lie close together as one stretch, and others one by one. Both beat a gather."""
         fixed = [step for step in steps if isinstance(step, int)]
         if fixed == steps and (span := max(fixed) - min(fixed) + 1) <= _LONGEST_STRETCH * len(steps):
@@ -395,10 +395,10 @@ class _Printer(Writer):
             return self.shuffle(stretch, [step - min(fixed) for step in fixed])
         return self.assemble([self._read(pointer, self._address(pointer, step, start), 1) for step in steps])
 
-    def _store(self, pointer: ir.Pointer, offset: Dim, x: Operand, mask: Operand | None) -> None:
+    def _store(self, pointer: ir.Pointer, offset: Dim, x: Typed, mask: Typed | None) -> None:
         start, steps = self._walk(offset) or (0, [])
 
-        def write(y: Operand, step: Dim) -> None:
+        def write(y: Typed, step: Dim) -> None:
             """LLVM would store the lines of a wide vector last first, which defeats the hardware's prefetcher."""
             line = min(y.lanes, _CACHE_LINE // pointer.dtype.size)
             for first in range(0, y.lanes, line):

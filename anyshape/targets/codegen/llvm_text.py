@@ -34,7 +34,7 @@ def global_name(name: str) -> str:
     return f'@"{escaped.decode()}"'
 
 
-class Operand(NamedTuple):
+class Typed(NamedTuple):
     """A register or a constant. It prints with its type, as most instructions want it."""
 
     name: str
@@ -60,17 +60,17 @@ class Operand(NamedTuple):
         return str(self)
 
 
-def constant(number: int | float, element: str = "i64") -> Operand:
+def constant(number: int | float, element: str = "i64") -> Typed:
     if element in ("float", "double"):
-        return Operand(f"0x{struct.pack('>d', number).hex()}", element)
+        return Typed(f"0x{struct.pack('>d', number).hex()}", element)
     if element == "i1":
-        return Operand("true" if number else "false", element)
+        return Typed("true" if number else "false", element)
     half = 1 << int(element[1:]) - 1
-    return Operand(str((int(number) + half) % (2 * half) - half), element)
+    return Typed(str((int(number) + half) % (2 * half) - half), element)
 
 
-def listed(numbers: Sequence[object], element: str) -> Operand:
-    return Operand(f"<{', '.join(f'{element} {number}' for number in numbers)}>", element, len(numbers))
+def listed(numbers: Sequence[object], element: str) -> Typed:
+    return Typed(f"<{', '.join(f'{element} {number}' for number in numbers)}>", element, len(numbers))
 
 
 @dataclass
@@ -78,7 +78,7 @@ class _Scope:
     """The body of a function, a branch or a loop."""
 
     preheader: list[str] | None  # a loop's: what runs once before it, if it runs at all
-    values: dict[str, Operand] = field(default_factory=dict)  # the pure instructions that it can reuse, by their text
+    values: dict[str, Typed] = field(default_factory=dict)  # the pure instructions that it can reuse, by their text
     unbroken: bool = True  # nothing so far may have left it
 
 
@@ -126,13 +126,13 @@ class Writer:
         for scope in self._scopes:
             scope.unbroken = False
 
-    def effect(self, text: str, element: str, lanes: int = 1, name: str = "") -> Operand:
+    def effect(self, text: str, element: str, lanes: int = 1, name: str = "") -> Typed:
         """An instruction that stays where it is."""
         self.do(f"{(name := name or f'%t{next(self._numbers)}')} = {text}")
         self._levels[name] = len(self._scopes) - 1
-        return Operand(name, element, lanes)
+        return Typed(name, element, lanes)
 
-    def make(self, text: str, element: str, lanes: int = 1, *, may_fault: bool = False) -> Operand:
+    def make(self, text: str, element: str, lanes: int = 1, *, may_fault: bool = False) -> Typed:
         """A pure instruction. One that may fault moves only out of a loop whose first turn would run it."""
         for scope in self._scopes:
             if known := scope.values.get(text):
@@ -142,94 +142,94 @@ class Writer:
             level = max(level, len(self._scopes) - 1 - self._scopes[-1].unbroken)
         for outer, scope in enumerate(self._scopes[level + 1 :], level):
             if scope.preheader is not None:
-                x = scope.values[text] = Operand(f"%t{next(self._numbers)}", element, lanes)
+                x = scope.values[text] = Typed(f"%t{next(self._numbers)}", element, lanes)
                 scope.preheader.append(f"  {x.name} = {text}")
                 self._levels[x.name] = outer
                 return x
         x = self._scopes[-1].values[text] = self.effect(text, element, lanes)
         return x
 
-    def splat(self, x: Operand, lanes: int) -> Operand:
+    def splat(self, x: Typed, lanes: int) -> Typed:
         if x.lanes == lanes:
             return x
         assert x.lanes == 1, f"{x} does not have {lanes} lanes"
         if x.is_constant:
-            return Operand(f"splat ({x})", x.element, lanes)
+            return Typed(f"splat ({x})", x.element, lanes)
         kind = vector_type(x.element, lanes)
         one = self.make(f"insertelement {kind} poison, {x}, i64 0", x.element, lanes)
         return self.make(f"shufflevector {one}, {kind} poison, <{lanes} x i32> zeroinitializer", x.element, lanes)
 
-    def spread(self, *xs: Operand) -> list[Operand]:
+    def spread(self, *xs: Typed) -> list[Typed]:
         lanes = max(x.lanes for x in xs)
         return [self.splat(x, lanes) for x in xs]
 
-    def binary(self, opcode: str, a: Operand, b: Operand | int | float) -> Operand:
+    def binary(self, opcode: str, a: Typed, b: Typed | int | float) -> Typed:
         """An instruction of two operands, such as `add` or `icmp slt`."""
-        a, b = self.spread(a, b if isinstance(b, Operand) else constant(b, a.element))
+        a, b = self.spread(a, b if isinstance(b, Typed) else constant(b, a.element))
         return self.make(f"{opcode} {a}, {b.name}", "i1" if "cmp" in opcode else a.element, a.lanes)
 
-    def select(self, condition: Operand, a: Operand, b: Operand | int | float) -> Operand:
-        b = b if isinstance(b, Operand) else constant(b, a.element)
+    def select(self, condition: Typed, a: Typed, b: Typed | int | float) -> Typed:
+        b = b if isinstance(b, Typed) else constant(b, a.element)
         lanes = max(condition.lanes, a.lanes, b.lanes)
         return self.make(f"select {condition}, {self.splat(a, lanes)}, {self.splat(b, lanes)}", a.element, lanes)
 
-    def convert(self, opcode: str, x: Operand, element: str) -> Operand:
+    def convert(self, opcode: str, x: Typed, element: str) -> Typed:
         if x.element == element:
             return x
         return self.make(f"{opcode} {x} to {vector_type(element, x.lanes)}", element, x.lanes)
 
-    def declared(self, callee: str, element: str, lanes: int, arguments: Sequence[Operand]) -> str:
+    def declared(self, callee: str, element: str, lanes: int, arguments: Sequence[Typed]) -> str:
         """A function's name in the text. It is declared if nothing defines it. `element` may be "void"."""
         kind, name = vector_type(element, lanes), global_name(callee)
         self.globals.setdefault(callee, f"declare {kind} {name}({', '.join(x.type for x in arguments)})")
         return name
 
-    def call(self, callee: str, element: str, lanes: int, *arguments: Operand) -> Operand:
+    def call(self, callee: str, element: str, lanes: int, *arguments: Typed) -> Typed:
         """Call a pure function."""
         name = self.declared(callee, element, lanes, arguments)
         return self.make(f"call {vector_type(element, lanes)} {name}({', '.join(map(str, arguments))})", element, lanes)
 
-    def invoke(self, callee: str | Operand, element: str, lanes: int, *arguments: Operand) -> Operand:
+    def invoke(self, callee: str | Typed, element: str, lanes: int, *arguments: Typed) -> Typed:
         """Call any function, by its name or a pointer."""
         name = self.declared(callee, element, lanes, arguments) if isinstance(callee, str) else callee.name
         text = f"call {vector_type(element, lanes)} {name}({', '.join(map(str, arguments))})"
         if element != "void":
             return self.effect(text, element, lanes)
         self.do(text)
-        return Operand("", element)
+        return Typed("", element)
 
-    def intrinsic(self, name: str, *xs: Operand) -> Operand:
+    def intrinsic(self, name: str, *xs: Typed) -> Typed:
         """An intrinsic whose operands and result have one type."""
         first, *rest = self.spread(*xs)
         return self.call(f"llvm.{name}.{mangled(first.element, first.lanes)}", first.element, first.lanes, first, *rest)
 
-    def any(self, mask: Operand) -> Operand:
+    def any(self, mask: Typed) -> Typed:
         return mask if mask.lanes == 1 else self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", "i1", 1, mask)
 
-    def all(self, mask: Operand) -> Operand:
+    def all(self, mask: Typed) -> Typed:
         return mask if mask.lanes == 1 else self.call(f"llvm.vector.reduce.and.v{mask.lanes}i1", "i1", 1, mask)
 
-    def extract(self, x: Operand, lane: int) -> Operand:
+    def extract(self, x: Typed, lane: int) -> Typed:
         return x if x.lanes == 1 else self.make(f"extractelement {x}, i64 {lane}", x.element)
 
-    def assemble(self, xs: Sequence[Operand]) -> Operand:
-        result = Operand("poison", xs[0].element, len(xs)) if len(xs) > 1 else xs[0]
+    def assemble(self, xs: Sequence[Typed]) -> Typed:
+        result = Typed("poison", xs[0].element, len(xs)) if len(xs) > 1 else xs[0]
         for lane, x in enumerate(xs if len(xs) > 1 else ()):
             result = self.make(f"insertelement {result}, {x}, i64 {lane}", x.element, len(xs))
         return result
 
-    def shuffle(self, x: Operand, order: Sequence[int]) -> Operand:
+    def shuffle(self, x: Typed, order: Sequence[int]) -> Typed:
         if 1 in (x.lanes, len(order)):
             return self.splat(self.extract(x, order[0]), len(order))
         return self.make(f"shufflevector {x}, {x.type} poison, {listed(order, 'i32')}", x.element, len(order))
 
-    def halves(self, x: Operand) -> tuple[Operand, Operand]:
+    def halves(self, x: Typed) -> tuple[Typed, Typed]:
         assert x.lanes % 2 == 0
         return self.shuffle(x, range(x.lanes // 2)), self.shuffle(x, range(x.lanes // 2, x.lanes))
 
     # The scalar table
 
-    def arithmetic(self, name: str, dtype: DType, *xs: Operand) -> Operand:
+    def arithmetic(self, name: str, dtype: DType, *xs: Typed) -> Typed:
         """A row of the scalar table that is no call of the maths library. `dtype` is that of the last operand."""
         x, sign = xs[0], "s" if dtype.is_signed else "u"
         match name:
@@ -266,13 +266,13 @@ class Writer:
                 return self.intrinsic("rint" if name == "round" else name, x)
         raise NotImplementedError(f"the scalar op '{name}' has no LLVM form")
 
-    def _extreme(self, name: str, a: Operand, b: Operand) -> Operand:
+    def _extreme(self, name: str, a: Typed, b: Typed) -> Typed:
         """NaN wins. LLVM's own intrinsic also orders signed zeros, which costs several instructions on x86."""
         a, b = (b, a) if b.is_constant else (a, b)
         chosen = self.select(self.binary("fcmp ogt" if name == "max" else "fcmp olt", a, b), a, b)
         return self.select(self.binary("fcmp uno", a, a), a, chosen)
 
-    def cast(self, x: Operand, old: DType, new: DType) -> Operand:
+    def cast(self, x: Typed, old: DType, new: DType) -> Typed:
         """Convert between types other than the 16-bit floats."""
         element = element_type(new)
         if new == DType.bool:
@@ -295,7 +295,7 @@ class Writer:
 
     # Indices
 
-    def index_function(self, name: str, xs: list[Operand], *, unsigned: bool) -> Operand:
+    def index_function(self, name: str, xs: list[Typed], *, unsigned: bool) -> Typed:
         """A function of the symbolic integers. `unsigned` says that no argument is negative."""
         result, *rest = xs
         if name in ("floordiv", "mod"):
@@ -307,7 +307,7 @@ class Writer:
                 result = self.intrinsic(f"s{name}", result, x)
         return result
 
-    def _divide(self, remainder: bool, a: Operand, b: Operand, unsigned: bool) -> Operand:
+    def _divide(self, remainder: bool, a: Typed, b: Typed, unsigned: bool) -> Typed:
         """Flooring division that never traps."""
         if unsigned:
             return self.binary("urem" if remainder else "udiv", a, self.intrinsic("umax", b, constant(1)))

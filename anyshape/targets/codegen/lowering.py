@@ -18,8 +18,9 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.views import replaced, view_chain
 from anyshape.targets.codegen.emitter import Emitter, Mask
-from anyshape.targets.codegen.group import BAD_INDEX, SITE, ZERO_DIVISOR, Group
+from anyshape.targets.codegen.group import SITE, Group
 from anyshape.targets.codegen.ir import Literal, Pointer, Value
+from anyshape.targets.plan.abi import BAD_INDEX, ZERO_DIVISOR
 
 
 def located(group: Group, ins: Instruction, index: Index) -> tuple[int, Dim] | None:

@@ -40,7 +40,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Operand:
+class MatrixBatch:
     """A batch of matrices. `place` maps (batch, row, column) to an index of `ins`, which may lie in padding."""
 
     group: Group
@@ -84,10 +84,12 @@ class Operand:
         return Layout(found[0], lambda b: sym.substitute(start, {batch: b}), by_row[0], by_column[0])
 
 
-def _matrices(group: Group, ins: Instruction, transposed: bool = False) -> Operand:
+def _matrices(group: Group, ins: Instruction, transposed: bool = False) -> MatrixBatch:
     lead, step = ins.dims[:-2], -1 if transposed else 1
     rows, columns = ins.dims[-2:][::step]
-    return Operand(group, ins, sym.product(lead), rows, columns, lambda b, i, j: (*unflatten(b, lead), *(i, j)[::step]))
+    return MatrixBatch(
+        group, ins, sym.product(lead), rows, columns, lambda b, i, j: (*unflatten(b, lead), *(i, j)[::step])
+    )
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,8 @@ class Matmul:
     """`out[batch, m, n] = Σₖ a[batch, m, k] * b[batch, n, k]`. A convolution is one, with its groups as the batch."""
 
     group: Group
-    a: Operand
-    b: Operand
+    a: MatrixBatch
+    b: MatrixBatch
     place: Callable[[Dim, Dim, Dim], Index]  # of an output element, in the anchor's dims
 
     @staticmethod
@@ -131,8 +133,8 @@ def _convolution(group: Group, ins: Instruction, conv: ops.Conv) -> Matmul:
 
     padded = any(amount != 0 for amount in conv.before + conv.after)
     padding = ((0, *conv.before, 0), (0, *conv.after, 0)) if padded else None
-    a = Operand(group, x, conv.groups, sym.product(pixels), sym.product(taps), window, padding)
-    b = Operand(group, w, conv.groups, outs, a.columns, lambda g, n, k: (channel(g, n), *unflatten(k, taps)))
+    a = MatrixBatch(group, x, conv.groups, sym.product(pixels), sym.product(taps), window, padding)
+    b = MatrixBatch(group, w, conv.groups, outs, a.columns, lambda g, n, k: (channel(g, n), *unflatten(k, taps)))
     return Matmul(group, a, b, lambda g, m, n: (*unflatten(m, pixels), channel(g, n)))
 
 
@@ -156,15 +158,15 @@ class Attention:
         return self.group.anchor.op
 
     @cached_property
-    def q(self) -> Operand:
+    def q(self) -> MatrixBatch:
         return _matrices(self.group, self.group.anchor.inputs[0])
 
     @cached_property
-    def k(self) -> Operand:
+    def k(self) -> MatrixBatch:
         return _matrices(self.group, self.group.anchor.inputs[1])
 
     @cached_property
-    def v(self) -> Operand:
+    def v(self) -> MatrixBatch:
         return _matrices(self.group, self.group.anchor.inputs[2])
 
     @property

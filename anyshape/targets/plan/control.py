@@ -15,7 +15,7 @@ from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.ops.control import If, Loop, dims_of
 from anyshape.targets.codegen.ir import Value
-from anyshape.targets.plan import layout
+from anyshape.targets.plan import abi
 from anyshape.targets.plan.function import PlanFunction
 
 _ALIGNMENT = 16  # the most that any target's kernels count on
@@ -79,14 +79,14 @@ class _Stack:
         with emit.when(emit("lt", emit.capacity(self._block()), (height + 1) * layer.bytes)):
             emit.check_sizes([((expected, *layer.dims), layer.dtype.size)])
             larger = emit.reserve(self._block(1), expected * layer.bytes)
-            emit.host(layout.COPY, larger, self.address(), height * layer.bytes)
+            emit.host(abi.COPY, larger, self.address(), height * layer.bytes)
             emit.assign(self._side, emit("sub", 1, emit.read(self._side)))
         return emit("add", self.address(), height * layer.bytes)
 
 
 def _move(emit: PlanFunction, to: Value, source: Value, shape: Shape) -> None:
     with emit.when(emit("not", emit("eq", to, source))):
-        emit.host(layout.COPY, to, source, shape.bytes)
+        emit.host(abi.COPY, to, source, shape.bytes)
 
 
 def loop(

@@ -12,8 +12,7 @@ from anyshape.errors import Error, InputError, TargetError
 from anyshape.targets import signature
 from anyshape.targets.base import Build
 from anyshape.targets.codegen import native
-from anyshape.targets.codegen.group import FAULTS
-from anyshape.targets.plan import layout
+from anyshape.targets.plan import abi
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _GROW = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
@@ -21,7 +20,7 @@ _REMEMBERED_SHAPES = 64
 
 
 class Allocation(Protocol):
-    """Memory, aligned to `layout.ALIGNMENT`, that is freed with this object."""
+    """Memory, aligned to `abi.ALIGNMENT`, that is freed with this object."""
 
     @property
     def address(self) -> int: ...
@@ -47,7 +46,7 @@ class Runner:
     """Serves one call at a time: the target holds a lock.
 
     `header` gives the target's words of the frame: CONTEXT, LAUNCH, READ, COPY, UNITS and FAULT. `constants` are
-    the addresses of `layout.stored_constants`. `explain` puts a host function's error code into words.
+    the addresses of `abi.stored_constants`. `explain` puts a host function's error code into words.
     """
 
     def __init__(
@@ -71,9 +70,9 @@ class Runner:
         self._blank = (ctypes.c_int64 * self.plan.words)()
         for at, word in header.items():
             self._blank[at] = word
-        self._blank[layout.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value or 0
-        self._blank[layout.CONSTANTS] = ctypes.addressof(self._constants)
-        self._blank[layout.BLOCKS] = ctypes.addressof(self.arena.table)
+        self._blank[abi.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value or 0
+        self._blank[abi.CONSTANTS] = ctypes.addressof(self._constants)
+        self._blank[abi.BLOCKS] = ctypes.addressof(self.arena.table)
         self._dims = struct.Struct(f"{sum(self.plan.input_ranks)}q")
         self.frames: dict[bytes, Frame] = {}
 
@@ -105,19 +104,19 @@ class Runner:
         shapes = split_dims(frame.words[plan.input_dims_at : plan.output_dims_at], plan.input_ranks)
         signature.bind(self.inputs, shapes)  # this raises for BAD_SHAPES
         given = ", ".join(f"'{port.name}' {list(shape)}" for port, shape in zip(self.inputs[:4], shapes))
-        if status >= layout.FIRST_GUARD:
+        if status >= abi.FIRST_GUARD:
             sizes = dict(zip(plan.symbols, frame.words[plan.symbols_at :]))
-            return InputError(f"{plan.guards[status - layout.FIRST_GUARD].complaint(sizes)}; the inputs are {given}")
-        if status != layout.HOST_FAILED:
+            return InputError(f"{plan.guards[status - abi.FIRST_GUARD].complaint(sizes)}; the inputs are {given}")
+        if status != abi.HOST_FAILED:
             return InputError(f"a tensor would be too large, or of a negative size, for the inputs {given}")
         failure, self.arena.failure = self.arena.failure, None
-        return failure or TargetError(f"a launch or a copy failed: {self._explain(frame.words[layout.DETAIL])}")
+        return failure or TargetError(f"a launch or a copy failed: {self._explain(frame.words[abi.DETAIL])}")
 
     def fault(self, word: int) -> Error:
         """The error for a nonzero fault word."""
         launch = self.build.launches[word // 4]
         nodes = ", ".join(f"'{node}'" for node in launch.nodes[:8]) + (", ..." if len(launch.nodes) > 8 else "")
-        return InputError(f"{FAULTS[word % 4]} in kernel {launch.name}" + (f", of nodes {nodes}" if nodes else ""))
+        return InputError(f"{abi.FAULTS[word % 4]} in kernel {launch.name}" + (f", of nodes {nodes}" if nodes else ""))
 
 
 class _Arena:

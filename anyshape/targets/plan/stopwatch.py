@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from anyshape.targets.base import Timing
-from anyshape.targets.plan import layout
+from anyshape.targets.plan import abi
 from anyshape.targets.plan.runner import Frame
 
 _LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
@@ -49,10 +49,10 @@ class Stopwatch:
 
     @contextmanager
     def standing_in(self, frame: Frame) -> Iterator[None]:
-        usual, frame.words[layout.LAUNCH] = frame.words[layout.LAUNCH], self._address
+        usual, frame.words[abi.LAUNCH] = frame.words[abi.LAUNCH], self._address
         try:
             yield
         finally:
-            frame.words[layout.LAUNCH] = usual
+            frame.words[abi.LAUNCH] = usual
         if self._failure:
             raise self._failure

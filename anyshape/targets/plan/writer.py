@@ -1,4 +1,4 @@
-"""Writing a program's host plan in kernel IR. layout.py describes how it is called."""
+"""Writing a program's host plan in kernel IR. abi.py describes how it is called."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from anyshape.targets.base import Build
 from anyshape.targets.codegen import ir, native
 from anyshape.targets.codegen.group import SITE, UNITS, Group
 from anyshape.targets.codegen.ir import Value
-from anyshape.targets.plan import control, layout
+from anyshape.targets.plan import abi, control
+from anyshape.targets.plan.abi import Plan, stored_constants
 from anyshape.targets.plan.function import PlanFunction
-from anyshape.targets.plan.layout import Plan, stored_constants
 
 _LARGEST_READ = 1 << 61  # a value that is read back is clamped, so that adding a size to it cannot overflow
 
@@ -72,7 +72,7 @@ class _PlanWriter:
         )
         self.constants = {op: number for number, op in enumerate(stored_constants(main))}
         self.guards: list[Guard] = []
-        self.blocks = layout.WORKSPACE_BLOCK + 1
+        self.blocks = abi.WORKSPACE_BLOCK + 1
         self.launchers: dict[object, ir.Function] = {}
         self.distinct = {key: at for at, key in enumerate(dict.fromkeys(map(_kind, sites.values())))}
         self.choices = ir.Pointer(DType.i64, "choices", writable=True)  # each group's variant, once a run has picked it
@@ -85,11 +85,11 @@ class _PlanWriter:
             size = given[dims.index(symbol)]
             for low, high in ((symbol.lo, size), (size, symbol.hi)):
                 if not isinstance(low, float) and not isinstance(high, float):
-                    emit.fail_unless(emit("le", low, high), layout.BAD_SHAPES)
+                    emit.fail_unless(emit("le", low, high), abi.BAD_SHAPES)
             emit.bind(symbol, size)
         agree = emit.both(*(emit("eq", size, dim) for size, dim in zip(given, dims)))
         if agree:
-            emit.fail_unless(agree, layout.BAD_SHAPES)
+            emit.fail_unless(agree, abi.BAD_SHAPES)
         self.check(emit, main.guards, set(self.declared))
         early = [x for x, late in zip(main.outputs, self.plan.late) if not late]
         emit.check_sizes((x.dims, x.dtype.size) for x in early)
@@ -108,7 +108,7 @@ class _PlanWriter:
         with emit.loop(len(self.distinct)) as at:
             emit.store(self.choices, at, -1)
         home = buffers(main)
-        addresses = {home[x]: emit.word(layout.HEADER + at) for at, x in enumerate(main.parameters)}
+        addresses = {home[x]: emit.word(abi.HEADER + at) for at, x in enumerate(main.parameters)}
         for at, (x, late) in enumerate(zip(main.outputs, self.plan.late)):
             if not late:
                 addresses[home[x]] = emit.word(self.plan.outputs_at + at)
@@ -132,7 +132,7 @@ class _PlanWriter:
         """Check the guards whose symbols are known, and return the rest."""
         for guard in guards:
             if guard.symbols <= known:
-                emit.fail_unless(emit("le", 0, guard.slack), layout.FIRST_GUARD + len(self.guards))
+                emit.fail_unless(emit("le", 0, guard.slack), abi.FIRST_GUARD + len(self.guards))
                 self.guards.append(guard)
         return [guard for guard in guards if not guard.symbols <= known]
 
@@ -146,7 +146,7 @@ class _PlanWriter:
     ) -> list[Value]:
         """Run a module, given the addresses of the buffers that are not its own, and return those of its outputs."""
         home = buffers(module)
-        table = emit.locate(emit.word(layout.CONSTANTS), DType.i64, writable=False)
+        table = emit.locate(emit.word(abi.CONSTANTS), DType.i64, writable=False)
         for stage in _stages(module):
             guards = self.check(emit, guards, known)
             addresses.update(self._place(emit, stage))
@@ -218,7 +218,7 @@ class _PlanWriter:
 
     def _read(self, emit: PlanFunction, symbols: Sequence[Symbol], address: Value) -> None:
         values = emit.allocate("values", DType.i64, max(len(symbols), 1))
-        emit.host(layout.READ, values, address, 8 * len(symbols))
+        emit.host(abi.READ, values, address, 8 * len(symbols))
         for at, symbol in enumerate(symbols):
             low, high = max(symbol.lo, -_LARGEST_READ), min(symbol.hi, _LARGEST_READ)
             emit.bind(symbol, emit("min", emit("max", emit.load(values, at), low), high))
@@ -245,7 +245,7 @@ class _PlanWriter:
         before, own = _addresses(site.deferred), _addresses(site)
         sizes = dict.fromkeys(symbol for group in site.groups for symbol in group.sizes)
         emit.recall(symbol for symbol in sizes if symbol not in (UNITS, SITE))
-        emit.emit(ir.Define(UNITS, emit.word(layout.UNITS)))
+        emit.emit(ir.Define(UNITS, emit.word(abi.UNITS)))
         with emit.when(emit("eq", sym.total(x.shape.elements for x in site.group.body.outputs), 0)):
             emit.leave(0)
         place, settled = self.distinct[_kind(site)], set(sizes) <= {*self.declared, UNITS, SITE}
@@ -268,19 +268,19 @@ class _PlanWriter:
                     self._call_launcher(emit, site.deferred, SITE - 1, before)
                 workspace: Dim | Value = 0
                 if kernel.workspace != 0:
-                    workspace = emit.reserve(layout.WORKSPACE_BLOCK, emit.value(kernel.workspace))
+                    workspace = emit.reserve(abi.WORKSPACE_BLOCK, emit.value(kernel.workspace))
                 for geometry in (kernel.geometry, *kernel.later):
-                    arguments = [*geometry, *addresses, emit.word(layout.FAULT), workspace, *group.sizes]
+                    arguments = [*geometry, *addresses, emit.word(abi.FAULT), workspace, *group.sizes]
                     for at, word in enumerate(arguments):
                         emit.store(words, at, word)
-                    emit.host(layout.LAUNCH, self.numbers[kernel], words, len(arguments))
+                    emit.host(abi.LAUNCH, self.numbers[kernel], words, len(arguments))
                 emit.leave(0)
-        emit.leave(layout.TOO_LARGE)
+        emit.leave(abi.TOO_LARGE)
         return emit.function(f"launch_{place}", [emit.frame, self.choices, SITE, *before, *own], Value(DType.i64))
 
 
 def _aligned(emit: PlanFunction, size: Value) -> Value:
-    return emit("and", emit("add", size, layout.ALIGNMENT - 1), -layout.ALIGNMENT)
+    return emit("and", emit("add", size, abi.ALIGNMENT - 1), -abi.ALIGNMENT)
 
 
 def _kind(site: Site) -> tuple[Group, ...]:

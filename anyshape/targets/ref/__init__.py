@@ -22,9 +22,19 @@ class RefTarget(Target):
         """None, unless a precision is asked for: which tensors that narrows depends on how the graph fuses."""
         if not options.precision:
             return []
-        from anyshape.passes import fusion_pipeline
+        from anyshape import passes
 
-        return fusion_pipeline(options.precision, options.keep_io_types)
+        steps: list[passes.Step] = [
+            passes.simplify,
+            passes.fuse_attention,
+            passes.layout,
+            passes.fuse_horizontal,
+            passes.fuse_gemm_pointwise,
+            passes.fuse_reduce,
+            passes.fuse_pointwise,
+            passes.precision_pass(options.precision, options.keep_io_types),
+        ]
+        return passes.pipeline(steps)
 
     def build(self, program: Program, options: Options) -> Build:
         return Build(self.name, options, program)

@@ -1,6 +1,6 @@
 """The built-in verify programs, by name. Importing a family's file registers its programs."""
 
-from anyshape.verify.programs import attention, control, convolution, layout, matmul, pointwise, reduction, selection
+from anyshape.verify.programs import attention, control, convolution, matmul, movement, pointwise, reduction, selection
 from anyshape.verify.programs.sample import PROGRAMS, Sample
 
 __all__ = [
@@ -9,8 +9,8 @@ __all__ = [
     "attention",
     "control",
     "convolution",
-    "layout",
     "matmul",
+    "movement",
     "pointwise",
     "reduction",
     "selection",

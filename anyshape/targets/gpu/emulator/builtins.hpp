@@ -38,7 +38,7 @@ inline Result meet(WaveOp op, const A& a, const B& b, Result result) {
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c) meet(WaveOp::wmma12_bf16, a, b, c)
 
 // AMD's maths library becomes the host's.
-#define OCML(name, ...)                                                          \
+#define OCML(name, ...)                                                           \
   extern "C" float __ocml_##name##_f32(float __VA_OPT__(, float)) asm(#name "f"); \
   extern "C" double __ocml_##name##_f64(double __VA_OPT__(, double)) asm(#name);
 OCML(pow, binary)
@@ -48,7 +48,9 @@ OCML(fmod, binary)
 struct Argument {
   unsigned long long word;
   template <class T>
-  operator T() const { return __builtin_bit_cast(T, word); }
+  operator T() const {
+    return __builtin_bit_cast(T, word);
+  }
 };
 
 // The linker marks the ends of the zero-filled data, which is the __shared__ variables and `machine`.

@@ -3,9 +3,13 @@
 // The instructions in which the lanes of a wave meet.
 enum class WaveOp {
   bpermute,
-  mfma_f16, mfma_bf16, mfma_f32,
-  wmma_f16, wmma_bf16,
-  wmma12_f16, wmma12_bf16,
+  mfma_f16,
+  mfma_bf16,
+  mfma_f32,
+  wmma_f16,
+  wmma_bf16,
+  wmma12_f16,
+  wmma12_bf16,
 };
 
 // The state that the runtime keeps up to date for the thread that is running, and its services.

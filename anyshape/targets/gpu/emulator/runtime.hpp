@@ -122,7 +122,7 @@ static Status execute(const Node& node) try {
 }
 
 // The loader takes only files. It knows a library by its name, so no name is used twice.
-static void* open_image(const ElfW(Ehdr)* image) {
+static void* open_image(const ElfW(Ehdr) * image) {
   static unsigned long serial;
   const char* folder = getenv("TMPDIR");
   std::string path = std::string(folder && *folder ? folder : "/tmp") + "/anyshape-";
@@ -141,16 +141,25 @@ extern "C" {
 
 const char* hipGetErrorString(int code) {
   switch (code) {
-    case SUCCESS: return "no error";
-    case INVALID_VALUE: return "invalid argument";
-    case OUT_OF_MEMORY: return "out of memory";
-    case INVALID_CONFIGURATION: return "invalid configuration argument";
-    case INVALID_DEVICE: return "invalid device ordinal";
-    case ILLEGAL_STATE: return "the operation cannot be performed in the present state";
-    case NOT_FOUND: return "named symbol not found";
-    case CAPTURE_UNSUPPORTED: return "operation not permitted when stream is capturing";
+    case SUCCESS:
+      return "no error";
+    case INVALID_VALUE:
+      return "invalid argument";
+    case OUT_OF_MEMORY:
+      return "out of memory";
+    case INVALID_CONFIGURATION:
+      return "invalid configuration argument";
+    case INVALID_DEVICE:
+      return "invalid device ordinal";
+    case ILLEGAL_STATE:
+      return "the operation cannot be performed in the present state";
+    case NOT_FOUND:
+      return "named symbol not found";
+    case CAPTURE_UNSUPPORTED:
+      return "operation not permitted when stream is capturing";
     case INVALID_IMAGE:
-    case LAUNCH_FAILURE: return reason;
+    case LAUNCH_FAILURE:
+      return reason;
   }
   return "unknown error";
 }

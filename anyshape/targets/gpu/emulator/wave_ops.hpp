@@ -52,7 +52,7 @@ const char* multiply(const Operands* lanes, int wave) {
   for (int lane = 0; lane < wave; ++lane)
     if (!lanes[lane].result) return "a matrix instruction needs every lane of its wave";
   bool repeated = true;
-  const auto read = [&](const void* Operands::*operand, Place at) {
+  const auto read = [&](const void* Operands::* operand, Place at) {
     const T* first = static_cast<const T*>(lanes[at.lane].*operand) + at.item;
     if (Layout::COPIES == 2)
       repeated &= !memcmp(first, static_cast<const T*>(lanes[at.lane + 16].*operand) + at.item, sizeof(T));
@@ -88,14 +88,22 @@ inline const char* permute(const Operands* lanes, int wave) {
 // Carry out an instruction, and say what is wrong with it, if anything.
 inline const char* perform(WaveOp op, const Operands* lanes, int wave) {
   switch (op) {
-    case WaveOp::bpermute: return permute(lanes, wave);
-    case WaveOp::mfma_f16: return multiply<Mfma<16>, _Float16>(lanes, wave);
-    case WaveOp::mfma_bf16: return multiply<Mfma<16>, Brain>(lanes, wave);
-    case WaveOp::mfma_f32: return multiply<Mfma<4>, float>(lanes, wave);
-    case WaveOp::wmma_f16: return multiply<Wmma, _Float16>(lanes, wave);
-    case WaveOp::wmma_bf16: return multiply<Wmma, Brain>(lanes, wave);
-    case WaveOp::wmma12_f16: return multiply<Wmma12, _Float16>(lanes, wave);
-    case WaveOp::wmma12_bf16: return multiply<Wmma12, Brain>(lanes, wave);
+    case WaveOp::bpermute:
+      return permute(lanes, wave);
+    case WaveOp::mfma_f16:
+      return multiply<Mfma<16>, _Float16>(lanes, wave);
+    case WaveOp::mfma_bf16:
+      return multiply<Mfma<16>, Brain>(lanes, wave);
+    case WaveOp::mfma_f32:
+      return multiply<Mfma<4>, float>(lanes, wave);
+    case WaveOp::wmma_f16:
+      return multiply<Wmma, _Float16>(lanes, wave);
+    case WaveOp::wmma_bf16:
+      return multiply<Wmma, Brain>(lanes, wave);
+    case WaveOp::wmma12_f16:
+      return multiply<Wmma12, _Float16>(lanes, wave);
+    case WaveOp::wmma12_bf16:
+      return multiply<Wmma12, Brain>(lanes, wave);
   }
   return "an unknown instruction";
 }

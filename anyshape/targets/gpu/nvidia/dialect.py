@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from anyshape.compiler.dtype import DType
-from anyshape.targets.codegen.emitter import Operand
+from anyshape.targets.codegen.emitter import ValueLike
 from anyshape.targets.codegen.ir import Pointer, Value
-from anyshape.targets.gpu import launcher, source
-from anyshape.targets.gpu.launcher import Calls, Dialect, Launch
+from anyshape.targets.gpu import abi
 from anyshape.targets.gpu.nvidia import tensor_map
+from anyshape.targets.gpu.runtime import launcher
+from anyshape.targets.gpu.runtime.launcher import Calls, Dialect, LaunchWords
 
 _MOST_MAPS, _MAP_WORDS = 4, 16
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # launch attributes, of nine words each
 _SWIZZLE_128, _PROMOTE_128 = 3, 2
 
 
-def _pair(emit: Calls, low: Operand, high: Operand) -> Value:
+def _pair(emit: Calls, low: ValueLike, high: ValueLike) -> Value:
     """Two 32-bit fields as a word."""
     return emit("or", low, emit("shl", high, 32))
 
@@ -35,8 +36,8 @@ class CudaDialect(Dialect):
             "im2col": "cuTensorMapEncodeIm2col",
         }
 
-    def start(self, emit: Calls, launch: Launch) -> None:
-        cluster = emit.load(launch.words, source.CLUSTER)
+    def start(self, emit: Calls, launch: LaunchWords) -> None:
+        cluster = emit.load(launch.words, abi.CLUSTER)
         attributes = _struct(
             emit, _PROGRAMMATIC_SERIALIZATION, 1, *[0] * 7, _CLUSTER_DIMENSION, _pair(emit, cluster, 1), 1, *[0] * 6
         )
@@ -44,37 +45,35 @@ class CudaDialect(Dialect):
         config = _struct(emit, *_geometry(emit, launch), emit.word(launcher.STREAM), emit.address(attributes), count)
         emit.runtime("launch", config, launch.function, _arguments(emit, launch), 0)
 
-    def update(self, emit: Calls, launch: Launch, executable: Value, node: Value) -> None:
+    def update(self, emit: Calls, launch: LaunchWords, executable: Value, node: Value) -> None:
         arguments = emit.address(_arguments(emit, launch))
         emit.runtime(
             "update", executable, node, _struct(emit, launch.function, *_geometry(emit, launch), arguments, 0, 0, 0)
         )
 
 
-def _struct(emit: Calls, *words: Operand) -> Pointer:
+def _struct(emit: Calls, *words: ValueLike) -> Pointer:
     memory = emit.allocate("struct", DType.i64, len(words))
     for at, word in enumerate(words):
         emit.store(memory, at, word)
     return memory
 
 
-def _geometry(emit: Calls, launch: Launch) -> list[Value]:
+def _geometry(emit: Calls, launch: LaunchWords) -> list[Value]:
     """The grid, the block and the shared memory, which a launch and a graph node lay out alike."""
-    x, y, threads, shared = (
-        emit.load(launch.words, at) for at in (source.GRID_X, source.GRID_Y, source.THREADS, source.SHARED)
-    )
+    x, y, threads, shared = (emit.load(launch.words, at) for at in (abi.GRID_X, abi.GRID_Y, abi.THREADS, abi.SHARED))
     return [_pair(emit, x, y), _pair(emit, 1, threads), _pair(emit, 1, 1), shared]
 
 
-def _arguments(emit: Calls, launch: Launch) -> Pointer:
+def _arguments(emit: Calls, launch: LaunchWords) -> Pointer:
     """The addresses of the kernel's arguments, with its tensor maps encoded."""
     pointers = emit.allocate("arguments", DType.i64, launcher.MOST_ARGUMENTS)
     encoded = emit.allocate("maps", DType.i64, _MOST_MAPS * _MAP_WORDS)
     narrow = emit.allocate("narrow", DType.i32, tensor_map.WORDS)
-    maps = emit.define("maps", emit.load(launch.words, source.MAPS))
-    first = source.GEOMETRY_WORDS + maps * tensor_map.WORDS
+    maps = emit.define("maps", emit.load(launch.words, abi.MAPS))
+    first = abi.GEOMETRY_WORDS + maps * tensor_map.WORDS
     with emit.loop(maps) as number:
-        start = source.GEOMETRY_WORDS + number * tensor_map.WORDS
+        start = abi.GEOMETRY_WORDS + number * tensor_map.WORDS
         with emit.loop(tensor_map.WORDS) as at:
             emit.store(narrow, at, emit.load(launch.words, start + at))
         buffer = emit.load(

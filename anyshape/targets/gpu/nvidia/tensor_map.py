@@ -1,4 +1,4 @@
-"""Tensor maps, which tell Hopper's copy engine (TMA) how a tensor lies. The launcher encodes them from these words."""
+"""Tensor maps, which tell Hopper's TMA how a tensor lies. The launcher encodes them from these words."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""What several passes, or the targets' own, have in common."""

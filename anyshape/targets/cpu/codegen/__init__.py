@@ -1,0 +1,1 @@
+"""What the CPU's schedules are written with."""

@@ -1,0 +1,93 @@
+"""A CPU kernel as phases of independent tasks, and its assembly into one native function.
+
+That function is `void kernel(int64 *arguments, int64 phase, int64 task, int64 previous, int64 thread)`. The
+kernel's geometry is the number of phases and then, for each, its tasks and the threads that are worth waking.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.base import Kernel
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.codegen.native import Machine, compile_unit
+from anyshape.targets.cpu.codegen.vectors import CACHE_LINE
+
+THREAD = Symbol("thread'", extent=UNITS)
+PREVIOUS = Symbol("previous'", -1)  # the task whose scratch memory this thread still holds, or -1
+_WORTH_A_THREAD = 3000  # nanoseconds of work
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Tasks that may run in any order and at once. All of them end before the next phase starts."""
+
+    tasks: Dim
+    time: Dim  # of them all on one thread, in nanoseconds, roughly
+    write: Callable[[Lowering, Dim], None]  # emits the task of a given number
+
+    @property
+    def threads(self) -> Dim:
+        return sym.clamp(self.time // _WORTH_A_THREAD, 1, UNITS)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A part of the workspace, which the threads share or of which each has a copy `stride` bytes on."""
+
+    dtype: DType
+    start: Dim
+    stride: Dim
+
+    def pointer(self, lower: Lowering) -> ir.Pointer:
+        address = lower.emit.address(lower.group.workspace, self.start + THREAD * self.stride)
+        return lower.emit.locate(address, self.dtype)
+
+
+class Workspace:
+    """Lays out a kernel's scratch memory."""
+
+    def __init__(self) -> None:
+        self.size: Dim = 0
+
+    def reserve(self, dtype: DType, count: Dim, *, shared: bool = False) -> Buffer:
+        size = sym.round_up(count * dtype.size, CACHE_LINE)
+        buffer = Buffer(dtype, self.size, 0 if shared else size)
+        self.size = self.size + size * (1 if shared else UNITS)
+        return buffer
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One variant of a group's kernel. `valid` and `cost` are as in `Kernel`."""
+
+    phases: Sequence[Phase]
+    workspace: Dim = 0
+    functions: Sequence[ir.Function] = ()  # that the phases call
+    prelude: str = ""
+    suffix: str = ""
+    valid: Dim = 0
+    cost: Dim = 0
+
+    def compile(self, group: Group, name: str, machine: Machine) -> Kernel:
+        emit, words = Emitter(), ir.Pointer(DType.i64, "arguments")
+        for position, x in enumerate(group.parameters):
+            word = emit.load(words, position)
+            emit.emit(ir.Define(x, word) if isinstance(x, Symbol) else ir.Locate(x, word))
+        current, task = Symbol("phase'"), ir.Value(DType.i64, hint="task")
+        geometry: list[Dim] = [len(self.phases)]
+        for number, phase in enumerate(self.phases):
+            geometry += [phase.tasks, phase.threads]
+            if sym.upper(phase.tasks) > 0:
+                with emit.when(emit("eq", current, number)):
+                    phase.write(Lowering(emit, group), 0 if phase.tasks == 1 else emit.define("task", task))
+        entry = emit.function(name + self.suffix, [words, current, task, PREVIOUS, THREAD])
+        unit = compile_unit([entry, *self.functions], prelude=self.prelude, machine=machine)
+        return Kernel(entry.name, unit.source, unit.binary, tuple(geometry), self.valid, self.cost, self.workspace)

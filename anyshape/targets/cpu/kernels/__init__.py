@@ -1,0 +1,1 @@
+"""The CPU's schedules, one kind of kernel a file."""

@@ -1,0 +1,24 @@
+"""The kernels of codegen/sequential.py on the CPU, where a thread takes a run of tasks at a time."""
+
+from __future__ import annotations
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.symbolic import Dim
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.codegen.sequential import KERNELS, Member, Team
+from anyshape.targets.cpu.codegen.schedule import Phase, Schedule
+from anyshape.targets.cpu.codegen.vectors import named, share
+
+_GRAIN = 8192  # steps, each about a nanosecond
+
+
+def sequential(group: Group) -> list[Schedule]:
+    tasks = KERNELS[group.kind](group, Team(1, _GRAIN, run=_GRAIN))
+    together = sym.maximum(_GRAIN // sym.maximum(tasks.steps, 1), 1)
+
+    def write(lower: Lowering, run: Dim) -> None:
+        with share(lower.emit, tasks.count, named(lower.emit, "size", together), run, "task") as task:
+            tasks.write(Member(lower, 1), task)
+
+    return [Schedule([Phase(sym.ceildiv(tasks.count, together), tasks.count * tasks.steps, write)])]

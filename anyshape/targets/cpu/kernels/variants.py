@@ -1,0 +1,52 @@
+"""Which schedules serve each kind of group."""
+
+from __future__ import annotations
+
+from anyshape.compiler import symbolic as sym
+from anyshape.errors import ModelError
+from anyshape.targets.base import Kernel
+from anyshape.targets.codegen.domain import Domain
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.native import Machine
+from anyshape.targets.codegen.problems import Matmul
+from anyshape.targets.codegen.sequential import KERNELS
+from anyshape.targets.cpu.codegen.schedule import Schedule
+from anyshape.targets.cpu.codegen.vectors import Registers
+from anyshape.targets.cpu.kernels.attention import attention
+from anyshape.targets.cpu.kernels.direct import direct
+from anyshape.targets.cpu.kernels.gemm import Gemm
+from anyshape.targets.cpu.kernels.gemv import vector_products
+from anyshape.targets.cpu.kernels.loops import pointwise
+from anyshape.targets.cpu.kernels.reductions import reduce
+from anyshape.targets.cpu.kernels.sequential import sequential
+from anyshape.targets.cpu.kernels.transposition import transposition
+from anyshape.targets.cpu.kernels.winograd import Winograd, transformed_weights
+
+
+def schedules(group: Group, machine: Machine) -> list[Schedule]:
+    registers = Registers.of(machine)
+    match group.kind:
+        case "pointwise":
+            return (
+                [transposed] if (transposed := transposition(Domain(group), registers)) else pointwise(group, registers)
+            )
+        case "reduce":
+            return reduce(group, registers)
+        case "conv" if weights := transformed_weights(group.anchor):
+            return [Winograd(group, weights, machine).schedule()]
+        case "conv" if in_place := direct(group, registers):
+            return [in_place]
+        case "dot":
+            thin = vector_products(problem := Matmul.of(group), registers)
+            return [x for x in thin if sym.provably_nonnegative(x.valid)] or [Gemm(problem, machine).schedule(), *thin]
+        case "conv":
+            return [Gemm(Matmul.of(group), machine).schedule()]
+        case "attention":
+            return attention(group, machine)
+        case kind if kind in KERNELS:
+            return sequential(group)
+    raise ModelError(f"the CPU target has no kernel for {group.kind}")
+
+
+def variants(name: str, group: Group, machine: Machine) -> list[Kernel]:
+    return [schedule.compile(group, name, machine) for schedule in schedules(group, machine)]

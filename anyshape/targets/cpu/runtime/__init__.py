@@ -1,0 +1,1 @@
+"""Running a CPU build: the executable and its thread pool."""

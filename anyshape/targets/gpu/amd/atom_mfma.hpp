@@ -1,0 +1,62 @@
+// CDNA's MFMA at wave 64, for fp16, bf16 and fp32. tiles.hpp says what an atom offers.
+//
+// B goes in as the instruction's first operand, so that a lane's accumulators lie along a row. A lane feeds in one
+// whole chunk, a piece at a time: the order of K does not matter, as long as both operands use the same.
+#ifndef ANYSHAPE_ATOM
+#define ANYSHAPE_ATOM
+
+typedef float Float4 __attribute__((vector_size(16)));
+typedef u32 Words4 __attribute__((vector_size(16)));
+typedef u32 Words2 __attribute__((vector_size(8)));
+typedef _Float16 Half4 __attribute__((vector_size(8)));
+typedef short Short4 __attribute__((vector_size(8)));
+
+// One of the instructions that a pair of chunks takes.
+DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, f16) {
+  const Words2 x = {a[2 * piece], a[2 * piece + 1]}, y = {b[2 * piece], b[2 * piece + 1]};
+  return __builtin_amdgcn_mfma_f32_16x16x16f16(Half4(x), Half4(y), c, 0, 0, 0);
+}
+DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, bf16) {
+  const Words2 x = {a[2 * piece], a[2 * piece + 1]}, y = {b[2 * piece], b[2 * piece + 1]};
+  return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(Short4(x), Short4(y), c, 0, 0, 0);
+}
+DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, float) {
+  return __builtin_amdgcn_mfma_f32_16x16x4f32(Float4(a)[piece], Float4(b)[piece], c, 0, 0, 0);
+}
+
+template <class T>
+struct Atom : AtomShape<T> {
+  typedef AtomShape<T> Shape;
+  static constexpr int STEPS = 1, RUNS = 1, PARTS = Shape::PARTS, PIECES = sizeof(T) == 2 ? 2 : 4;
+  typedef Words4 Fragment;  // a true vector, or the compiler would split its load
+  struct Accumulators {
+    Float4 parts[PARTS];
+  };
+
+  template <class Read>
+  DEVICE static Fragment left(Read read, int) {
+    const Chunk& words = read(row(0), chunk(0));
+    return *reinterpret_cast<const Fragment*>(&words);
+  }
+  template <class Read>
+  DEVICE static Fragment right(Read read, int step) {
+    return left(read, step);
+  }
+  DEVICE static Fragment left_of_runs(const Vec<T, Shape::RUN> (&runs)[RUNS], int) {
+    return bit_cast<Fragment>(runs[0]);
+  }
+
+  DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[PARTS]) {
+    UNROLL for (int piece = 0; piece < PIECES; ++piece)
+      UNROLL for (int part = 0; part < PARTS; ++part)
+        acc.parts[part] = mfma(b[part], a, piece, acc.parts[part], T());
+  }
+
+  DEVICE static Vec<float, Shape::RUN> run(const Accumulators& acc, int) { return bit_cast<Vec<float, Shape::RUN>>(acc); }
+  DEVICE static int row(int) { return Shape::lane() % 16; }
+  DEVICE static int chunk(int) { return Shape::lane() / 16; }
+  DEVICE static int column(u32 i) { return PARTS == 1 ? i : i / 32 * 32 + i % 16 / 4 * 8 + i % 32 / 16 * 4 + i % 4; }
+  DEVICE static int place(u32 n) { return PARTS == 1 ? n : n / 32 * 32 + n % 8 / 4 * 16 + n % 32 / 8 * 4 + n % 4; }
+};
+
+#endif

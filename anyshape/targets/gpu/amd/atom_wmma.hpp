@@ -1,0 +1,57 @@
+// RDNA 3's WMMA at wave 32, for fp16 and bf16. tiles.hpp says what an atom offers.
+//
+// B goes in as the instruction's first operand, so that a lane's accumulators lie along a row. Both halves of the wave
+// hold the whole of each operand, and they get the even and the odd results.
+#ifndef ANYSHAPE_ATOM
+#define ANYSHAPE_ATOM
+
+typedef float Float8 __attribute__((vector_size(32)));
+typedef _Float16 Half16 __attribute__((vector_size(32)));
+typedef short Short16 __attribute__((vector_size(32)));
+
+DEVICE Float8 wmma(const Vec<f16, 16>& a, const Vec<f16, 16>& b, const Float8& c) {
+  return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<Half16>(a), bit_cast<Half16>(b), c);
+}
+DEVICE Float8 wmma(const Vec<bf16, 16>& a, const Vec<bf16, 16>& b, const Float8& c) {
+  return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Short16>(a), bit_cast<Short16>(b), c);
+}
+
+template <class T>
+struct Atom : AtomShape<T> {
+  typedef AtomShape<T> Shape;
+  static constexpr int STEPS = 2, RUNS = 2;
+  typedef Vec<T, 16> Fragment;
+  struct Accumulators {
+    Float8 parts[2];
+  };
+
+  template <class Read>
+  DEVICE static Fragment left(Read read, int step) {
+    return bit_cast<Fragment>(Vec<Chunk, 2>{{read(row(0), 2 * step), read(row(0), 2 * step + 1)}});
+  }
+  template <class Read>
+  DEVICE static Fragment right(Read read, int step) {
+    return left(read, step);
+  }
+  DEVICE static Fragment left_of_runs(const Vec<T, 8> (&runs)[RUNS], int step) {
+    const Chunk own = bit_cast<Chunk>(runs[step]), other = shuffle_xor(own, 16);
+    Vec<Chunk, 2> both;
+    LANES(4) {
+      both[0][lane] = Shape::lane() < 16 ? own[lane] : other[lane];
+      both[1][lane] = Shape::lane() < 16 ? other[lane] : own[lane];
+    }
+    return bit_cast<Fragment>(both);
+  }
+
+  DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[2]) {
+    UNROLL for (int part = 0; part < 2; ++part) acc.parts[part] = wmma(b[part], a, acc.parts[part]);
+  }
+
+  DEVICE static Vec<float, 8> run(const Accumulators& acc, int r) { return bit_cast<Vec<float, 8>>(acc.parts[r]); }
+  DEVICE static int row(int) { return Shape::lane() % 16; }
+  DEVICE static int chunk(int r) { return 2 * r + Shape::lane() / 16; }
+  DEVICE static int column(u32 row) { return row / 16 * 16 + row % 2 * 8 + row % 16 / 2; }
+  DEVICE static int place(u32 n) { return n / 16 * 16 + n % 8 * 2 + n % 16 / 8; }
+};
+
+#endif

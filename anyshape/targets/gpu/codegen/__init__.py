@@ -1,0 +1,1 @@
+"""Turning kernel IR, hooks and templates into HIP source."""

@@ -1,0 +1,162 @@
+"""Putting a kernel's source together: the headers that it needs, its hooks, and its entry point.
+
+A kernel's source is whole in itself. Headers have include guards and generated names are unique in a build, so the
+sources of one build can also be joined into one unit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.sequential import KERNELS
+from anyshape.targets.gpu.abi import LARGEST_PREFETCH
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.codegen.printer import Printer
+
+INT_MAX = (1 << 31) - 1
+PHASE = Symbol("phase'", 0, 1 << 10)
+CHUNKS = Symbol("chunks'", 1, 256)  # the blocks that share a row
+_DISCONTINUOUS = tuple(map(ops.Pointwise, ("floor", "ceil", "round", "rem")))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How a kernel is launched. `shared` is its dynamic shared memory, and `cluster` a count of blocks along x."""
+
+    blocks: Dim
+    threads: int
+    blocks_y: Dim = 1
+    shared: int = 0
+    cluster: int = 1
+    resident: int = 0  # how many blocks must fit on a multiprocessor, which limits registers; 0 leaves it open
+    maps: Mapping[str, Dims] = field(default_factory=dict)  # the words that describe each tensor map, by name
+    arguments: Mapping[Symbol, Dim] = field(default_factory=dict)  # symbols that the host works out for the kernel
+
+    @property
+    def geometry(self) -> Dims:
+        maps = (word for words in self.maps.values() for word in words)
+        head = (self.blocks, self.blocks_y, self.threads, self.shared, self.cluster, len(self.maps))
+        return (*head, *maps, *self.arguments.values())
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A variant that has its source, and is yet to be compiled. `Kernel` explains the fields."""
+
+    name: str
+    source: str
+    geometry: Dims
+    valid: Dim = 0
+    cost: Dim = 0
+    workspace: Dim = 0
+    later: tuple[Dims, ...] = ()
+
+
+def all_nonnegative(*conditions: Dim) -> Dim:
+    return sym.minimum(0, *conditions)
+
+
+@cache
+def header(name: str) -> str:
+    return (resources.files("anyshape.targets.gpu") / f"{name}.hpp").read_text(encoding="utf-8")
+
+
+def _tolerates_approximation(group: Group) -> bool:
+    """Whether all results are rounded to 16 bits, with nothing on the way that could magnify a small error."""
+    for ins in group.body.instructions:
+        on_floats = isinstance(ins.op, ops.Elementwise) and ins.inputs[-1].dtype.is_float
+        if on_floats and (not ins.dtype.is_float or ins.op in _DISCONTINUOUS):
+            return False
+    return all(x.dtype.is_half for x in group.body.outputs)
+
+
+class Source:
+    """One variant's source, as it is written."""
+
+    def __init__(self, name: str, group: Group, card: Card, headers: Sequence[str] = ()) -> None:
+        self.name, self.group, self.card, self.headers = name, group, card, headers
+        self.printer = Printer(_tolerates_approximation(group))
+        self._members: list[str] = []
+        for parameter in group.parameters:
+            self.printer.name(parameter)
+
+    def define(self, **members: object) -> None:
+        """Add to the hooks' struct: a constant for a number, and a type for anything else."""
+        for name, value in members.items():
+            if isinstance(value, bool | int):
+                self._members.append(
+                    f"static constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {str(value).lower()};"
+                )
+            else:
+                self._members.append(f"typedef {value} {name};")
+
+    def sizes(self, **sizes: Dim) -> None:
+        """Add a method that returns each size as an int, which the variant's validity must allow."""
+        self._members += [f"DEVICE int {name}() const {{ return {self.printer.dim(x)}; }}" for name, x in sizes.items()]
+
+    def member(self, text: str) -> None:
+        self._members.append(text)
+
+    def hook(self, function: ir.Function, *more_parameters: str) -> None:
+        self._members += ["", *self.printer.method(function, *more_parameters)]
+
+    def draft(
+        self, body: ir.Block | str, launch: Grid, *later: Grid, valid: Dim = 0, cost: Dim = 0, workspace: Dim = 0
+    ) -> Draft:
+        """Finish with kernel IR as the body, or with the name of a template, which gets the hooks and tensor maps.
+
+        A kernel whose blocks need each other's results runs in phases: one launch for each grid, told apart by `PHASE`.
+        """
+        hooks = self._hooks() if isinstance(body, str) else []
+        statements = [self._instantiation(body, launch)] if isinstance(body, str) else self.printer.block(body)
+        entry = [*self._signature(launch), *self._prefetches(launch), *statements, "}", ""]
+        platform = "nvidia/platform" if self.card.is_nvidia else "amd/platform"
+        parts = [
+            f"#define WAVE {self.card.wave}\n",
+            *map(header, ["codegen/types", platform, "codegen/common", *self.headers]),
+        ]
+        parts += [f"#ifndef HAS_{f}\n#define HAS_{f}\nDECLARE_LIBM({f})\n#endif\n" for f in self.printer.libm]
+        limits = (room for grid in (launch, *later) for room in (INT_MAX - grid.blocks, 65535 - grid.blocks_y))
+        text, valid = "\n".join([*parts, *hooks, *entry]), all_nonnegative(valid, *limits)
+        return Draft(self.name, text, launch.geometry, valid, cost, workspace, tuple(x.geometry for x in later))
+
+    def _hooks(self) -> list[str]:
+        members = [*(f"{self.printer.declaration(x)};" for x in self.group.parameters), *self._members]
+        return [f"struct {self.name}_hooks {{", *(f"  {line}".rstrip() for line in members), "};", ""]
+
+    def _instantiation(self, template: str, launch: Grid) -> str:
+        name, declaration = self.printer.name, self.printer.declaration
+        values = [f"int({name(x)})" if declaration(x).startswith("int ") else name(x) for x in self.group.parameters]
+        hooks = f"{self.name}_hooks{{{', '.join(values)}}}"
+        return f"  {template}({', '.join([hooks, *launch.maps, *map(name, launch.arguments)])});"
+
+    def _signature(self, launch: Grid) -> list[str]:
+        """Inputs other than weights are not restrict, or their loads could move above wait_for_inputs."""
+        printer, group = self.printer, self.group
+        restricted = [pointer for pointer, constant in zip(group.inputs, group.constant) if constant]
+        restricted += () if group.kind in KERNELS else group.outputs  # those kernels' threads read each other's results
+        parameters = [f"const __grid_constant__ TensorMap {name}" for name in launch.maps]
+        for x in (*launch.arguments, *group.parameters):
+            parameters.append(
+                f"i64 {printer.name(x)}" if isinstance(x, Symbol) else printer.declaration(x, x in restricted)
+            )
+        return [f"KERNEL({launch.threads}, {launch.resident})", f"{self.name}({', '.join(parameters)}) {{"]
+
+    def _prefetches(self, launch: Grid) -> Iterator[str]:
+        """Weights lie in the order of their use, so products that each fetch their own share ahead cover them all."""
+        streams = self.card.lookahead and self.group.kind in ("dot", "conv")
+        for pointer, x, constant in zip(self.group.inputs, self.group.body.parameters, self.group.constant):
+            size = (x.shape.address([dim - 1 for dim in x.dims]) + 1) * x.dtype.size
+            if constant and isinstance(size, int) and 0 < size <= LARGEST_PREFETCH:
+                yield f"  prefetch<{launch.threads}, {size}>({self.printer.name(pointer)});"
+            elif constant and isinstance(size, int) and streams and 0 < size <= 2 * self.card.lookahead:
+                yield f"  prefetch_span({self.printer.name(pointer)}, {self.card.lookahead}, {size - size % 16});"

@@ -1,0 +1,1 @@
+"""The kernel families. Each one's schedule lies beside its template."""

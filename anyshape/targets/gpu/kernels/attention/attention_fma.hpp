@@ -1,0 +1,67 @@
+// Attention without matrix cores: one pass over the keys, with a running softmax.
+//
+// A team of 16 threads takes each query. Its members share out a tile's keys for the scores, and then the columns of
+// the output. P gives the head sizes D and E; the sizes m() and n(); load_q, load_k, load_v and finish, with four
+// lanes; and score, with one.
+#ifndef ANYSHAPE_ATTENTION_FMA
+#define ANYSHAPE_ATTENTION_FMA
+
+#ifndef HAS_exp
+#define HAS_exp
+DECLARE_LIBM(exp)
+#endif
+
+template <int VECTORS, int ROWS, int PITCH, class Load>
+DEVICE void fill_tile(Vec<float, 4> (&tile)[ROWS][PITCH], Load load) {
+  for (int at = thread_id(); at < ROWS * VECTORS; at += 256) {
+    const auto x = load(at / VECTORS, at % VECTORS);
+    LANES(4) tile[at / VECTORS][at % VECTORS][lane] = to_f32(x[lane]);
+  }
+}
+
+template <class P>
+DEVICE void attention_fma(const P p) {
+  constexpr int QUERIES = 16, DV = (P::D + 3) / 4, EV = (P::E + 3) / 4, OWN = (EV + 15) / 16;
+  constexpr int KEYS = DV + EV <= 32 ? 64 : DV + EV <= 64 ? 32 : 16, EACH = KEYS / 16;
+  SHARED Vec<float, 4> q[QUERIES][DV | 1], k[KEYS][DV | 1], v[KEYS][EV];
+  SHARED float weights[QUERIES][KEYS + 1];
+
+  const int tiles = (p.m() + QUERIES - 1) / QUERIES, batch = block_x() / tiles, m0 = block_x() % tiles * QUERIES;
+  const int query = thread_id() / 16, member = thread_id() % 16;
+  wait_for_inputs();
+  fill_tile<DV>(q, [&](int row, int vector) { return p.load_q(batch, m0 + row, vector); });
+
+  float peak = -infinity(), weight = 0;
+  Vec<float, 4> sums[OWN] = {};
+  for (int n0 = 0; n0 < p.n(); n0 += KEYS) {
+    barrier();
+    fill_tile<DV>(k, [&](int row, int vector) { return p.load_k(batch, n0 + row, vector); });
+    fill_tile<EV>(v, [&](int row, int vector) { return p.load_v(batch, n0 + row, vector); });
+    barrier();
+    float scores[EACH] = {}, highest = peak;
+  UNROLL_SPARINGLY for (int d = 0; d < DV; ++d) {
+      const Vec<float, 4> x = q[query][d];
+      UNROLL for (int i = 0; i < EACH; ++i) LANES(4) scores[i] += x[lane] * k[member + 16 * i][d][lane];
+    }
+    UNROLL for (int i = 0; i < EACH; ++i) {
+      scores[i] = p.score(batch, m0 + query, n0 + member + 16 * i, scores[i]);
+      highest = maximum(highest, scores[i]);
+    }
+    highest = team_reduce<Max, 16, 1, 256>(highest);
+    const float shift = highest == -infinity() ? 0 : highest, decay = libm_exp(peak - shift);
+    peak = highest;
+    weight *= decay;
+    UNROLL for (int i = 0; i < EACH; ++i) weight += weights[query][member + 16 * i] = libm_exp(scores[i] - shift);
+    barrier();
+    UNROLL for (int i = 0; i < OWN; ++i) {
+      if (member + 16 * i >= EV) break;
+      LANES(4) sums[i][lane] *= decay;
+      UNROLL_SPARINGLY for (int key = 0; key < KEYS; ++key)
+        LANES(4) sums[i][lane] += weights[query][key] * v[key][member + 16 * i][lane];
+    }
+  }
+  weight = team_reduce<Add, 16, 1, 256>(weight);
+  UNROLL for (int i = 0; i < OWN; ++i) p.finish(batch, m0 + query, member + 16 * i, sums[i], weight);
+}
+
+#endif

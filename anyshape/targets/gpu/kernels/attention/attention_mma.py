@@ -1,0 +1,184 @@
+"""The variants of flash attention on NVIDIA's matrix cores. See attention_mma.hpp."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.group import UNITS
+from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.codegen.problems import Attention, MatrixBatch
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.codegen import costs, hooks
+from anyshape.targets.gpu.codegen.hoisting import fetch_hook
+from anyshape.targets.gpu.codegen.source import INT_MAX, Draft, Grid, Source
+from anyshape.targets.gpu.nvidia import instructions
+from anyshape.targets.gpu.nvidia.rates import RATES
+
+_PARTIAL_BYTES = 48
+_MOST_VARIANTS = 6
+
+
+@dataclass(frozen=True)
+class AttentionWork:
+    """What the choice of a block depends on. The head sizes `d` and `e` are padded to whole 16s."""
+
+    batch: Dim
+    m: Dim
+    n: Dim
+    d: int
+    e: int
+    per_key: int  # the most bytes that the score function reads for a key, and for a query and a key
+    per_pair: int
+
+
+@dataclass(frozen=True)
+class Block:
+    """The fields are explained in attention_mma.hpp. Warps that are `grouped` multiply by wgmma."""
+
+    warps_m: int
+    warps_n: int
+    keys: int
+    resident: int
+    slabs: int = 1
+    stages: int = 2
+    split: int = 1
+    grouped: bool = False
+
+    def __str__(self) -> str:
+        marks = "_grouped" * self.grouped + f"_split{self.split}" * (self.split > 1)
+        return f"{self.queries}x{self.tile}_w{self.warps_m * self.warps_n}{marks}"
+
+    @property
+    def queries(self) -> int:
+        return 16 * self.slabs * self.warps_m
+
+    @property
+    def tile(self) -> int:
+        return self.keys * self.warps_n
+
+    @property
+    def rates(self) -> tuple[int, ...]:
+        return RATES[str(self)]
+
+    def inbox(self, work: AttentionWork) -> int:
+        """The bytes of shared memory that come before the inbox."""
+        d, e = (size + (0 if self.grouped else 8) for size in (work.d, work.e))
+        sweep = self.stages * self.tile * (2 * (d + e) + work.per_key) + 2 * self.queries * d
+        return max(sweep, 4 * self.warps_n * self.queries * (work.e + 8))
+
+    def shared_bytes(self, work: AttentionWork) -> int:
+        return self.inbox(work) + (self.queries * work.e // 8 * _PARTIAL_BYTES + 8) * (self.split > 1)
+
+    def count(self, work: AttentionWork) -> Dim:
+        return work.batch * sym.ceildiv(work.m, self.queries) * self.split
+
+    def suits(self, work: AttentionWork, card: Card) -> bool:
+        if (self.grouped or self.split > 1) and card.matrix != "wgmma":
+            return False
+        registers = self.slabs * (work.e // 2 + self.keys // 2 * (1 + bool(work.per_pair)))
+        return registers <= (128 if self.warps_n == 1 else 256) and self.shared_bytes(work) <= card.shared
+
+    def counts(self, work: AttentionWork, units: Dim) -> list[Dim]:
+        """A start, and one block's tiles; then the busiest unit's blocks, tiles, products and fetched pairs."""
+        tiles, width = sym.ceildiv(work.n, self.tile * self.split), (work.d + work.e) // 32
+        busiest = 16 * sym.ceildiv(self.count(work), units)
+        swept = busiest * tiles
+        return [16, 16 * tiles, busiest * width, swept, swept * width, swept * bool(work.per_pair)]
+
+
+BLOCKS = [
+    Block(1, 8, 16, 2),
+    Block(1, 4, 32, 2, split=4),
+    Block(1, 4, 32, 2, split=8),
+    Block(1, 8, 16, 2, split=2),
+    Block(2, 4, 32, 2),
+    Block(4, 1, 64, 3),
+    Block(4, 1, 64, 2, slabs=2),
+    Block(4, 1, 64, 4, grouped=True),
+    Block(4, 1, 128, 3, grouped=True),
+    Block(8, 1, 64, 2, stages=3, grouped=True),
+]
+
+
+def _copyable(x: MatrixBatch, batch: Symbol) -> bool:
+    layout = x.layout
+    return bool(
+        layout
+        and layout.column_stride == 1
+        and all(sym.divides(8, size) for size in (x.columns, layout.row_stride, layout.start(batch)))
+    )
+
+
+def shortlist(work: AttentionWork, card: Card) -> list[Block]:
+    cases = {
+        replace(work, batch=batch, m=m, n=n): None
+        for batch in costs.samples(work.batch, [12, 48, 384])
+        for n in costs.samples(work.n, [16, 64, 128, 256, 512, 2048])
+        for m in ([n] if work.m == work.n else costs.samples(work.m, [1, n]))
+    }
+    return costs.shortlist([block for block in BLOCKS if block.suits(work, card)], list(cases), _MOST_VARIANTS)
+
+
+def _source(
+    name: str, problem: Attention, card: Card, headers: list[str], batch: Symbol
+) -> tuple[Source, AttentionWork]:
+    """A source with the hooks, which are the same for every block."""
+    source, (count, m, n, d, e) = Source(name, problem.group, card, headers), problem.sizes
+    assert isinstance(d, int) and isinstance(e, int)
+    source.define(T=problem.q.dtype, D=d, E=e)
+    source.sizes(m=m, n=n)
+    for word, x in (("key", problem.k), ("value", problem.v)):
+        assert x.layout
+        printer, pointer = source.printer, problem.group.inputs[x.layout.input]
+        start = f"{printer.name(pointer)} + ({printer.dim(x.layout.start(batch))})"
+        source.member(f"DEVICE const T* {word}s({printer.declaration(batch)}) const {{ return {start}; }}")
+        source.member(f"DEVICE i64 {word}_stride() const {{ return {printer.dim(x.layout.row_stride)}; }}")
+    source.hook(hooks.load("load_q", problem.q, 8))
+    emit, product = Emitter(), ir.Value(DType.f32, 1, "product")
+    row, key = Symbol("row'", 0, INT_MAX), Symbol("column'")
+    emit.leave(result := problem.score(Lowering(emit, problem.group), batch, row, key, product))
+    body, per_key = fetch_hook(source, emit.body, "key", [batch, key], {row, product})
+    body, per_pair = fetch_hook(source, body, "pair", [batch, row, key], {product})
+    score = ir.Function("score", [batch, row, key, product], body, result)
+    source.hook(score, "const PerKey& key", "const PerPair& pair")
+    source.hook(hooks.finish_attention(problem, 8))
+    return source, AttentionWork(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair)
+
+
+def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
+    (batch, m, n, d, e), dtype = problem.sizes, problem.q.dtype
+    number = Symbol("batch'", 0, INT_MAX, extent=batch)
+    if card.matrix not in ("mma", "wgmma") or not (dtype.is_half and isinstance(d, int) and isinstance(e, int)):
+        return []
+    if not (_copyable(problem.k, number) and _copyable(problem.v, number)):
+        return []
+    drafts, work = [], _source(name, problem, card, [], number)[1]
+    for block in shortlist(work, card):
+        products = (
+            ["nvidia/swizzle", "kernels/attention/warpgroup_products"]
+            if block.grouped
+            else ["kernels/attention/warp_products"]
+        )
+        source, _ = _source(
+            f"{name}_{block}",
+            problem,
+            card,
+            ["nvidia/ampere", "nvidia/hopper", *products, "kernels/attention/attention_mma"],
+            number,
+        )
+        source.define(WARPS_M=block.warps_m, WARPS_N=block.warps_n, SLABS=block.slabs, KEYS=block.keys)
+        source.define(STAGES=block.stages, SPLIT=block.split, HAS_PER_KEY=work.per_key > 0, INBOX=block.inbox(work))
+        if block.grouped:
+            source.member(instructions.from_shared("multiply_keys", dtype, block.keys))
+            source.member(instructions.from_registers("multiply_values", dtype, work.e))
+        shared, roomy = block.shared_bytes(work), work.d + work.e <= 128
+        resident = min(block.resident if roomy else -(-block.resident // 2), card.shared // shared)
+        grid = Grid(block.count(work), 32 * block.warps_m * block.warps_n, 1, shared, block.split, resident)
+        template = f"attention_mma<{'Group' if block.grouped else 'Warp'}Products>"
+        drafts.append(source.draft(template, grid, valid=hooks.fit(m, n), cost=costs.cost(block, work, UNITS)))
+    return drafts

@@ -1,0 +1,49 @@
+// The two products of attention_mma.hpp, made by each warp with mma.sync.
+#ifndef ANYSHAPE_ATTENTION_WARP
+#define ANYSHAPE_ATTENTION_WARP
+
+template <class P>
+struct WarpProducts {
+  typedef typename P::T T;
+  static constexpr bool TOGETHER = false;  // so a warp with nothing to do may skip a tile
+  static constexpr int PADDING = 8, DS = (P::D + 15) / 16, ES = (P::E + 15) / 16, NS = P::KEYS / 8;
+
+  template <int ROWS, int WIDTH> static DEVICE int place(int row, int column) {
+    return row * (WIDTH + PADDING) + column;
+  }
+  static DEVICE void publish() {}
+
+  const int lane = thread_id() % 32;
+  Vec<u32, 4> q[P::SLABS][DS];
+
+  DEVICE WarpProducts(const T* queries, int row0) {
+    UNROLL for (int s = 0; s < P::SLABS; ++s)
+      UNROLL for (int d = 0; d < DS; ++d)
+        q[s][d] = ldmatrix<false>(queries + place<0, 16 * DS>(row0 + 16 * s + lane % 16, 16 * d + lane / 16 * 8));
+  }
+
+  DEVICE void score(float (&scores)[P::SLABS][NS][4], const T* keys) const {
+    UNROLL for (int d = 0; d < DS; ++d)
+      UNROLL for (int j = 0; j < NS; j += 2) {
+        const auto b = ldmatrix<false>(keys + place<0, 16 * DS>(8 * j + lane / 16 * 8 + lane % 8, 16 * d + lane / 8 % 2 * 8));
+        UNROLL for (int s = 0; s < P::SLABS; ++s) {
+          if (d == 0) UNROLL for (int i = 0; i < 4; ++i) scores[s][j][i] = scores[s][j + 1][i] = 0;
+          mma(T(), scores[s][j], q[s][d], b[0], b[1]);
+          mma(T(), scores[s][j + 1], q[s][d], b[2], b[3]);
+        }
+      }
+  }
+
+  DEVICE void weigh(float (&acc)[P::SLABS][2 * ES][4], const Vec<u32, 4> (&weights)[P::SLABS][NS / 2], const T* values) const {
+    UNROLL for (int j = 0; j < NS / 2; ++j)
+      UNROLL for (int e = 0; e < ES; ++e) {
+        const auto b = ldmatrix<true>(values + place<0, 16 * ES>(16 * j + lane % 16, 16 * e + lane / 16 * 8));
+        UNROLL for (int s = 0; s < P::SLABS; ++s) {
+          mma(T(), acc[s][2 * e], weights[s][j], b[0], b[1]);
+          mma(T(), acc[s][2 * e + 1], weights[s][j], b[2], b[3]);
+        }
+      }
+  }
+};
+
+#endif

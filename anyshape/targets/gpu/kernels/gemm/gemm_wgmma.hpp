@@ -1,0 +1,228 @@
+// GEMM and implicit-GEMM convolution on Hopper. One thread feeds a ring of shared-memory stages through the copy
+// engine, and one or two warpgroups multiply. Blocks are persistent: each takes every grid_x()-th tile.
+//
+// P gives the sizes batches(), m() and n(); STEPS, the count of 128-byte steps along K; the hooks of epilogue.py,
+// with LANES_N lanes; the instruction, as multiply(); and:
+//   ROWS, COLUMNS  one warpgroup's share of a tile
+//   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
+//   SPLIT          blocks of a cluster that share the K of one tile, and exchange their accumulators
+//   BAND           rows of tiles that are taken column by column, so that a B too large for the cache is read less
+//   PAIRED         two blocks of a cluster take tiles one above the other, and each loads half of B for both
+//
+// A thread's accumulators are pairs of columns, eight apart. With LANES_N of 8, B's map shuffles each 32 rows so that
+// four such pairs are eight adjacent columns, and the epilogue makes 16-byte accesses straight from the registers.
+#ifndef ANYSHAPE_GEMM_WGMMA
+#define ANYSHAPE_GEMM_WGMMA
+
+constexpr __device__ int between(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
+
+template <class P>
+struct WgmmaGemm {
+  static constexpr int TILE_M = P::PING_PONG ? P::ROWS : P::ROWS * P::GROUPS, PAIR = P::PAIRED ? 2 : 1;
+  static constexpr int CLUSTER = P::SPLIT * PAIR, A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + P::COLUMNS * 128;
+  static constexpr int SLABS = P::ROWS / 64, V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V),
+                       VECTORS = SLABS * 2 * ACROSS;
+  static constexpr int INBOX_BYTES = P::SPLIT > 1 ? TILE_M * P::COLUMNS * 4 : 0, OWN_STEPS = P::STEPS / P::SPLIT;
+  static constexpr int CONSUMERS = 128 * P::GROUPS;
+
+  struct Tile {
+    int batch, m, n;
+  };
+
+  // A place in the ring, and the parity of its mbarriers' phase.
+  struct Cursor {
+    int stage = 0;
+    u32 phase = 0;
+    DEVICE void advance(int steps = 1) {
+      stage += steps % P::STAGES;
+      phase ^= steps / P::STAGES & 1;
+      if (stage >= P::STAGES) stage -= P::STAGES, phase ^= 1;
+    }
+  };
+
+  const P& p;
+  const u32 ring = shared_offset(dynamic_shared()), inbox = ring + P::STAGES * STAGE_BYTES;
+  const Mbarrier full{inbox + INBOX_BYTES}, empty = full[P::STAGES], delivered = empty[P::STAGES];
+  const int rank = block_x() % CLUSTER, first = block_x() / CLUSTER, stride = grid_x() / CLUSTER;
+  const u32 tiles_n = (p.n() + P::COLUMNS - 1) / P::COLUMNS, tiles_m = (p.m() + PAIR * TILE_M - 1) / (PAIR * TILE_M);
+  const int tiles = p.batches() * tiles_m * tiles_n;
+
+  DEVICE Tile tile(u32 number) const {
+    const u32 top = number / (P::BAND * tiles_n) * P::BAND, rest = number - top * tiles_n;
+    const u32 height = P::BAND == 1 ? 1 : minimum<u32>(P::BAND, p.batches() * tiles_m - top);
+    const u32 above = top + rest % height, batch = P::BATCHED ? above / tiles_m : 0;
+    return {int(batch), int((above - batch * tiles_m) * PAIR + rank % PAIR) * TILE_M, int(rest / height) * P::COLUMNS};
+  }
+
+  DEVICE void load_b(const TensorMap& map, Tile t, int step, int stage) const {
+    const int k = step / P::TAP_STEPS * P::CHANNELS + step % P::TAP_STEPS * P::STEP_K;
+    const int half = rank % PAIR * P::COLUMNS / 2;
+    const u32 to = ring + stage * STAGE_BYTES + A_BYTES + half * 128;
+    if constexpr (V == 8)
+      tma_load_shuffled<P::PAIRED>(to, map, full[stage], k, (t.n + half) / 32);
+    else
+      tma_load(to, map, full[stage], k, t.n, P::B_BATCHED ? t.batch : 0);
+  }
+
+  DEVICE void produce(const TensorMap& a, const TensorMap& b) const {
+    const int step0 = rank % P::SPLIT * OWN_STEPS;
+    // Weights do not depend on the kernel before, so the first stages of them load while it still runs.
+    int early = P::B_IS_WEIGHT ? (OWN_STEPS < P::STAGES ? OWN_STEPS : P::STAGES) : 0;
+    for (int s = 0; s < early; ++s) {
+      full[s].arrive_expecting(STAGE_BYTES);
+      load_b(b, tile(first), step0 + s, s);
+    }
+    Cursor at;
+    for (int number = first; number < tiles; number += stride) {
+      const Tile t = tile(number);
+      int x = 0, y = 0, image = 0;
+      if constexpr (P::WINDOWS) {
+        const u32 line = u32(t.m) / u32(p.width());
+        image = line / u32(p.height());
+        x = (t.m - line * p.width()) * P::STRIDE_X - P::PAD_X;
+        y = (line - image * p.height()) * P::STRIDE_Y - P::PAD_Y;
+      }
+      if (number == first) wait_for_inputs();
+      for (int step = step0; step < step0 + OWN_STEPS; ++step, at.advance()) {
+        if (early) {
+          --early;
+        } else {
+          empty[at.stage].wait(at.phase ^ 1);
+          full[at.stage].arrive_expecting(STAGE_BYTES);
+          load_b(b, t, step, at.stage);
+        }
+        const u32 to = ring + at.stage * STAGE_BYTES, tap = u32(step) / P::TAP_STEPS;
+        const int k = u32(step) % P::TAP_STEPS * P::STEP_K;
+        if constexpr (P::WINDOWS)
+          tma_load_im2col(to, a, full[at.stage], k, x, y, image, tap % P::TAPS_X * P::DILATION_X,
+                          tap / P::TAPS_X * P::DILATION_Y);
+        else
+          tma_load(to, a, full[at.stage], k, t.m, P::A_BATCHED ? t.batch : 0);
+      }
+    }
+  }
+
+  DEVICE void release(int stage) const {
+    if constexpr (P::PAIRED) {
+      if (thread_id() % 128 < 2) empty[stage].arrive_in_block(thread_id() % 2);
+    } else if (thread_id() % 128 == 0) {
+      empty[stage].arrive();
+    }
+  }
+
+  DEVICE void multiply(float (&acc)[SLABS][P::COLUMNS / 8][4], Cursor& at, int row0) const {
+    int previous = 0;
+    _Pragma("unroll 1") for (int step = 0; step < OWN_STEPS; ++step, at.advance()) {
+      const u32 stage = ring + at.stage * STAGE_BYTES;
+      const u64 a = Swizzle<128>::descriptor(stage + row0 * 128), b = Swizzle<128>::descriptor(stage + A_BYTES);
+      full[at.stage].wait(at.phase);
+      wgmma_fence();
+      UNROLL for (int k = 0; k < 4; ++k)
+        UNROLL for (int s = 0; s < SLABS; ++s) P::multiply(acc[s], a + 512 * s + 2 * k, b + 2 * k, step || k);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step) release(previous);
+      previous = at.stage;
+    }
+  }
+
+  DEVICE void consume() const {
+    const int group = warpgroup(), row0 = P::PING_PONG ? 0 : group * P::ROWS;
+    const int own_row = row0 + thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4, turns = P::PING_PONG ? 2 : 1;
+    // A thread finishes OWN vectors, DOWN of them in each column. The epilogue's other operands are fetched ahead,
+    // into as many registers as are left for them.
+    constexpr int OWN = VECTORS / P::SPLIT, DOWN = P::SPLIT > 1 ? 1 : 2 * SLABS;
+    constexpr int COLUMN_BYTES = sizeof(typename P::PerColumn), ELEMENT_BYTES = sizeof(typename P::PerElement);
+    constexpr int COLUMNS_AHEAD = between(P::SPARE_BYTES / (ELEMENT_BYTES > 1 ? 2 : 1) / COLUMN_BYTES, 1, OWN / DOWN);
+    constexpr int AHEAD = between((P::SPARE_BYTES - COLUMNS_AHEAD * COLUMN_BYTES) / ELEMENT_BYTES, 1, OWN);
+    Cursor at;
+    if (P::PING_PONG && group) at.advance(OWN_STEPS);
+    wait_for_inputs();
+    for (int number = first + group % turns * stride; number < tiles; number += turns * stride) {
+      const Tile t = tile(number);
+      auto mine = [&](int i) { return i * P::SPLIT + rank % P::SPLIT; };
+      auto row = [&](int i) { return t.m + own_row + mine(i) / 2 % SLABS * 64 + mine(i) % 2 * 8; };
+      auto vector = [&](int i) { return t.n / V + mine(i) / (2 * SLABS) * 4 + thread_id() % 4; };
+      auto safe_row = [&](int i) { return minimum(row(i), p.m() - 1); };
+      auto safe_vector = [&](int i) { return P::WHOLE_TILES_N ? vector(i) : minimum(vector(i), (p.n() - 1) / V); };
+      typename P::PerColumn columns[COLUMNS_AHEAD];
+      typename P::PerElement elements[AHEAD];
+      auto fetch_column = [&](int c) { p.fetch_column(t.batch, safe_vector(c * DOWN), columns[c % COLUMNS_AHEAD]); };
+      auto fetch_element = [&](int i) { p.fetch_element(t.batch, safe_row(i), safe_vector(i), elements[i % AHEAD]); };
+      UNROLL for (int c = 0; c < COLUMNS_AHEAD; ++c) fetch_column(c);
+      UNROLL for (int i = 0; i < AHEAD; ++i) fetch_element(i);
+
+      float acc[SLABS][P::COLUMNS / 8][4];
+      if (P::PING_PONG && number != first) named_barrier_sync(group);
+      multiply(acc, at, row0);
+      if (P::PING_PONG && number + stride < tiles) named_barrier_arrive(1 - group);
+      wgmma_wait<0>();
+      pin(acc);
+      release(at.stage ? at.stage - 1 : P::STAGES - 1);
+      if (P::PING_PONG) at.advance(OWN_STEPS);
+
+      auto sum = [&](int v, int lane) { return acc[v / 2 % SLABS][v / (2 * SLABS) * V / 2 + lane / 2][v % 2 * 2 + lane % 2]; };
+      auto slot = [&](int from, int i, int quad) { return (((from * OWN + i) * 2 + quad) * CONSUMERS + thread_id()) * 16; };
+      if constexpr (P::SPLIT > 1) {
+        cluster_wait();
+        UNROLL for (int v = 0; v < VECTORS; ++v)
+          UNROLL for (int q = 0; q < 2; ++q)
+            store_async(v % P::SPLIT, inbox + slot(rank, v / P::SPLIT, q), delivered,
+                 sum(v, 4 * q), sum(v, 4 * q + 1), sum(v, 4 * q + 2), sum(v, 4 * q + 3));
+        delivered.wait(0);
+      }
+      UNROLL for (int i = 0; i < OWN; ++i) {
+        Vec<float, V> total = {};
+        if constexpr (P::SPLIT > 1) {
+          const char* parts = dynamic_shared() + P::STAGES * STAGE_BYTES;
+          UNROLL for (int from = 0; from < P::SPLIT; ++from)
+            UNROLL for (int q = 0; q < 2; ++q) {
+              const auto part = load<4>(reinterpret_cast<const float*>(parts + slot(from, i, q)));
+              LANES(4) total[4 * q + lane] += part[lane];
+            }
+        } else {
+          LANES(V) total[lane] = sum(i, lane);
+        }
+        const bool live = row(i) < p.m() && vector(i) == safe_vector(i);
+        p.finish(t.batch, safe_row(i), safe_vector(i), total, live, columns[i / DOWN % COLUMNS_AHEAD], elements[i % AHEAD]);
+        if (i + AHEAD < OWN) fetch_element(i + AHEAD);
+        if (i % DOWN == DOWN - 1 && i / DOWN + COLUMNS_AHEAD < OWN / DOWN) fetch_column(i / DOWN + COLUMNS_AHEAD);
+      }
+    }
+  }
+};
+
+template <class P>
+DEVICE void gemm_wgmma(const P p, const TensorMap& a, const TensorMap& b) {
+  typedef WgmmaGemm<P> Gemm;
+  const Gemm gemm{p};
+  if (thread_id() == Gemm::CONSUMERS) {
+    prefetch_map(a);
+    prefetch_map(b);
+    UNROLL for (int s = 0; s < P::STAGES; ++s) {
+      gemm.full[s].init(1);
+      gemm.empty[s].init((P::PING_PONG ? 1 : P::GROUPS) * Gemm::PAIR);
+    }
+    if (P::SPLIT > 1) {
+      gemm.delivered.init(1);
+      gemm.delivered.arrive_expecting(Gemm::INBOX_BYTES);
+    }
+    fence_mbarrier_init();
+  }
+  barrier();
+  if (Gemm::CLUSTER > 1) cluster_arrive();
+  if (P::PAIRED) cluster_wait();
+  if (thread_id() >= Gemm::CONSUMERS) {
+    if (P::MOVES_REGISTERS) setmaxnreg_dec();
+    if (thread_id() == Gemm::CONSUMERS) gemm.produce(a, b);
+  } else {
+    if (P::MOVES_REGISTERS) setmaxnreg_inc();
+    gemm.consume();
+  }
+  if (P::PAIRED) {  // the other block may still signal this one's mbarriers
+    cluster_arrive();
+    cluster_wait();
+  }
+}
+
+#endif

@@ -1,0 +1,144 @@
+"""The tiles of the Hopper GEMM, and the model of their cost by which a run picks one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.symbolic import Dim
+from anyshape.targets.codegen.problems import Matmul
+from anyshape.targets.gpu.codegen import costs
+from anyshape.targets.gpu.nvidia.rates import RATES
+
+_SHARED_BYTES = 227 * 1024  # of a multiprocessor, less the 1 KiB that each block reserves
+_MOST_VARIANTS = 7
+
+
+@dataclass(frozen=True)
+class GemmWork:
+    """What the choice of a tile depends on. `steps` counts 128-byte steps along K."""
+
+    batch: Dim
+    m: Dim
+    n: Dim
+    steps: int
+    wide: bool  # the epilogue takes eight columns at a time
+    epilogue: int  # instructions an element, roughly
+    reads: int  # the epilogue's operands that are not weights
+
+    @staticmethod
+    def of(problem: Matmul, steps: int, wide: bool) -> GemmWork:
+        rows = [ins.op.scalar for ins in problem.group.body.instructions if isinstance(ins.op, ops.Pointwise)]
+        epilogue, reads = 2 + sum(6 if row.is_costly else 1 for row in rows), problem.group.constant.count(False) - 1
+        return GemmWork(*problem.sizes[:3], steps, wide, epilogue, max(reads, 0))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The fields are explained in gemm_wgmma.hpp. `resident` blocks share a multiprocessor."""
+
+    rows: int
+    columns: int
+    groups: int = 1
+    resident: int = 2
+    ping_pong: bool = False
+    split: int = 1
+    paired: bool = False
+
+    def __str__(self) -> str:
+        marks = "_pingpong" * self.ping_pong + "_paired" * self.paired + f"_split{self.split}" * (self.split > 1)
+        return f"{self.height}x{self.columns}{marks}_r{self.resident}"
+
+    @property
+    def rates(self) -> tuple[int, ...]:
+        return RATES[str(self)]
+
+    @property
+    def height(self) -> int:
+        return self.rows if self.ping_pong else self.rows * self.groups
+
+    @property
+    def cluster(self) -> int:
+        return self.split * (1 + self.paired)
+
+    @property
+    def accumulators(self) -> int:
+        """Of one thread."""
+        return self.rows * self.columns // 128
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether the producer is a whole warpgroup, which hands most of its registers to the others."""
+        return self.groups == 2 and self.accumulators >= 96
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.groups + (128 if self.moves_registers else 32)
+
+    @property
+    def spare_registers(self) -> int:
+        warps = -(-self.threads // 32 * self.resident // 4)  # on the fullest of the four schedulers
+        return max((232 if self.moves_registers else min(512 // warps // 8 * 8, 255)) - self.accumulators - 40, 0)
+
+    @property
+    def _inbox_bytes(self) -> int:
+        return 4 * self.height * self.columns * (self.split > 1)
+
+    def stages(self, work: GemmWork) -> int:
+        room = (_SHARED_BYTES + 1024) // self.resident - 1024 - 256 - self._inbox_bytes
+        most = min(room // (128 * (self.height + self.columns)), 12)
+        return max(min(most, work.steps // self.split * (1 if self.split > 1 else 3)), 2)
+
+    def shared_bytes(self, work: GemmWork) -> int:
+        return self.stages(work) * 128 * (self.height + self.columns) + self._inbox_bytes + 256
+
+    def suits(self, work: GemmWork) -> bool:
+        fits = sym.upper(work.n) > self.columns // 2 or self.columns <= 64
+        splits = work.steps % self.split == 0 and work.steps >= 3 * self.split
+        return fits and (self.cluster == 1 or (work.wide and (self.paired or splits)))
+
+    def count(self, work: GemmWork) -> Dim:
+        """How many tiles, or shares of tiles, there are."""
+        down = sym.ceildiv(work.m, self.height * (1 + self.paired))
+        return work.batch * down * sym.ceildiv(work.n, self.columns) * self.cluster
+
+    def blocks(self, work: GemmWork, units: Dim) -> Dim:
+        if self.split > 1:
+            return self.count(work)
+        return sym.minimum(self.count(work), sym.maximum(units * self.resident // self.cluster, 1) * self.cluster)
+
+    def counts(self, work: GemmWork, units: Dim) -> list[Dim]:
+        """A start; one tile's steps; the busiest unit's steps and epilogues; and the average one's steps and reads."""
+        steps, count = work.steps // self.split, self.count(work)
+        busiest, average = 16 * sym.ceildiv(count, units), 16 * count // units
+        return [16, 16 * steps, busiest * steps, busiest * work.epilogue, average * steps, average * work.reads]
+
+
+TILES = [
+    Tile(64, 32),
+    Tile(64, 32, split=2),
+    Tile(64, 64),
+    Tile(64, 64, split=2),
+    Tile(64, 64, split=4),
+    Tile(64, 64, groups=2, resident=1),
+    Tile(64, 96, groups=2, resident=1),
+    Tile(64, 128, groups=2, resident=1),
+    Tile(64, 128, groups=2, resident=1, ping_pong=True),
+    Tile(64, 192, groups=2, resident=1),
+    Tile(64, 192, groups=2, resident=1, paired=True),
+    Tile(64, 256, groups=2, resident=1, paired=True),
+    Tile(128, 96, groups=2, resident=1, ping_pong=True),
+    Tile(128, 128, groups=2, resident=1, ping_pong=True, paired=True),
+]
+
+
+def shortlist(work: GemmWork) -> list[Tile]:
+    heights = [size * 3 // 2**half for size in (32 << i for i in range(12)) for half in (1, 2)]
+    cases = [
+        replace(work, batch=batch, m=m, n=n)
+        for batch in costs.samples(work.batch, [1, 16])
+        for m in costs.samples(work.m, heights)
+        for n in costs.samples(work.n, [64, 512, 4096])
+    ]
+    return costs.shortlist([tile for tile in TILES if tile.suits(work)], cases, _MOST_VARIANTS)

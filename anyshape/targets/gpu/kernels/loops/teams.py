@@ -1,0 +1,154 @@
+"""The ways in which threads may share the rows of a pointwise or reduce group. loops.py writes a kernel for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.codegen.domain import Domain
+from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.gpu.cards import Card
+
+_HELD = 4  # the 16-byte vectors of a row that one thread holds
+_WIDEST_WINDOW = 16  # taps that are unrolled
+_LARGEST_WINDOW = 64
+SPREAD = 4
+
+
+@dataclass(frozen=True)
+class Team:
+    """`size` threads take a row, and each takes `steps` vectors of it at a time: once, or in a loop if it `loops`."""
+
+    size: int
+    steps: int
+    lanes: int
+    along: bool = True  # vectors run along the row, and not across adjacent rows
+    loops: bool = False
+    coarsening: int = 1  # the rows that a thread takes together, whose windows overlap
+    spread: int | None = None  # an axis cut in `SPREAD` parts: a thread takes a place in each, with the same indices
+    transposed: int | None = None  # the axis along which neighbouring threads go, if it is not the last
+    multiples: Mapping[Symbol, int] = field(default_factory=dict)  # what must divide a size
+    early_weights: int = 64  # the bytes of weights that a thread loads while the kernel before it still runs
+
+    @property
+    def threads(self) -> int:
+        return max(self.size, 128) if self.along or self.size == 1 else 256
+
+    def cost(self, blocks: Dim, vectors: Dim) -> Dim:
+        """Only an order among one group's teams."""
+        if self.along and self.loops:
+            return (1 << 30) - self.lanes
+        if self.along:
+            return self.size * self.steps
+        iterations = sym.ceildiv(vectors, self.size * self.steps)
+        work = iterations * self.steps * (self.coarsening + 1) + 4 * self.size
+        return sym.ceildiv(blocks * self.threads, 128 * UNITS) * work + 40 * iterations
+
+
+def _lanes(group: Group) -> int:
+    """Enough for 16-byte accesses to the narrowest floats."""
+    sizes = [x.dtype.size for x in (*group.body.parameters, *group.body.outputs) if x.dtype.is_float]
+    return 16 // min(sizes, default=4)
+
+
+def _dividing(lanes: int, size: Dim) -> int:
+    return lanes if sym.divides(lanes, size) else _dividing(lanes // 2, size)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _along(domain: Domain) -> bool:
+    """Whether a team should go along a row. A window's lines are too short for that, even where they lie that way."""
+    windows = len(domain.axes) > 1 or any(isinstance(ins.op, ops.Window) for ins in domain.group.body)
+    small = sym.upper(sym.product(domain.column_dims)) <= _LARGEST_WINDOW and sym.product(domain.row_dims) != 1
+    return domain.reduces_innermost and not (windows and small)
+
+
+def teams(domain: Domain, card: Card) -> list[Team]:
+    if not _along(domain):
+        return _across(domain, card)
+    most, full = 1024 if card.is_nvidia else 256, _lanes(domain.group)
+    lanes = _dividing(full, domain.column_dims[-1])
+    count = sym.product(domain.column_dims) // lanes
+    if not isinstance(count, int):
+        return _for_any_length(domain, card, most)
+    held = _HELD * min(full // lanes, 2)
+    size = min(max(_power_of_two(-(-count // held)), min(_power_of_two(count), 16)), most)
+    if count > 2 * held * size:
+        return [Team(size, 2, lanes, loops=True)]
+    return [Team(size, -(-count // size), lanes, early_weights=256 if card.matrix == "wgmma" and size <= 256 else 64)]
+
+
+def _for_any_length(domain: Domain, card: Card, most: int) -> list[Team]:
+    """Whole vectors where the length allows them, and otherwise single elements, many at a time."""
+    full, last, length = _lanes(domain.group), domain.column_dims[-1], sym.product(domain.column_dims)
+    symbols = sorted(sym.symbols(last), key=str) if not sym.divides(full, last) else []
+    multiples = next(({x: full} for x in symbols if sym.divides(full, sym.substitute(last, {x: full * x}))), {})
+    lanes = _dividing(full, last)
+    ladder = [(16, 2), (card.wave, _HELD), (4 * card.wave, _HELD), (512, _HELD)]
+    found = []
+    if multiples or lanes == full:
+        found += [Team(size, steps, full, multiples=multiples) for size, steps in ladder if size <= most]
+        found.append(Team(most, 2, full, loops=True, multiples=multiples))
+    if lanes < full:  # each element has a mask, which at wave 64 takes two of the hundred scalar registers
+        found += [Team(32, 4, lanes), Team(128, 8, lanes), Team(most // 2, 4, lanes, loops=True)]
+    enough = [team for team in found if not team.loops and team.size * team.steps * team.lanes >= sym.upper(length)]
+    return [
+        team
+        for team in found
+        if not any(x.lanes == team.lanes and found.index(x) < found.index(team) for x in enough)
+        and (team.loops or team.size * team.steps * team.lanes >= sym.lower(length))
+    ]
+
+
+def splitting_teams(domain: Domain, card: Card) -> list[Team]:
+    """Teams for rows that several blocks share. Few vectors lie side by side, so the most threads go along a row."""
+    usual, steps = teams(domain, card), _HELD if card.is_nvidia else 2
+    if _along(domain):
+        return [Team(256, steps, x.lanes, loops=True, multiples=x.multiples) for x in usual if x.loops]
+    side_by_side = sym.upper(sym.ceildiv(domain.row_dims[-1] if domain.row_dims else 1, usual[0].lanes))
+    return [Team(256 // _power_of_two(int(min(side_by_side, 8))), steps, usual[0].lanes, along=False, loops=True)]
+
+
+def _pointwise(domain: Domain, lanes: int) -> Team:
+    """Interpolation spends more on its indices than on its data, so a thread uses them several times."""
+    team, dims = Team(1, 1, lanes, along=False), domain.dims
+    gathers = [(ins.op.axis, ins) for ins in domain.group.body if isinstance(ins.op, ops.Gather)]
+    indexed = {axis for first, ins in gathers for axis in range(first, first + ins.inputs[1].shape.rank)}
+    if len(gathers) > 1 and all(ins.shape.rank == len(dims) for _, ins in gathers):
+        for axis in sorted(set(range(len(dims))) - indexed, reverse=True):
+            if sym.divides(SPREAD * (2 * lanes if axis == len(dims) - 1 else 1), dims[axis]):
+                return replace(team, spread=axis, lanes=min(lanes, 2) if len(dims) - 1 in indexed else lanes)
+    source = domain.source_axis
+    wide = source is not None and sym.upper(dims[source]) >= 8 and sym.upper(dims[-1]) > 2 * lanes > 2
+    return replace(team, transposed=source) if wide else team
+
+
+def _across(domain: Domain, card: Card) -> list[Team]:
+    rows, columns = domain.row_dims, domain.column_dims
+    lanes, last, count = _lanes(domain.group), rows[-1] if rows else 1, sym.product(columns)
+    lanes = 2 if domain.reduces_innermost else lanes  # the lanes' loads are then separate, and threads must stay close
+    if isinstance(last, int) and (len(rows) > 1 or last < lanes):
+        lanes = _dividing(lanes, last)
+    if not domain.stages:
+        return [_pointwise(domain, lanes)]
+    if not isinstance(count, int):
+        return [Team(size, 2, lanes, along=False, loops=True) for size in (1, 16)]
+    taps = columns[-1] if columns else 1
+    if count <= _WIDEST_WINDOW:
+        found = [Team(1, count, lanes, along=False)]
+    else:
+        line = taps if isinstance(taps, int) and taps <= _WIDEST_WINDOW and card.is_nvidia else 2
+        found = [Team(size, steps, lanes, along=False, loops=True) for size, steps in ((1, line), (16, 2))]
+    overlap = any(
+        isinstance(ins.op, ops.Window) and ins.op.dilation == 1 and sym.upper(ins.op.stride - ins.dims[-1]) < 0
+        for ins in domain.group.body
+    )
+    if overlap and card.is_nvidia and len(rows) > 1 and sym.upper(rows[-2]) >= 4 and len(domain.stages) == 1:
+        found.append(replace(found[0], coarsening=4))
+    return found

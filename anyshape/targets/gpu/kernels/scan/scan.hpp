@@ -1,0 +1,51 @@
+// The inclusive scan of a row, by a block that takes 1024 adjacent elements at a time.
+//
+// With several chunks, a block takes one chunk of a row. Phase 0 then only leaves each chunk's total in the workspace.
+// P gives the type T, which accumulators are kept in; Combine and nothing(); the size n(); and load_x and finish, with
+// four lanes.
+#ifndef ANYSHAPE_SCAN
+#define ANYSHAPE_SCAN
+
+// What the threads before this one in a block of 256 come to. `total` goes in as its own, and comes out as that of all.
+template <class Combine, class T>
+DEVICE T scan_block(T& total, T nothing) {
+  SHARED T waves[256 / WAVE];
+  T before = nothing;
+  UNROLL for (int lanes = 1; lanes < WAVE; lanes *= 2) {
+    const T other = shuffle_xor(total, lanes);
+    if (thread_id() & lanes) before = Combine()(other, before);
+    total = Combine()(total, other);
+  }
+  barrier();
+  if (thread_id() % WAVE == 0) waves[thread_id() / WAVE] = total;
+  barrier();
+  total = nothing;
+  UNROLL for (int wave = 0; wave < 256 / WAVE; ++wave) {
+    if (wave == thread_id() / WAVE) before = Combine()(total, before);
+    total = Combine()(total, waves[wave]);
+  }
+  return before;
+}
+
+template <class P>
+DEVICE void scan(const P p, int phase, int chunks) {
+  typedef typename P::T T;
+  typedef typename P::Combine Combine;
+  const int row = block_x(), chunk = block_y(), tiles = (p.n() + 1023) / 1024, run = (tiles + chunks - 1) / chunks;
+  T* const totals = reinterpret_cast<T*>(p.workspace) + i64(row) * chunks;
+  wait_for_inputs();
+  T carried = p.nothing();
+  if (phase && chunk) carried = team_reduce<Combine, 256, 1, 256>(thread_id() < chunk ? totals[thread_id()] : carried);
+  for (int tile = chunk * run; tile < minimum(tiles, chunk * run + run); ++tile) {
+    Vec<T, 4> x = p.load_x(0, row, 256 * tile + thread_id());
+    LANES(3) x[lane + 1] = Combine()(x[lane], x[lane + 1]);
+    T total = x[3];
+    const T before = Combine()(carried, scan_block<Combine>(total, p.nothing()));
+    carried = Combine()(carried, total);
+    LANES(4) x[lane] = Combine()(before, x[lane]);
+    if (phase) p.finish(0, row, 256 * tile + thread_id(), x);
+  }
+  if (!phase && thread_id() == 0) totals[chunk] = carried;
+}
+
+#endif

@@ -1,0 +1,95 @@
+// Operand tiles in shared memory, for the matrix cores.
+//
+// A chunk is 16 bytes of a row along K, and a slab is four chunks. Each family of matrix instructions has a header that
+// defines Atom<T>: one wave's product of 16 rows of A and COLUMNS rows of B, over one slab, in STEPS steps.
+//
+//   left(read, step)       the fragment of A, where read(row, chunk) gives a chunk of the slab
+//   right(read, step)      the same for B, for 16 of its rows
+//   multiply(accumulators, a, b)   add a step's product, where b holds COLUMNS / 16 fragments
+//   run(accumulators, r)           the r-th of this thread's RUNS runs of adjacent accumulators; a run has a chunk's
+//   count of them row(r), chunk(r)       where that run lies column(row)            which column a tile's row of B must
+//   hold for the runs to be adjacent; place() is its inverse prepared(word)         four bytes of an operand, as the
+//   instruction wants them
+//
+// COLUMNS is a slab's depth, so accumulators have the shape of an operand, and attention can feed them straight back
+// in.
+#ifndef ANYSHAPE_TILES
+#define ANYSHAPE_TILES
+
+#define ROLLED _Pragma("unroll 1")
+
+typedef Vec<u32, 4> Chunk;
+
+template <class T>
+struct AtomShape {
+  static constexpr int RUN = 16 / sizeof(T), COLUMNS = 4 * RUN, PARTS = COLUMNS / 16;
+  DEVICE static int lane() { return u32(thread_id()) % WAVE; }
+  DEVICE static u32 prepared(u32 word) { return word; }
+};
+
+struct InOrder {
+  DEVICE static int column(int row) { return row; }
+  DEVICE static int place(int column) { return column; }
+};
+
+// Shared memory has 32 banks of four bytes: eight chunks, or two rows of a slab. Within such a pair of rows the chunks
+// are shuffled, so that each group of lanes that the hardware serves at once meets every bank once.
+template <int ROWS, int SLABS>
+struct Tile {
+  Chunk chunks[SLABS * ROWS * 4];
+
+  DEVICE Chunk& at(u32 row, u32 slab, u32 chunk) {
+    const u32 side = (0x6996 >> row % 16 ^ slab) & 1;  // the parity of the row's four low bits
+    return (chunks + (row / 2 * 2 + side) * 4 + (chunk ^ row / 2 % 4))[slab * ROWS * 4];
+  }
+  // What an atom reads through: 16 rows from `first`, which is a multiple of 16.
+  DEVICE auto reader(int first, int slab) {
+    return [=](int row, int chunk) -> Chunk& { return (&at(row, slab, chunk))[4 * first]; };
+  }
+};
+
+// Carries a tile from an operand's hook to shared memory by way of registers, so that the loads for one step are in
+// flight during the arithmetic of the step before. With TRANSPOSED, the hook's vectors run across rows and not along K.
+template <class T, int ROWS, int SLABS, int THREADS, bool TRANSPOSED, class Order = InOrder>
+struct Carrier {
+  static constexpr int RUN = 16 / sizeof(T), PACK = TRANSPOSED ? 4 / sizeof(T) : 1, PIECES = ROWS * SLABS * 4 / PACK;
+  static constexpr int LOADS = (PIECES + THREADS - 1) / THREADS;
+  Vec<T, RUN> held[LOADS][PACK];
+
+  // load(line, vector) is the hook. `first_k` is a multiple of a slab's depth, and `first_row` of RUN.
+  template <class Load>
+  DEVICE void fetch(int first_row, int first_k, Load load) {
+    UNROLL for (int i = 0; i < LOADS; ++i) {
+      const u32 at = thread_id() + THREADS * i;
+      if (PIECES % THREADS && at >= PIECES) break;
+      if constexpr (TRANSPOSED) {
+        const int k = first_k + (at / 16 / (ROWS / RUN) * 16 + at % 16) * PACK;
+        UNROLL for (int j = 0; j < PACK; ++j) held[i][j] = load(k + j, u32(first_row) / RUN + at / 16 % (ROWS / RUN));
+      } else {
+        held[i][0] = load(first_row + Order::column(at / (4 * SLABS)), u32(first_k) / RUN + at % (4 * SLABS));
+      }
+    }
+  }
+
+  template <class Atom>
+  DEVICE void put(Tile<ROWS, SLABS>& tile) const {
+    UNROLL for (int i = 0; i < LOADS; ++i) {
+      const u32 at = thread_id() + THREADS * i;
+      if (PIECES % THREADS && at >= PIECES) break;
+      if constexpr (TRANSPOSED) {
+        LANES(RUN) {
+          Vec<T, PACK> word;
+          UNROLL for (int j = 0; j < PACK; ++j) word[j] = held[i][j][lane];
+          const int row = Order::place(at / 16 % (ROWS / RUN) * RUN + lane);
+          tile.at(row, at / 16 / (ROWS / RUN), at % 16 / 4)[at % 4] = Atom::prepared(bit_cast<u32>(word));
+        }
+      } else {
+        Chunk chunk = bit_cast<Chunk>(held[i][0]);
+        LANES(4) chunk[lane] = Atom::prepared(chunk[lane]);
+        tile.at(at / (4 * SLABS), at / 4 % SLABS, at % 4) = chunk;
+      }
+    }
+  }
+};
+
+#endif

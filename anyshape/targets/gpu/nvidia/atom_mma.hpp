@@ -1,0 +1,66 @@
+// NVIDIA's mma.sync, from sm_80 on: m16n8k16 for fp16 and bf16, and m16n8k8 for tf32.
+// tiles.hpp says what an atom offers.
+#ifndef ANYSHAPE_ATOM
+#define ANYSHAPE_ATOM
+
+#define DEFINE_MMA(T, shape_and_types)                                                                         \
+  DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, T) {                                       \
+    asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                       \
+  }
+DEFINE_MMA(f16, "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(float, "m16n8k8.row.col.f32.tf32.tf32.f32")
+
+// Each eight lanes name the rows of one matrix. A lane gets, of each matrix, word lane % 4 of row lane / 4.
+DEVICE Chunk load_four_matrices(const Chunk& row) {
+  Chunk x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(u32(__cvta_generic_to_shared(&row)))
+               : "memory");
+  return x;
+}
+
+template <class T>
+struct Atom : AtomShape<T> {
+  typedef AtomShape<T> Shape;
+  static constexpr int STEPS = 2, RUNS = 2, RUN = Shape::RUN, COLUMNS = Shape::COLUMNS;
+  typedef Chunk Fragment;
+  struct Accumulators {
+    Vec<float, 4> eighths[COLUMNS / 8];
+  };
+
+  template <class Read>
+  DEVICE static Fragment left(Read read, int step) {
+    return load_four_matrices(read(Shape::lane() % 16, 2 * step + Shape::lane() / 16));
+  }
+  template <class Read>
+  DEVICE static Fragment right(Read read, int step) {
+    return load_four_matrices(read(Shape::lane() / 16 * 8 + Shape::lane() % 8, 2 * step + Shape::lane() / 8 % 2));
+  }
+
+  DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[Shape::PARTS]) {
+    UNROLL for (int i = 0; i < COLUMNS / 8; ++i)
+      mma(acc.eighths[i], a, b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1], T());
+  }
+
+  DEVICE static Vec<float, RUN> run(const Accumulators& acc, int r) {
+    Vec<float, RUN> x;
+    LANES(RUN) x[lane] = acc.eighths[lane / 2][2 * r + lane % 2];
+    return x;
+  }
+  DEVICE static int row(int r) { return Shape::lane() / 4 + 8 * r; }
+  DEVICE static int chunk(int) { return Shape::lane() % 4; }
+  DEVICE static int column(u32 i) { return i / COLUMNS * COLUMNS + i % 8 / 2 * RUN + i % COLUMNS / 8 * 2 + i % 2; }
+  DEVICE static int place(u32 n) { return n / COLUMNS * COLUMNS + n % RUN / 2 * 8 + n % COLUMNS / RUN * 2 + n % 2; }
+
+  // The instruction itself would cut the low bits off, and so bias every product towards zero.
+  DEVICE static u32 prepared(u32 word) {
+    if constexpr (sizeof(T) == 4) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
+    return word;
+  }
+};
+
+#endif

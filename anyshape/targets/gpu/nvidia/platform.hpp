@@ -1,0 +1,97 @@
+// What differs between vendors, for NVRTC. amd.hpp offers the same names.
+#ifndef ANYSHAPE_PLATFORM
+#define ANYSHAPE_PLATFORM
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define SHARED __shared__
+#define COPY_BYTES memcpy
+#define UNROLL _Pragma("unroll")
+#define UNROLL_SPARINGLY UNROLL
+#define DECLARE_LIBM(name)                                 \
+  DEVICE float libm_##name(float x) { return name##f(x); } \
+  DEVICE double libm_##name(double x) { return name(x); }
+
+DEVICE int thread_id() { return threadIdx.x; }
+DEVICE int block_x() { return blockIdx.x; }
+DEVICE int block_y() { return blockIdx.y; }
+DEVICE int grid_x() { return gridDim.x; }
+DEVICE void barrier() { __syncthreads(); }
+DEVICE u32 shuffle_xor_bits(u32 x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+DEVICE int atomic_add(int* p, int x) { return atomicAdd(p, x); }
+DEVICE void atomic_max(int* p, int x) { atomicMax(p, x); }
+// Keeps the compiler from carrying a pair of 16-bit numbers through a branch in two registers.
+DEVICE void keep_whole(u32& pair) { asm("" : "+r"(pair)); }
+DEVICE char* dynamic_shared() {
+  extern __shared__ __align__(1024) char bytes[];
+  return bytes;
+}
+
+// From sm_90 on, a kernel may start while the one before it still runs. Until wait_for_inputs returns, it may read
+// weights, and must touch no other global memory. Only then may the next one start: a longer queue of waiting kernels
+// crowds the running one, and measures slower.
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
+#if __CUDA_ARCH__ >= 900
+// Have the grid bring `bytes`, a multiple of 16 that lie `ahead` of a weight, into the L2 cache.
+DEVICE void prefetch_span(const void* weight, u32 ahead, u32 bytes) {
+  const u32 share = (bytes / min(gridDim.x, 128u) + 1023) / 1024 * 1024, start = blockIdx.x * share;
+  if (threadIdx.x == 0 && blockIdx.y == 0 && blockIdx.x < 128 && start < bytes)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(weight) + ahead + start),
+                 "r"(min(share, bytes - start)));
+}
+#endif
+
+DEVICE float to_f32(f16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+DEVICE f16 to_f16(float x) {
+  f16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define NATIVE_PAIRS
+DEVICE u32 pair_bits(float low, float high, f16) {
+  u32 y;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low));
+  return y;
+}
+DEVICE u32 pair_bits(float low, float high, bf16) {
+  u32 y;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low));
+  return y;
+}
+DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+DEVICE float power(float a, float b) { return powf(a, b); }
+DEVICE double power(double a, double b) { return pow(a, b); }
+DEVICE float remainder_of(float a, float b) { return fmodf(a, b); }
+DEVICE double remainder_of(double a, double b) { return fmod(a, b); }
+
+// These are good to about 2^-11 or better: enough for a result that is then rounded to 16 bits.
+#define APPROXIMATE(name, instruction)         \
+  DEVICE float name(float x) {                 \
+    asm(instruction ".f32 %0, %0;" : "+f"(x)); \
+    return x;                                  \
+  }
+APPROXIMATE(fast_exp2, "ex2.approx.ftz")
+APPROXIMATE(fast_reciprocal, "rcp.approx.ftz")
+APPROXIMATE(fast_sqrt, "sqrt.approx")
+APPROXIMATE(fast_tanh, "tanh.approx")
+
+#endif

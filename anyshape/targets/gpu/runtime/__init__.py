@@ -1,0 +1,1 @@
+"""Running a GPU build. Nothing here imports the kernels or their code generator."""

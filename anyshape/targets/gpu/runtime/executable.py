@@ -1,0 +1,229 @@
+"""A build, loaded on a GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anyshape.compiler.dtype import Array
+from anyshape.errors import InputError, TargetError
+from anyshape.targets import signature
+from anyshape.targets.base import Build, Executable, Timing
+from anyshape.targets.gpu.abi import LARGEST_PREFETCH
+from anyshape.targets.gpu.runtime import dlpack, launcher
+from anyshape.targets.gpu.runtime.device import Device
+from anyshape.targets.gpu.runtime.graphs import Queue, Submitter
+from anyshape.targets.gpu.runtime.memory import DeviceMemory, PinnedMemory, on_release
+from anyshape.targets.gpu.runtime.ports import Ports, overlapped_inputs
+from anyshape.targets.gpu.runtime.transfers import Transfers, end_to_end
+from anyshape.targets.plan import abi
+from anyshape.targets.plan.runner import Frame, Runner
+from anyshape.targets.plan.stopwatch import Stopwatch
+
+
+def _stream_handle(stream: Any) -> int:
+    if type(stream) is int:
+        return stream
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    try:
+        return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+    except (TypeError, ValueError):
+        raise InputError(f"stream must be a stream object or its integer handle, not {stream!r}") from None
+
+
+class GpuExecutable(Executable):
+    def __init__(self, build: Build, device: Device, lookahead: int) -> None:
+        device.enter()
+        self.device, self.units, self._lock = device, device.units, threading.RLock()
+        functions, unload = device.load(build.kernels)
+        on_release(self, device, unload)
+        try:
+            constants = self._upload([op.value for op in abi.stored_constants(build.program.main)], lookahead)
+        except MemoryError as error:
+            raise TargetError(f"the weights do not fit in the device's memory: {error}") from None
+        self._fault_memory = PinnedMemory(device, 4)
+        self._fault = ctypes.c_int32.from_address(self._fault_memory.address)
+        self._fault.value = 0
+        self._queue = queue = Queue(device, functions)
+        header = {abi.CONTEXT: queue.context, abi.UNITS: device.units, abi.FAULT: self._fault_memory.address}
+        for word, name in ((abi.LAUNCH, "launch"), (abi.READ, "read"), (abi.COPY, "copy")):
+            header[word] = queue.library.address(name)
+        self.runner = Runner(build, header, constants, partial(DeviceMemory, device), device.explain)
+        self._submitter = Submitter(build, queue, self.runner)
+        self._inputs = Ports("input", build.program.inputs, device)
+        self._outputs = Ports("output", build.program.outputs, device)
+        self._both = Ports("input", build.program.inputs + build.program.outputs, device)
+        self._repeat: tuple[object, Callable[[bool], None]] | None = None  # the last call, and what makes it again
+        self._transfers = Transfers(device)
+        self._late = any(self.runner.plan.late)
+        self._checked: object = None  # the last call whose output buffers were found in order
+        self._pending: int | None = None  # the stream of a run that may not have finished
+
+    def _upload(self, weights: Sequence[Array], lookahead: int) -> list[int]:
+        """Copy the constants into one allocation. A weight that serves in two shapes, as a tied one does, goes once."""
+        flat = {}
+        keys = []
+        for x in weights:
+            keys.append((x.ctypes.data, x.nbytes) if x.flags.c_contiguous else id(x))
+            flat[keys[-1]] = x
+        offsets = end_to_end(x.nbytes for x in flat.values())
+        self._weights = DeviceMemory(self.device, offsets[-1] + lookahead * (offsets[-1] > LARGEST_PREFETCH))
+        addresses = {key: self._weights.address + offset for key, offset in zip(flat, offsets)}
+        for key, x in flat.items():
+            if x.size:
+                dense = np.ascontiguousarray(x)
+                self.device.copy(addresses[key], dense.ctypes.data, dense.nbytes, 0)
+                self.device.synchronize(0)
+        return [addresses[key] for key in keys]
+
+    def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
+        with self._lock:
+            if self._repeat and out is not None and self._repeat[0] == self._call(inputs, out, stream):
+                self._repeat[1](stream is None)
+                if stream is None:
+                    self._raise_fault()
+                else:
+                    self._pending = self._queue.words[launcher.STREAM]
+                return list(out)
+            self._repeat = None
+            try:
+                return self._run(inputs, out, stream)
+            except MemoryError as error:
+                raise InputError(f"out of memory at these sizes: {error}") from None
+            finally:
+                self._inputs.release()
+                self._outputs.release()
+
+    def _call(self, inputs: Sequence[Any], out: Sequence[Any], stream: Any) -> object:
+        """All that decides a run, if its tensors can be read in one native loop and used where they lie."""
+        both, device = self._both, self.device
+        if not (exchange := both.scan([*inputs, *out])) or not both.all_taken:
+            return None
+        if stream is None:
+            stream = exchange.current_stream(device.dlpack_type, device.index)
+        return bytes(both.addresses), bytes(both.dims), _stream_handle(stream)
+
+    def _run(self, inputs: Sequence[Any], out: Sequence[Any] | None, chosen_stream: Any) -> list[Any]:
+        plan, given, wanted = self.runner.plan, self._inputs, self._outputs
+        stream = self._join(given.scan(inputs), chosen_stream)
+        given.locate(inputs, stream)
+        frame = self.runner.frame(bytes(given.dims))
+        if out is not None:
+            wanted.scan(out)
+            wanted.locate(out, stream)
+            if not self._late:
+                self._check_buffers(frame)
+        to_host = not given.on_device if out is None else wanted.on_host
+        if chosen_stream is not None and to_host:
+            raise InputError("a run on a stream only enqueues, so its inputs and outputs must be on the device")
+        wait = chosen_stream is None or given.on_host or plan.reads_back
+        staging = self._transfers.stage(given, stream) if given.staged else None
+        lease = None
+        addresses: Any = wanted.addresses
+        if out is None or wanted.staged or self._late:
+            lease = self._transfers.pool.lease(frame.words[plan.symbols_at - 1], stream)
+            addresses = np.frombuffer(frame.bytes, np.int64, len(plan.late), 8 * plan.offsets_at) + lease.memory.address
+        buffers = bytes(given.addresses) + bytes(addresses.data if lease else addresses)
+        frame.bytes[8 * abi.HEADER : 8 * plan.input_dims_at] = buffers
+        self._pending = stream
+        repeat = self._submitter.submit(frame, buffers, wait and lease is None)
+        if lease is None:
+            results = list(out or ())
+            if repeat and not staging and (call := self._call(inputs, results, chosen_stream)):
+                self._repeat = call, repeat
+        elif out is not None or to_host or self._late:
+            results = self._deliver(frame, out, to_host, stream, wait)
+        else:
+            results = wanted.arrays(lease, addresses.tolist(), self._output_dims(frame))  # made while the device works
+            if wait:
+                self.device.synchronize(stream)
+        del staging
+        if wait:
+            self._pending = None
+            self._raise_fault()
+        return results
+
+    def _join(self, exchange: dlpack.Exchange | None, chosen: Any) -> int:
+        """Settle the run's stream: the caller's choice, or else that of the inputs' library, which needs no event."""
+        device = self.device
+        if chosen is not None:
+            stream = _stream_handle(chosen)
+        else:
+            stream = exchange.current_stream(device.dlpack_type, device.index) if exchange else 0
+        if self._pending is not None and self._pending != stream:  # runs share the arena
+            device.enter()
+            device.order(self._pending, stream)
+        self._queue.words[launcher.STREAM] = stream
+        return stream
+
+    def _output_dims(self, frame: Frame) -> bytes:
+        return bytes(frame.bytes[8 * self.runner.plan.output_dims_at : 8 * self.runner.plan.offsets_at])
+
+    def _check_buffers(self, frame: Frame) -> None:
+        """Check the caller's output buffers, and stage any input that one of them overlaps."""
+        given, wanted = self._inputs, self._outputs
+        call = (frame, bytes(given.addresses), bytes(wanted.addresses), bytes(wanted.dims))
+        if call == self._checked:
+            return
+        if call[-1] != self._output_dims(frame):
+            for port, shape, dims in zip(wanted.ports, wanted.shapes, self.runner.output_shapes(frame)):
+                signature.check_output_dims(port, shape, dims)
+        overlapped = overlapped_inputs(given, wanted)
+        given.staged |= {at: given.addresses[at] for at in overlapped if at not in given.staged}
+        self._checked = None if overlapped else call
+
+    def _deliver(self, frame: Frame, out: Sequence[Any] | None, to_host: bool, stream: int, wait: bool) -> list[Any]:
+        """Copy the outputs from where the plan left them to where the caller gets them."""
+        plan, wanted, dims = self.runner.plan, self._outputs, self._output_dims(frame)
+        sizes = wanted.sizes(dims)
+        results: list[Any]
+        if out is not None:
+            self._check_buffers(frame)
+            results, targets = list(out), [wanted.staged.get(at, place) for at, place in enumerate(wanted.addresses)]
+        elif to_host:
+            results = targets = list(map(np.empty, self.runner.output_shapes(frame), [t.numpy for t in wanted.types]))
+        else:
+            lease, addresses = self._transfers.lease(sizes, stream)
+            results, targets = wanted.arrays(lease, addresses, dims), list(addresses)
+        self._transfers.deliver(targets, frame.words[plan.outputs_at : plan.input_dims_at], sizes, stream, wait)
+        return results
+
+    def _raise_fault(self) -> None:
+        if word := self._fault.value:
+            self._fault.value = 0
+            raise self.runner.fault(word)
+
+    def profile(self, inputs: Sequence[Any]) -> list[Timing]:
+        watch = Stopwatch(self._queue.library.address("launch"), lambda: self.device.synchronize(None))
+        with self._lock:
+            self.device.enter()
+            self._submitter.stopwatch = watch
+            try:
+                self.run(inputs, None, None)
+            finally:
+                self._submitter.stopwatch = None
+        return watch.timings
+
+    def poison(self) -> None:
+        arena = self.runner.arena
+        with self._lock:
+            self.device.enter()
+            blocks = [(block.address, arena.table[2 * number + 1]) for number, block in arena.blocks.items()]
+            for address, size in blocks + [(memory.address, memory.size) for memory in self._transfers.pool.spares]:
+                ones = np.full(size, 0xFF, np.uint8)
+                self.device.copy(address, ones.ctypes.data, size, 0)
+                self.device.synchronize(0)
+
+    def synchronize(self) -> None:
+        with self._lock:
+            if self._pending is not None:
+                self.device.enter()
+                self.device.synchronize(self._pending)
+                self._pending = None
+            self._raise_fault()

@@ -1,0 +1,179 @@
+"""Getting a run's launches to the device as cheaply as its history allows.
+
+- Shapes that come for the first time are launched one by one, which costs no set-up.
+- Shapes that come again get a graph of their own. If only the buffers have moved, just those nodes are patched.
+- A decoder's shapes never come again, but most of its launches do. After a few such runs in a row, one updatable graph
+  serves them all, patched where it differs, and serves the next sequence too.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from anyshape.errors import TargetError
+from anyshape.targets.base import Build
+from anyshape.targets.gpu.runtime import launcher
+from anyshape.targets.gpu.runtime.device import Device
+from anyshape.targets.gpu.runtime.memory import on_release
+from anyshape.targets.plan import abi
+from anyshape.targets.plan.runner import Frame, Runner
+from anyshape.targets.plan.stopwatch import Stopwatch
+
+_UPDATABLE_GRAPHS = 8
+_UPDATABLE_CUTS = (1 / 16, 1 / 4)  # the device runs one part while the host patches the next
+_STREAK = 3  # runs in a row, each mostly like the last, that earn an updatable graph
+_FAMILIAR = 32  # visits after which a graph of their own is cheaper for some shapes than patching an updatable one
+
+
+class Queue:
+    """The native launcher, bound to a model's kernels."""
+
+    def __init__(self, device: Device, functions: list[int]) -> None:
+        self.device, self.library = device, launcher.launcher(device.dialect)
+        self._functions = (ctypes.c_int64 * len(functions))(*functions)
+        runtime: list[Any] = [device.function_address(name) for name in device.dialect.functions.values()]
+        self.words = (ctypes.c_int64 * (launcher.FUNCTIONS + len(runtime)))()
+        self.words[launcher.KERNELS], self.words[launcher.DEVICE] = ctypes.addressof(self._functions), device.context
+        self.words[launcher.FUNCTIONS :] = runtime
+        self.context = ctypes.addressof(self.words)
+        self.launch, self.play, self.changes, self.patch, self.replay = map(
+            self._function, ("launch", "play", "changes", "patch", "replay"), (3, 1, 2, 6, 2)
+        )
+
+    def _function(self, name: str, arguments: int) -> Callable[..., int]:
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * (arguments + 1))
+        return partial(prototype(self.library.address(name)), self.context)
+
+    def check(self, code: int) -> None:
+        if code:
+            raise TargetError(f"a launch failed: {self.device.explain(code)}")
+
+
+class _Graph:
+    """A captured tape. `tape` says what its nodes hold now, and `key` for which buffers and arena that was.
+
+    It is cut into parts at the fractions `cuts`. Each part is launched as soon as it is patched.
+    """
+
+    def __init__(self, queue: Queue, tape: Any, cuts: Sequence[float] = ()) -> None:
+        self.queue, self.tape = queue, type(tape).from_buffer_copy(tape)
+        self.key: object = None
+        self.patches = 0
+        launches, at = [], launcher.TAPE_START
+
+        def enqueue(at: int, stream: int) -> None:
+            queue.words[launcher.STREAM] = stream
+            queue.check(queue.launch(tape[at], ctypes.addressof(tape) + 8 * (at + 2), tape[at + 1]))
+
+        while at < tape[launcher.TAPE_END]:
+            launches.append(partial(enqueue, at))
+            at += 2 + tape[at + 1]
+        self._nodes = (ctypes.c_int64 * len(launches))()
+        self._parts: list[tuple[int, int, int]] = []  # an executable, and the range of launches that it holds
+        own = queue.words[launcher.STREAM]
+        try:
+            for first, stop in pairwise(sorted({int(cut * len(launches)) for cut in (0, *cuts, 1)})):
+                captured = queue.device.capture(launches[first:stop])
+                on_release(self, queue.device, partial(queue.device.destroy, captured))
+                self._nodes[first:stop] = list(captured.nodes)
+                self._parts.append((captured.executable, first, stop))
+        finally:
+            queue.words[launcher.STREAM] = own
+
+    def replay(self, wait: bool, tape: Any = None) -> None:
+        """Launch the graph, after bringing it into line with `tape` if one is given."""
+        queue, last = self.queue, len(self._nodes)
+        for executable, first, stop in self._parts:
+            if tape is not None:
+                addresses = map(ctypes.addressof, (tape, self.tape, self._nodes))
+                queue.check(queue.patch(*addresses, executable, first, stop))
+            queue.check(queue.replay(executable, wait and stop == last))
+
+
+class Submitter:
+    def __init__(self, build: Build, queue: Queue, runner: Runner) -> None:
+        self.queue, self.runner = queue, runner
+        self._record = queue.library.address("record")
+        longest = (max(len(kernel.geometry) for kernel in launch.kernels) for launch in build.launches)
+        arguments = [len(ins.inputs) + len(ins.shapes) for ins in abi.host_instructions(build.program.main)]
+        spare = 6 + len(runner.plan.symbols)  # a record's header, and the arguments other than buffers
+        phases = 1 + max((len(kernel.later) for kernel in build.kernels), default=0)
+        capacity = launcher.TAPE_START + phases * (sum(longest) + sum(arguments) + spare * len(build.launches))
+        self._tape, self._previous = (ctypes.c_int64 * capacity)(), (ctypes.c_int64 * capacity)()
+        self._updatable: dict[int, _Graph] = {}
+        self._streak = 0
+        self._last_frame: Frame | None = None  # the last one that got no graph of its own
+        self.stopwatch: Stopwatch | None = None  # while it is set, runs go through it, launch by launch
+
+    def submit(self, frame: Frame, buffers: bytes, wait: bool) -> Callable[[bool], None] | None:
+        """Run the plan for a frame that holds the addresses `buffers`, on the queue's stream.
+
+        If the frame has a graph, return what repeats the run. That holds until the next submission.
+        """
+        runner, queue = self.runner, self.queue
+        graph = frame.attached
+        if self.stopwatch:
+            queue.device.synchronize(None)
+            with self.stopwatch.standing_in(frame):
+                self._run_plan(frame)
+        elif type(graph) is _Graph and graph.key == (buffers, runner.arena.version):
+            graph.replay(wait)
+            return graph.replay
+        else:
+            queue.device.enter()
+            if runner.plan.reads_back:
+                self._run_plan(frame)
+            elif graph := self._graph_for(frame):
+                graph.key = None  # a patch that fails leaves it between two tapes
+                graph.replay(wait, self._tape)
+                graph.key = (buffers, runner.arena.version)
+                return None
+            else:
+                queue.check(queue.play(ctypes.addressof(self._tape)))
+            if wait:
+                queue.device.synchronize(queue.words[launcher.STREAM])
+        return None
+
+    def _run_plan(self, frame: Frame) -> None:
+        if status := self.runner.run_plan(frame.address):
+            raise self.runner.error(status, frame)
+
+    def _graph_for(self, frame: Frame) -> _Graph | None:
+        """Record the launches, and return a graph that can be patched to hold them if one is due."""
+        tape, self._previous = self._previous, self._tape
+        self._tape, address = tape, ctypes.addressof(tape)
+        self.queue.words[launcher.TAPE], frame.words[abi.LAUNCH] = address, self._record
+        version = None
+        while version != self.runner.arena.version:  # a block that grows has moved from under the launches so far
+            version, tape[: launcher.TAPE_START] = self.runner.arena.version, [launcher.TAPE_START, 0, 0]
+            self._run_plan(frame)
+        launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]
+        if launches < 2:
+            return None
+        if type(graph := frame.attached) is _Graph and self._is_patchable(graph):
+            return graph
+        visits = _FAMILIAR if type(graph) is _Graph else graph or 0
+        if visits >= (1 if frame is self._last_frame or signature not in self._updatable else _FAMILIAR):
+            frame.attached = graph = _Graph(self.queue, tape)
+            return graph
+        frame.attached, self._last_frame = visits + 1, frame
+        if not ((graph := self._updatable.pop(signature, None)) and self._is_patchable(graph)):
+            alike = 0 <= self.queue.changes(address, ctypes.addressof(self._previous)) <= launches * 3 // 4
+            self._streak = self._streak + 1 if alike else 0
+            if self._streak < _STREAK:
+                return None
+            graph, self._streak = _Graph(self.queue, tape, _UPDATABLE_CUTS if launches >= 64 else ()), 0
+        self._updatable[signature] = graph
+        if len(self._updatable) > _UPDATABLE_GRAPHS:
+            del self._updatable[next(iter(self._updatable))]
+        return graph
+
+    def _is_patchable(self, graph: _Graph) -> bool:
+        changes = self.queue.changes(ctypes.addressof(self._tape), ctypes.addressof(graph.tape))
+        fits = changes >= 0 and graph.patches < self.queue.device.most_patches
+        graph.patches += changes * fits
+        return fits

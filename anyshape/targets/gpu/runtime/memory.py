@@ -1,0 +1,91 @@
+"""Device and pinned memory that is freed with its Python object."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from anyshape.errors import TargetError
+from anyshape.targets.gpu.runtime.device import Device
+
+_POOL_BYTES = 1 << 28  # the most memory that a model keeps for outputs after their owners have let go
+_SMALL = 1 << 24  # below this, saving an allocation is worth more than the bytes that it wastes
+
+
+def on_release(owner: object, device: Device, release: Callable[[], None]) -> None:
+    """Run `release` when `owner` is collected. At exit, or on a failed device, there is nothing to give back."""
+
+    def guarded() -> None:
+        with suppress(TargetError):
+            device.enter()
+            release()
+
+    weakref.finalize(owner, guarded).atexit = False
+
+
+class DeviceMemory:
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = size
+        self.address = address = device.allocate(max(size, 1))
+        on_release(self, device, lambda: device.free(address))
+
+
+class PinnedMemory:
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = size
+        self.address = address = device.allocate_pinned(max(size, 1))
+        self.bytes = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
+        on_release(self, device, lambda: device.free_pinned(address))
+
+
+class Pool:
+    """Memory for outputs, which the caller owns. What comes back is used again, since allocating is slow."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._spare: dict[int, list[DeviceMemory]] = defaultdict(list)
+        self._spare_bytes = 0
+
+    def lease(self, size: int, stream: int) -> Lease:
+        step = max(1 << size.bit_length() >> (1 if size < _SMALL else 3), 512)  # one size to each doubling, or four
+        size = -(-size // step) * step
+        if self._spare[size]:
+            self._spare_bytes -= size
+            return Lease(self, self._spare[size].pop(), stream)
+        self.device.enter()
+        try:
+            return Lease(self, DeviceMemory(self.device, size), stream)
+        except MemoryError:
+            self._drain()
+            return Lease(self, DeviceMemory(self.device, size), stream)
+
+    @property
+    def spares(self) -> list[DeviceMemory]:
+        return [memory for alike in self._spare.values() for memory in alike]
+
+    def give_back(self, memory: DeviceMemory) -> None:
+        if self._spare_bytes > max(_POOL_BYTES, memory.size):
+            self._drain()
+        self._spare_bytes += memory.size
+        self._spare[memory.size].append(memory)
+
+    def _drain(self) -> None:
+        self._spare, self._spare_bytes = defaultdict(list), 0
+
+
+class Lease:
+    """Memory from a pool, last written on `stream`. `readers` says whether other streams have been handed it."""
+
+    __slots__ = ("memory", "pool", "readers", "stream")
+
+    def __init__(self, pool: Pool, memory: DeviceMemory, stream: int) -> None:
+        self.pool, self.memory, self.stream, self.readers = pool, memory, stream, False
+
+    def __del__(self) -> None:
+        if not self.readers:  # otherwise it is freed, which waits for them
+            self.pool.give_back(self.memory)

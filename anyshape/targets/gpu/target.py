@@ -1,0 +1,103 @@
+"""The GPU's pipeline, and how its programs are built and loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from anyshape.compiler.ir import Program
+from anyshape.compiler.pipeline import Pass
+from anyshape.errors import InputError, TargetError
+from anyshape.targets.base import Build, Executable, Kernel, Options, Target
+from anyshape.targets.gpu.abi import ALIGNMENT
+from anyshape.targets.gpu.cards import Card, find_card
+from anyshape.targets.gpu.runtime.device import Compiler, Device
+
+
+def _platform(name: str) -> Any:
+    """A package with `compile_sources(card, sources)` and `open_device(device, card)`."""
+    return import_module(f"{__package__}.{name}")
+
+
+def gpu_target(card: str | None, *, emulated: bool, device: int) -> GpuTarget:
+    if card is None and emulated:
+        raise InputError("the emulator needs a card to stand in for, as in emu:gfx942")
+    if card is not None:
+        return GpuTarget(find_card(card), emulated)
+    missing = []
+    for vendor in ("amd", "nvidia"):
+        try:
+            return GpuTarget(find_card(_platform(vendor).open_device(device, None).card), emulated=False)
+        except TargetError as error:
+            missing.append(str(error))
+    raise TargetError(f"no GPU can be used: {'; '.join(missing)}")
+
+
+class GpuTarget(Target):
+    def __init__(self, card: Card, emulated: bool) -> None:
+        self.card = card
+        self.name = f"{'emu' if emulated else 'gpu'}:{card.name}"
+        self._platform = _platform("emulator" if emulated else "nvidia" if card.is_nvidia else "amd")
+
+    def passes(self, options: Options) -> list[Pass]:
+        from anyshape import passes
+        from anyshape.targets.gpu.passes.defer_rows import defer_rows
+        from anyshape.targets.gpu.passes.depthwise import depthwise
+        from anyshape.targets.gpu.passes.inline_masks import inline_masks
+        from anyshape.targets.gpu.passes.pack_weights import pack_weights
+        from anyshape.targets.gpu.passes.widen_channels import widen_channels
+
+        steps: list[passes.Step] = [
+            passes.simplify,
+            depthwise,
+            passes.fuse_attention,
+            inline_masks,
+            passes.layout,
+            widen_channels if options.precision and self.card.matrix else None,
+            passes.fuse_horizontal,
+            passes.fuse_gemm_pointwise,
+            passes.fuse_reduce,
+            passes.fuse_pointwise,
+            passes.precision_pass(options.precision, options.keep_io_types),
+            pack_weights,
+            passes.lower_contiguous,
+            passes.reduce_dims,
+            defer_rows,
+            passes.plan_memory,
+        ]
+        return passes.pipeline(steps)
+
+    def build(self, program: Program, options: Options) -> Build:
+        from anyshape.targets.building import build_program
+        from anyshape.targets.codegen.group import Group
+        from anyshape.targets.gpu.kernels.variants import variants
+
+        def generate(groups: dict[str, Group]) -> dict[str, Sequence[Kernel]]:
+            drafts = {name: variants(name, group, self.card, options) for name, group in groups.items()}
+            compile_sources: Compiler = self._platform.compile_sources
+            binaries = iter(compile_sources(self.card, [draft.source for own in drafts.values() for draft in own]))
+            return {name: [Kernel(binary=next(binaries), **vars(d)) for d in own] for name, own in drafts.items()}
+
+        return build_program(self.name, program, options, ALIGNMENT, generate)
+
+    def load(self, build: Build, *, threads: int | None, device: int) -> Executable:
+        from anyshape.targets.gpu.runtime.executable import GpuExecutable
+
+        try:
+            opened: Device = self._platform.open_device(device, self.card)
+        except TargetError as error:
+            return _Absent(f"this model is compiled for {self.name}, which is not here to run it: {error}")
+        if opened.card != self.card.name:
+            return _Absent(f"this model is compiled for {self.name}, but device {device} is {opened.card}")
+        return GpuExecutable(build, opened, self.card.lookahead)
+
+
+class _Absent(Executable):
+    """A model for a card that this machine lacks. It can be inspected and saved."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
+        raise TargetError(self.reason)

@@ -1,0 +1,102 @@
+"""The interface between a compiled plan and whoever runs it: the frame, the host's functions and the statuses.
+
+A plan has two entry points, each `int64 f(int64 *frame)`. `measure` binds the symbols from the input dims, checks
+the guards and writes the output dims. `run` then launches every kernel. Both return 0 or a status.
+
+The host supplies these C functions, which take the frame's CONTEXT word first and return 0 or an error code:
+
+    launch(context, kernel, words, count)   start the kernel of that number, with its geometry and arguments
+    read(context, host, device, bytes)      wait for the launches so far, then copy to host memory
+    copy(context, to, source, bytes)        copy between buffers, in order with the launches
+    grow(context, block, bytes)             make that block of the arena at least so large
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anyshape.compiler.ir import Constant, Guard, Instruction, Module
+from anyshape.compiler.symbolic import Symbol
+from anyshape.ops import Fused
+
+# The words at the start of every frame.
+CONTEXT, LAUNCH, READ, COPY, GROW = range(5)
+UNITS = 5  # the value of that symbol
+FAULT = 6  # the address of the int32 in which kernels report faults
+CONSTANTS = 7  # the address of a table of the constants' addresses
+BLOCKS = 8  # the address of a table with an (address, capacity) pair for each block of the arena
+DETAIL = 9  # the error code of the host function that failed
+HEADER = 10
+
+# Statuses. FIRST_GUARD + i says that guard i does not hold.
+BAD_SHAPES, TOO_LARGE, HOST_FAILED, FIRST_GUARD = range(1, 5)
+
+BAD_INDEX, ZERO_DIVISOR = 1, 2  # a kernel reports a fault by storing `4 * site + kind` in the fault word
+FAULTS = {BAD_INDEX: "an index is out of range", ZERO_DIVISOR: "integer division by zero"}
+
+WORKSPACE_BLOCK = 0
+ALIGNMENT = 256  # of blocks and of the slots in them
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A compiled plan, with what its runner must know about it.
+
+    After the header, a frame holds the inputs' addresses, the outputs' addresses, the inputs' dims, the outputs'
+    dims, their offsets and total size if they are laid end to end, and the symbols' values. An output is `late` if its
+    size depends on data: it counts as empty there, and `run` leaves it in the arena and writes its address and dims.
+    """
+
+    source: str
+    binary: bytes
+    input_ranks: tuple[int, ...]
+    output_ranks: tuple[int, ...]
+    late: tuple[bool, ...]
+    symbols: tuple[Symbol, ...]
+    guards: tuple[Guard, ...]
+    blocks: int
+    reads_back: bool
+
+    @property
+    def outputs_at(self) -> int:
+        return HEADER + len(self.input_ranks)
+
+    @property
+    def input_dims_at(self) -> int:
+        return self.outputs_at + len(self.output_ranks)
+
+    @property
+    def output_dims_at(self) -> int:
+        return self.input_dims_at + sum(self.input_ranks)
+
+    @property
+    def offsets_at(self) -> int:
+        return self.output_dims_at + sum(self.output_ranks)
+
+    @property
+    def symbols_at(self) -> int:
+        return self.offsets_at + len(self.output_ranks) + 1
+
+    @property
+    def words(self) -> int:
+        return self.symbols_at + len(self.symbols)
+
+
+def host_instructions(module: Module) -> Iterator[Instruction]:
+    """The instructions that the plan itself carries out: all but those in the kernels' bodies."""
+    for ins in module.instructions:
+        yield ins
+        for inner in () if isinstance(ins.op, Fused) else ins.op.modules:
+            yield from host_instructions(inner)
+
+
+def host_modules(module: Module) -> list[Module]:
+    """A module, and the branches and loop bodies within it."""
+    controls = (ins.op for ins in host_instructions(module) if not isinstance(ins.op, Fused))
+    return [module, *(inner for op in controls for inner in op.modules)]
+
+
+def stored_constants(module: Module) -> list[Constant]:
+    """The constants that need a buffer, in the order of the CONSTANTS table."""
+    return list(dict.fromkeys(ins.op for ins in host_instructions(module) if isinstance(ins.op, Constant)))

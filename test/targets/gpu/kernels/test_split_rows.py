@@ -1,0 +1,49 @@
+"""Long rows that several blocks share, in phases."""
+
+import numpy as np
+import pytest
+from models import normal, onnx_model
+
+import anyshape
+from anyshape.api.model import executable_of
+from anyshape.targets.gpu.kernels.loops import split_rows
+from anyshape.verify.programs import PROGRAMS
+
+pytestmark = pytest.mark.needs("g++")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sum_axis0_i64",
+        "sum_axis2_f64",
+        "extremes_bool",
+        "argmax_f32",
+        "softmax_axis1_f32",
+        "softmax_axis2_f16",
+        "layer_norm_spelled_out_f32",
+        "masked_mean_f32",
+    ],
+)
+def test_every_kind_of_reduction_may_be_split(name, monkeypatch):
+    monkeypatch.setattr(split_rows, "_LONG_ALONG", 1)
+    monkeypatch.setattr(split_rows, "_LONG_ACROSS", 1)
+    report = PROGRAMS[name].verify("emu:gfx1100", shapes=5)
+    assert report.passed, report
+    assert any("_split" in kernel.name for trial in report.trials for kernel in trial.kernels)
+
+
+def test_phases_come_only_with_few_long_rows_and_survive_a_growing_workspace():
+    """The second norm needs more workspace than the first, whose launches are recorded by then."""
+    text = """(float[b, n, 8] x, float[b, n, 264] z) => (float[] y, float[] w) {
+        y = MeanVarianceNormalization<axes = [1]>(x)  w = Softmax<axis = 1>(z)
+    }"""
+    graph = onnx_model(text)
+    model, reference = anyshape.compile(graph, "emu:gfx942"), anyshape.compile(graph, "ref")
+    for n, split in [(1000, True), (3, False), (4099, True)]:
+        inputs = [normal(1, n, 8) + 1, normal(1, n, 264, seed=1)]
+        for _ in range(3):
+            for got, want in zip(model.run(inputs), reference.run(inputs)):
+                np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+            executable_of(model).poison()
+        assert (len(executable_of(model).profile(inputs)) > len(model.launches)) == split

@@ -1,0 +1,300 @@
+// A model of the NVIDIA instructions that our templates use, so that g++ can run them: it stands in for nvidia.hpp,
+// ampere.hpp and hopper.hpp. The layouts follow the PTX manual. A cluster's threads are fibers that poll when they
+// wait. Asynchronous operations land as late as they may, so a missing wait gives a wrong result. It follows the
+// emulator's fiber.hpp.
+#define ANYSHAPE_PLATFORM
+#define ANYSHAPE_AMPERE
+#define ANYSHAPE_HOPPER
+#include <math.h>
+#include <string.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <vector>
+
+#define DEVICE inline
+#define __device__
+#define __grid_constant__
+#define KERNEL(threads, blocks) void
+#define SHARED static
+#define UNROLL
+#define COPY_BYTES memcpy
+#define DECLARE_LIBM(name) \
+  inline float libm_##name(float x) { return name##f(x); }
+
+typedef std::vector<std::function<void()>> Batch;
+struct Phase {
+  int arrivals, pending, bytes;
+  u32 number;
+};
+struct Meeting {
+  int here = 0, round = 0;
+};
+struct Block {
+  std::vector<char> shared;
+  std::map<u32, Phase> mbarriers;
+  Meeting barrier, turns[2], warps[32];
+  u32 lanes[32][32][6];
+};
+struct Thread {
+  Context context;
+  int id, rank, cluster_round;
+  bool done;
+  Batch open;
+  std::deque<Batch> committed;
+};
+struct {
+  std::vector<Block> blocks;
+  Meeting cluster;
+  Thread* me;
+  Context home;
+  int first, block_y, grid, threads;
+  long events;
+  std::function<void()> kernel;
+} sim;
+
+inline Block& block() { return sim.blocks[sim.me->rank]; }
+template <class Ready> void until(Ready ready) {
+  while (!ready()) sim.me->context.switch_to(sim.home);
+  ++sim.events;
+}
+inline int arrive(Meeting& m, int count) {
+  const int round = m.round;
+  if (++m.here == count) m.here = 0, ++m.round;
+  return ++sim.events, round;
+}
+inline void meet(Meeting& m, int count) {
+  until([&, round = arrive(m, count)] { return m.round != round; });
+}
+inline void commit() { sim.me->committed.push_back(std::move(sim.me->open)), sim.me->open = {}; }
+inline void drain(size_t pending) {
+  for (auto& queue = sim.me->committed; queue.size() > pending; queue.pop_front())
+    for (auto& operation : queue.front()) operation();
+}
+
+// nvidia.hpp
+
+inline int thread_id() { return sim.me->id; }
+inline int block_x() { return sim.first + sim.me->rank; }
+inline int block_y() { return sim.block_y; }
+inline int grid_x() { return sim.grid; }
+inline void barrier() { meet(block().barrier, sim.threads); }
+inline char* dynamic_shared() { return block().shared.data(); }
+inline void wait_for_inputs() {}
+inline void prefetch_span(const void*, u32, u32) {}
+inline void prefetch_line(const void*) {}
+DEVICE void keep_whole(u32&) {}
+inline float to_f32(f16 x) { return __builtin_bit_cast(_Float16, x); }
+inline f16 to_f16(float x) { return __builtin_bit_cast(f16, _Float16(x)); }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_sqrt(float x) { return sqrtf(x); }
+inline float fast_tanh(float x) { return tanhf(x); }
+
+// Each lane offers some words, and then `read` sees those of the whole warp.
+template <class Read> void exchange(const void* mine, int bytes, Read read) {
+  const int warp = thread_id() / 32;
+  memcpy(block().lanes[warp][thread_id() % 32], mine, bytes);
+  meet(block().warps[warp], 32);
+  read(block().lanes[warp], thread_id() % 32);
+  meet(block().warps[warp], 32);
+}
+inline u32 shuffle_xor_bits(u32 x, int mask) {
+  return exchange(&x, 4, [&](auto all, int l) { x = all[l ^ mask][0]; }), x;
+}
+
+#include "common.hpp"
+
+// ampere.hpp
+
+inline int warp_id() { return thread_id() / 32; }
+inline bool any_lane(bool x) { return team_reduce<Max, 32, 1, 32>(u32(x)); }
+inline void cp_async(void* to, const void* from, bool there) {
+  sim.me->open.push_back([=] { there ? memcpy(to, from, 16) : memset(to, 0, 16); });
+}
+inline void cp_async_commit() { commit(); }
+template <int PENDING> void cp_async_wait() { drain(PENDING); }
+
+template <bool TRANSPOSED> Vec<u32, 4> ldmatrix(const void* row) {
+  Vec<u16, 8> x;
+  exchange(row, 16, [&](auto all, int l) {
+    for (int i = 0; i < 8; ++i) {
+      const int outer = l / 4, inner = l % 4 * 2 + i % 2;
+      x[i] = reinterpret_cast<u16*>(all[i / 2 * 8 + (TRANSPOSED ? inner : outer)])[TRANSPOSED ? outer : inner];
+    }
+  });
+  return bit_cast<Vec<u32, 4>>(x);
+}
+
+template <class T> void mma(T, float (&d)[4], const Vec<u32, 4>& a, u32 b0, u32 b1) {
+  const u32 mine[] = {a[0], a[1], a[2], a[3], b0, b1};
+  exchange(mine, 24, [&](auto all, int l) {
+    auto at = [&](int line, int k, int word) {
+      return to_f32(reinterpret_cast<T*>(&all[line * 4 + k % 8 / 2][word])[k % 2]);
+    };
+    for (int i = 0; i < 4; ++i)
+      for (int k = 0; k < 16; ++k) d[i] += at(l / 4, k, i / 2 + k / 8 * 2) * at(l % 4 * 2 + i % 2, k, 4 + k / 8);
+  });
+}
+
+// hopper.hpp
+
+struct TensorMap {
+  i64 im2col, address, offset, type, rank, dims[5], strides[4], box[5], steps[5], lower[3], upper[3];
+};
+inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
+inline u32 swizzled(u32 at) { return at ^ (at >> 7 & 7) << 4; }
+inline void prefetch_map(const TensorMap&) {}
+inline void fence_mbarrier_init() {}
+inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
+inline void cluster_wait() {
+  until([] { return sim.cluster.round != sim.me->cluster_round; });
+}
+
+struct Mbarrier {
+  u32 at;
+  Mbarrier operator[](int i) const { return {at + 8 * i}; }
+  void change(int rank, int arrivals, int bytes) const {
+    Phase& p = sim.blocks[rank].mbarriers.at(at);
+    p.pending -= arrivals, p.bytes += bytes, ++sim.events;
+    if (!p.pending && !p.bytes) p.pending = p.arrivals, ++p.number;
+  }
+  void init(int arrivals) const { block().shared.at(at + 7), block().mbarriers[at] = {arrivals, arrivals, 0, 0}; }
+  void arrive() const { change(sim.me->rank, 1, 0); }
+  void arrive_in_block(int rank) const { change(rank, 1, 0); }
+  void arrive_expecting(u32 bytes) const { change(sim.me->rank, 1, bytes); }
+  void wait(u32 parity) const {
+    until([&] { return block().mbarriers.at(at).number % 2 != parity; });
+  }
+};
+
+inline void store_async(int rank, u32 to, Mbarrier mbarrier, float a, float b, float c, float d) {
+  const float four[] = {a, b, c, d};
+  memcpy(&sim.blocks[rank].shared.at(to), four, 16), mbarrier.change(rank, 0, -16);
+}
+
+// Copy `rows` rows of 128 bytes. `step` moves the coordinates `at` on to the next row.
+template <class Step>
+void copy_rows(int rank, u32 to, const TensorMap& m, Mbarrier mbarrier, int rows, std::vector<i64> at, Step step) {
+  const int size = 128 / m.box[0];
+  for (int row = 0; row < rows; ++row, step(at)) {
+    i64 from = m.address + m.offset;
+    bool inside = true;
+    for (int axis = 1; axis < m.rank; ++axis)
+      from += at[axis] * m.strides[axis - 1], inside &= 0 <= at[axis] && at[axis] < m.dims[axis];
+    for (int i = 0; i < m.box[0]; ++i) {
+      char* const place = &sim.blocks[rank].shared.at(swizzled(to + row * 128 + i * size));
+      inside&& at[0] + i < m.dims[0] ? memcpy(place, (char*)from + (at[0] + i) * size, size) : memset(place, 0, size);
+    }
+  }
+  mbarrier.change(rank, 0, -128 * rows);
+}
+
+inline void copy_box(int rank, u32 to, const TensorMap& m, Mbarrier mbarrier, std::vector<i64> start) {
+  int rows = 1;
+  for (int axis = 1; axis < m.rank; ++axis) rows *= m.box[axis];
+  copy_rows(rank, to, m, mbarrier, rows, start, [&](auto& at) {
+    for (int axis = 1; axis < m.rank && ++at[axis] == start[axis] + m.box[axis]; ++axis) at[axis] = start[axis];
+  });
+}
+inline void tma_load(u32 to, const TensorMap& m, Mbarrier mbarrier, int x, int y, int z) {
+  copy_box(sim.me->rank, to, m, mbarrier, {x, y, z});
+}
+template <bool PAIR> void tma_load_shuffled(u32 to, const TensorMap& m, Mbarrier mbarrier, int x, int y) {
+  for (int i = 0; i <= PAIR; ++i) copy_box(PAIR ? i : sim.me->rank, to, m, mbarrier, {x, 0, 0, 0, y});
+}
+inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int channel, int x, int y, int image, u16 dx,
+                            u16 dy) {
+  copy_rows(sim.me->rank, to, m, mbarrier, m.box[1], {channel, x + dx, y + dy, image}, [&](auto& at) {
+    if ((at[1] += m.steps[1]) - dx < m.dims[1] + m.upper[0]) return;
+    at[1] = m.lower[0] + dx;
+    if ((at[2] += m.steps[2]) - dy >= m.dims[2] + m.upper[1]) at[2] = m.lower[1] + dy, ++at[3];
+  });
+}
+
+inline int warpgroup() { return thread_id() / 128; }
+inline void named_barrier_sync(int group) { meet(block().turns[group], 256); }
+inline void named_barrier_arrive(int group) { arrive(block().turns[group], 256); }
+inline void setmaxnreg_dec() {}
+inline void setmaxnreg_inc() {}
+inline void fence_async_proxy() {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() { commit(); }
+template <class T, int N> void pin(T (&)[N]) {}
+template <int PENDING> void wgmma_wait() {  // a warpgroup's products finish together
+  drain(PENDING);
+  meet(block().warps[16 + warpgroup()], 128);
+}
+
+// An element of a described matrix. `line` runs along M or N, and it is innermost if the matrix is `transposed`.
+template <class T> float described(u64 matrix, int line, int k, bool transposed = false) {
+  const u32 start = (matrix & 0x3fff) << 4, leading = (matrix >> 16 & 0x3fff) << 4,
+            stride = (matrix >> 32 & 0x3fff) << 4;
+  const u32 span = 256 >> (matrix >> 62), outer = transposed ? k : line, inner = (transposed ? line : k) * sizeof(T);
+  const u32 at = start + outer / 8 * stride + outer % 8 * span + inner / span * leading + inner % span;
+  return to_f32(*(T*)&block().shared.at(at ^ (at >> 7 & (span / 16 - 1)) << 4));
+}
+
+// `a(h, k)` is the element of A in the upper or lower of this thread's two rows.
+template <class T, int N, class A> void start_product(float (&d)[N][4], A a, u64 b, int accumulate, bool transposed) {
+  sim.me->open.push_back([=, &d] {
+    if (!accumulate) memset(d, 0, sizeof d);
+    for (int k = 0; k < 32 / sizeof(T); ++k) {
+      const float upper = a(0, k), lower = a(1, k);
+      for (int j = 0; j < N; ++j)
+        for (int i = 0; i < 2; ++i) {
+          const float x = described<T>(b, 8 * j + thread_id() % 4 * 2 + i, k, transposed);
+          d[j][i] += upper * x, d[j][2 + i] += lower * x;
+        }
+    }
+  });
+}
+
+template <class T, int N> void wgmma(float (&d)[N][4], u64 a, u64 b, int accumulate, bool) {
+  const int row = thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4;
+  start_product<T>(d, [=](int h, int k) { return described<T>(a, row + 8 * h, k); }, b, accumulate, false);
+}
+
+template <class T, int N> void wgmma(float (&d)[N][4], const Vec<u32, 4>& a, u64 b, int accumulate, bool transposed) {
+  Vec<Vec<float, 16>, 2> rows;
+  exchange(&a, 16, [&](auto all, int l) {
+    for (int h = 0; h < 2; ++h)
+      for (int k = 0; k < 16; ++k)
+        rows[h][k] = to_f32(reinterpret_cast<T*>(&all[l / 4 * 4 + k % 8 / 2][h + k / 8 * 2])[k % 2]);
+  });
+  start_product<T>(d, [=](int h, int k) { return rows[h][k]; }, b, accumulate, transposed);
+}
+
+struct Argument {
+  u64 word;
+  template <class T> operator T() const { return __builtin_bit_cast(T, word); }
+};
+
+// `geometry` is as in gpu/source.py. Returns false on a deadlock.
+inline bool simulate(const i64* geometry, std::function<void()> kernel) {
+  constexpr size_t STACK = 64 << 10;
+  const int cluster = geometry[4];
+  sim.grid = geometry[0], sim.threads = geometry[2], sim.kernel = kernel;
+  std::vector<Thread> threads(cluster * sim.threads);
+  std::vector<char> stacks(STACK * threads.size());
+  for (sim.block_y = 0; sim.block_y < geometry[1]; ++sim.block_y)
+    for (sim.first = 0; sim.first < sim.grid; sim.first += cluster) {
+      sim.blocks.assign(cluster, Block{std::vector<char>(geometry[3], -1)}), sim.cluster = {};
+      for (size_t i = 0; i < threads.size(); ++i) {
+        Thread& t = threads[i] = {{}, int(i % sim.threads), int(i / sim.threads)};
+        t.context.prepare(&stacks[i * STACK], STACK - i % 64 * 64, [] {
+          sim.kernel(), sim.me->done = true, ++sim.events;
+          sim.me->context.switch_to(sim.home);
+        });
+      }
+      for (long before = -1; before != sim.events;) {
+        before = sim.events;
+        for (Thread& t : threads)
+          if (!t.done) sim.home.switch_to((sim.me = &t)->context);
+      }
+      for (Thread& t : threads)
+        if (!t.done) return false;
+    }
+  return true;
+}

@@ -1,0 +1,173 @@
+"""The templates for NVIDIA's matrix cores, run on hopper_model.hpp: every tile, with no card."""
+
+import ctypes
+import re
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from anyshape import ops, targets
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.pipeline import run_passes
+from anyshape.ops.interpreter import evaluate_module
+from anyshape.ops.tracing import Tracer
+from anyshape.ops.views import view_chain
+from anyshape.targets import signature
+from anyshape.targets.base import Options
+from anyshape.targets.codegen.group import SITE, UNITS, Group
+from anyshape.targets.gpu import abi, emulator
+from anyshape.targets.gpu.codegen import source
+from anyshape.targets.gpu.emulator.compiler import build_library
+from anyshape.targets.gpu.kernels import variants
+from anyshape.targets.gpu.kernels.attention import attention_mma
+from anyshape.targets.gpu.kernels.gemm import gemm_wgmma
+from anyshape.targets.gpu.kernels.gemm.wgmma_tiles import TILES
+from anyshape.targets.gpu.nvidia import tensor_map
+
+pytestmark = pytest.mark.needs("g++")
+B, M, N = map(sym.Symbol, "bmn")
+RNG = np.random.default_rng(0)
+
+
+def modelled(drafts, tmp_path):
+    """A library with a function for each draft, which takes the words of a launch."""
+    model = Path(__file__).with_name("hopper_model.hpp").read_text()
+    parts = [
+        resources.files(emulator).joinpath("fiber.hpp").read_text(),
+        "#define WAVE 32",
+        source.header("codegen/types"),
+    ]
+    parts.append(model.replace('#include "common.hpp"', source.header("codegen/common")))
+    for draft in drafts:
+        maps, count = draft.geometry[abi.MAPS], re.search(rf"^{draft.name}\((.*)\) {{", draft.source, re.M)[1]
+        first = abi.GEOMETRY_WORDS + maps * tensor_map.WORDS
+        arguments = [f"m[{i}]" for i in range(maps)]
+        arguments += [f"Argument{{u64(w[{first + i}])}}" for i in range(count.count(",") + 1 - maps)]
+        instruction = r'asm volatile\("\{ \.reg.*wgmma\S*\.t?(\w+) .*(\d); \}".*\);'
+        parts.append(re.sub(instruction, r"wgmma<\1>(d, a, b, accumulate, \2);", draft.source))
+        parts.append(f"""extern "C" __attribute__((visibility("default"))) int run_{draft.name}(i64* w) {{
+            TensorMap* m = (TensorMap*)(w + {abi.GEOMETRY_WORDS});
+            for (int i = 0; i < {maps}; ++i) m[i].address = w[{first} + m[i].address];
+            return simulate(w, [=] {{ {draft.name}({", ".join(arguments)}); }}); }}""")
+    (path := tmp_path / "model.so").write_bytes(build_library("\n".join(parts), ["-O1"]))
+    return ctypes.CDLL(path)
+
+
+def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|gemm_narrow|attention_mma"):
+    """Run each variant of the program's last launch whose source matches `kind`, beside the interpreter."""
+    target, options = targets.resolve("gpu:sm_90"), Options("tf32")
+    program = run_passes(tracer.program([("y", y)]), target.passes(options))
+    site = [ins for ins in program.main if isinstance(ins.op, ops.Fused)][-1]
+    bases = [view_chain(x)[0] for x in site.inputs]
+    group = Group(site.op.kind, site.op.body, tuple(isinstance(x.op, ops.Constant) for x in bases), 16)
+    drafts = variants.variants("kernel", group, target.card, options)
+    drafts = [draft for draft in drafts if re.search(kind, draft.source)]
+    assert len(drafts) >= expected_variants
+    library = modelled(drafts, tmp_path)
+    for shape in shapes:
+        sizes = dict(zip((B, M, N), shape))
+        dims = [[sym.evaluate(dim, sizes) for dim in port.dims] for port in program.inputs]
+        inputs = [RNG.standard_normal(d).astype(port.dtype) for d, port in zip(dims, program.inputs)]
+        values, sizes = dict(zip(program.main.parameters, inputs)), signature.bind(program.inputs, dims)
+        evaluate_module(
+            program.main, inputs, sizes, lambda ins, _, results, seen=values: seen.update({ins: results[0]})
+        )
+        buffers, sizes = [np.ascontiguousarray(values[x]) for x in bases], sizes | {UNITS: 2, SITE: 0}
+        for draft in (draft for draft in drafts if sym.evaluate(draft.valid, sizes) >= 0):
+            got = np.full_like(values[site], np.nan, order="C")
+            words = [*draft.geometry, *(x.ctypes.data for x in (*buffers, got)), 0, 0, *group.sizes]
+            launch = np.array([sym.evaluate(word, sizes) for word in words], np.int64)
+            assert getattr(library, f"run_{draft.name}")(ctypes.c_void_p(launch.ctypes.data)), f"{draft.name} hangs"
+            wanted = values[site].astype("f")
+            np.testing.assert_allclose(
+                got.astype("f"), wanted, rtol=1e-2, atol=4e-3, err_msg=f"{draft.name} at {shape}"
+            )
+
+
+def weight(tracer, dtype, *dims):
+    return tracer.constant(RNG.standard_normal(dims) / np.prod(dims[1:]) ** 0.5, dtype)
+
+
+def test_every_gemm_tile(tmp_path, monkeypatch):
+    monkeypatch.setattr(gemm_wgmma, "shortlist", lambda work: [tile for tile in TILES if tile.suits(work)])
+    tracer = Tracer()
+    y = tracer.parameter("x", DType.f16, [M, 760]).dot(weight(tracer, DType.f16, 160, 760).transpose((1, 0)))
+    y = y + weight(tracer, DType.f32, 160) + tracer.parameter("residual", DType.f16, [M, 160]).widen()
+    check(tracer, y.cast(DType.f16), [(1, 261)], tmp_path, len(TILES))
+
+
+def test_tiles_in_bands(tmp_path, monkeypatch):
+    monkeypatch.setattr(gemm_wgmma, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(gemm_wgmma, "_BAND_ROWS", 256)
+    tracer = Tracer()
+    y = tracer.parameter("x", DType.f16, [M, 64]).dot(weight(tracer, DType.f16, 288, 64).transpose((1, 0)))
+    check(tracer, y.cast(DType.f16), [(1, 330)], tmp_path, 2)
+
+
+@pytest.mark.parametrize("dtype", [DType.bf16, DType.f32])
+def test_a_batch_of_products_with_an_odd_width(dtype, tmp_path):
+    tracer = Tracer()
+    a, b = tracer.parameter("a", dtype, [B, M, 72]), tracer.parameter("b", dtype, [B, 37, 72])
+    check(tracer, a.dot(b.transpose((0, 2, 1))).transpose((1, 0, 2)), [(3, 70)], tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "conv"),
+    [
+        (72, (3, 2), ops.Conv((2, 1), (1, 2), (1, 2), (0, 1))),
+        (3, (7, 7), ops.Conv((2, 2), (1, 1), (3, 3), (3, 3))),
+        (16, (5,), ops.Conv((3,), (2,), (4,), (4,))),
+    ],
+)
+def test_convolutions(channels, taps, conv, tmp_path):
+    tracer = Tracer()
+    x = tracer.parameter("x", DType.f16, [B, *(M, N)[: len(taps)], channels])
+    y = tracer(conv, x, weight(tracer, DType.f16, 32, *taps, channels)).apply("relu")
+    check(tracer, y, [(3, 11, 9)], tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("channels", "outs", "taps", "conv"),
+    [
+        (16, 3, (3, 3), ops.Conv((1, 1), (1, 1), (1, 1), (1, 1))),
+        (24, 48, (3, 1), ops.Conv((2, 1), (1, 1), (0, 0), (1, 0), groups=3)),
+        (5, 40, (7,), ops.Conv((1,), (3,), (9,), (9,))),
+    ],
+)
+def test_narrow_convolutions(channels, outs, taps, conv, tmp_path):
+    tracer = Tracer()
+    x = tracer.parameter("x", DType.f16, [B, *(M, N)[: len(taps)], channels])
+    y = tracer(conv, x, weight(tracer, DType.f16, outs, *taps, channels // conv.groups))
+    y = y + weight(tracer, DType.f32, outs)
+    check(tracer, y.cast(DType.f16), [(3, 23, 19), (1, 2, 1)], tmp_path, 1, kind="gemm_narrow")
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (7, 1)])
+def test_a_thread_takes_several_depthwise_windows(taps, stride, tmp_path):
+    tracer, conv = Tracer(), ops.Conv((stride, stride), (1, 1), (taps // 2,) * 2, (taps // 2,) * 2, groups=16)
+    y = tracer(conv, tracer.parameter("x", DType.f16, [B, M, N, 16]), weight(tracer, DType.f16, 16, taps, taps, 1))
+    check(tracer, y.cast(DType.f16), [(2, 3, 8), (1, 5, 13)], tmp_path, 1, kind=r"const i64 start\d")
+
+
+@pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40), (80, 128)])
+def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention_mma, "shortlist", lambda *case: [x for x in attention_mma.BLOCKS if x.suits(*case)])
+    tracer = Tracer()
+    q = tracer.parameter("q", DType.f16, [B, 2, M, d])
+    k, v = (tracer.parameter(name, DType.f16, [B, 1, N, size]) for name, size in (("k", d), ("v", e)))
+    hidden = (tracer.parameter("mask", DType.f32, [M, N]) < -1) | (tracer.parameter("rows", DType.f32, [M, 1]) < -0.5)
+    scores = q.dot(k.transpose((0, 1, 3, 2))) * d**-0.5 + tracer.parameter("bias", DType.f32, [B, 1, 1, N])
+    p = hidden.where(-np.inf, scores).softmax([-1])
+    y = p.apply("isnan").where(0, p).cast(DType.f16) @ v
+    check(tracer, y.transpose((0, 2, 1, 3)), [(1, 1, 400), (1, 37, 70), (2, 3, 0)], tmp_path, 8)
+
+
+def test_attention_that_makes_its_causal_mask(tmp_path):
+    tracer = Tracer()
+    q, k = tracer.parameter("q", DType.f16, [B, M, 64]), tracer.parameter("k", DType.f16, [B, N, 64])
+    seen = (tracer.iota(N) <= tracer.iota(M).unsqueeze(1) + 40) & (tracer.parameter("mask", DType.f32, [B, 1, N]) > -1)
+    p = (q.dot(k.transpose((0, 2, 1))) * 0.125 + seen.where(tracer.constant(0, DType.f32), -3e38)).softmax([-1])
+    check(tracer, p.cast(DType.f16) @ k, [(1, 70, 150), (2, 1, 300)], tmp_path, 3, kind=r"(?s)struct PerPair {  }")
