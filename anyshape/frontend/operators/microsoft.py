@@ -8,8 +8,8 @@ from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import clamp, gelu
 from anyshape.frontend.operators.convolution import add_bias, convolve
 from anyshape.frontend.operators.matmul import gemm
-from anyshape.frontend.operators.normalization import affine, inverse_rms, standardize
 from anyshape.frontend.registry import MICROSOFT, operator
+from anyshape.ops.decompositions.normalization import affine, inverse_rms, standardize
 from anyshape.ops.tracing import Tensor
 
 

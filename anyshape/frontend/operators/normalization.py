@@ -1,33 +1,14 @@
-"""Normalisations. They compute in fp32 or wider, and take the variance about the mean."""
+"""Normalisations."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.rearranging import merge_axes, split_axis
 from anyshape.frontend.registry import operator
-from anyshape.ops.tracing import Operand, Tensor
-from anyshape.ops.views import Window, replaced
-
-
-def inverse_rms(x: Tensor, axes: Iterable[int], epsilon: Operand) -> Tensor:
-    return 1 / ((x * x).mean(axes) + epsilon).apply("sqrt")
-
-
-def standardize(x: Tensor, axes: Iterable[int], epsilon: Operand) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with mean 0 and variance 1, its mean, and the inverse of its standard deviation."""
-    axes, x = list(axes), x.widen()
-    mean = x.mean(axes)
-    inverse = inverse_rms(x - mean, axes, epsilon)
-    return (x - mean) * inverse, mean, inverse
-
-
-def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if scale is None else x * scale.cast(x.dtype).broadcast(x.dims)
-    return x if bias is None else x + bias.cast(x.dtype).broadcast(x.dims)
+from anyshape.ops.decompositions.normalization import affine, channel_sums, grouped, inverse_rms, standardize
+from anyshape.ops.tracing import Tensor
 
 
 def trailing_axes(node: Node, x: Tensor) -> range:
@@ -78,8 +59,7 @@ def instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 @operator("GroupNormalization")
 def group_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    y = merge_axes(split_axis(x, 1, node.positive("num_groups"), -1), 2, x.rank + 1)
-    y = standardize(y, [2], node.number("epsilon", 1e-5))[0]
+    y = standardize(grouped(x, node.positive("num_groups")), [2], node.number("epsilon", 1e-5))[0]
     if node.opset >= 21:  # before that there is a scale and a bias for each group
         y = y.reshape(x.dims)
     return affine(y, _by_channel(node, y, scale), _by_channel(node, y, bias)).cast(x.dtype).reshape(x.dims)
@@ -100,13 +80,6 @@ def lp_norm(node: Node, x: Tensor) -> Tensor:
     y = x.widen() / ((peak > 0) & (peak < math.inf)).where(peak, 1)  # so that the squares stay in range
     norm = y.apply("abs").reduce("add", axes) if p == 1 else (y * y).reduce("add", axes).apply("sqrt")
     return (y / norm.apply("eq", 0).where(1, norm)).cast(x.dtype)
-
-
-def channel_sums(x: Tensor, behind: int, ahead: int) -> Tensor:
-    """The sum of each channel with so many of its neighbours."""
-    channels, zeros = x.dims[x.axis(1)], (0,) * x.rank
-    padded = x.pad(replaced(zeros, 1, behind), replaced(zeros, 1, ahead))
-    return x.tracer(Window(1, channels, behind + 1 + ahead), padded).reduce("add", [-1]).squeeze(-1)
 
 
 @operator("LRN")

@@ -1,20 +1,18 @@
-"""RNN, GRU and LSTM: one product for all the inputs, and then a counted loop over the time steps."""
+"""RNN, GRU and LSTM."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from functools import partial
 
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.control import Round, Subgraph, flipped, loop
-from anyshape.frontend.operators.indexing import take
+from anyshape.frontend.operators.control import Round, Subgraph, loop
 from anyshape.frontend.registry import operator
+from anyshape.ops.decompositions.elements import take
+from anyshape.ops.decompositions.recurrent import Activation, Cell, Elman, Gru, Lstm, Sweep, Weights
 from anyshape.ops.tracing import Tensor
-
-Activation: TypeAlias = Callable[[Tensor], Tensor]
 
 # Each activation's function of `x`, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -47,43 +45,16 @@ def _activations(node: Node, defaults: Sequence[str], directions: int) -> list[A
     return list(map(activation, names))
 
 
-@dataclass(frozen=True)
-class _Step:
-    """One direction at one time step, in the type that arithmetic uses. A gate is `size` columns."""
-
-    node: Node
-    body: Subgraph
-    direction: int
-    size: Dim
-    projected: Tensor  # the input's share of every gate, with its bias
-    recurrence: Tensor
-    bias: Tensor | None  # of the recurrence
-    activations: Sequence[Activation]
-
-    def gate(self, x: Tensor, first: int, count: int = 1) -> Tensor:
-        return x.slice(-1, first * self.size, count * self.size)
-
-    def recur(self, state: Tensor, first: int, count: int) -> Tensor:
-        """The state's share of some gates."""
-        weights = self.gate(self.recurrence.transpose([1, 0]), first, count)
-        y = state.cast(weights.dtype).dot(weights)
-        return y if self.bias is None else y + self.gate(self.bias, first, count)
-
-    def clipped(self, x: Tensor) -> Tensor:
-        if not self.node.has("clip"):
-            return x
-        return x.apply("max", -self.node.number("clip")).apply("min", self.node.number("clip"))
-
-
 def _recurrent(
     node: Node,
-    cell: Callable[..., list[Tensor]],
-    gates: int,
+    kind: Callable[..., Cell],
+    order: str,
     defaults: Sequence[str],
     operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
     initial: Sequence[Tensor | None],
+    peepholes: Tensor | None = None,
 ) -> list[Tensor]:
-    """`cell` takes a `_Step` and the states, of which the first is the output, and gives the next states."""
+    """`order` has a letter for each gate of the `kind` of cell, and `defaults` are its activations."""
     (x, w, r, b, lengths), tracer, batch_first = operands, node.tracer, node.flag("layout")
     way = node.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if way == "bidirectional" else [way == "reverse"]
@@ -92,35 +63,32 @@ def _recurrent(
     (steps, batch, _), count, size = x.dims, len(backwards), node.of_rank(r, "R", 3).dims[2]
     if node.has("hidden_size"):
         size = node.positive("hidden_size")
-    w = w.assume([count, gates * size, node.of_rank(w, "W", 3).dims[2]], "the dims of W")
-    r = r.assume([count, gates * size, size], "the dims of R")
-    b = b and b.assume([count, 2 * gates * size], "the dims of B").widen()
+    width = len(order) * size
+    w = w.assume([count, width, node.of_rank(w, "W", 3).dims[2]], "the dims of W")
+    r = r.assume([count, width, size], "the dims of R")
+    b = b and b.assume([count, 2 * width], "the dims of B").widen()
+    peepholes = peepholes and peepholes.assume([count, 3 * size], "the dims of P").widen()
     lengths = lengths and lengths.cast(DType.i64).assume([batch], "the number of lengths").unsqueeze(1)
     zeros = tracer.full([count, batch, size], 0, x.dtype)
     starts = [
         zeros if s is None else s.moveaxis(int(batch_first), 0).assume(zeros.dims, "a state's dims") for s in initial
     ]
-    activations = _activations(node, defaults, count)
+    activations, clip = _activations(node, defaults, count), node.number("clip") if node.has("clip") else None
 
     def direction(at: int) -> list[Tensor]:
-        projected = x.dot(take(w, 0, at).transpose([1, 0]))
-        biases = [take(b, 0, at).slice(0, half * gates * size, gates * size) for half in (0, 1)] if b else []
-        projected = projected + biases[0] if biases else projected
-        own = activations[at * len(defaults) : (at + 1) * len(defaults)]
+        biases = [b and take(b, 0, at).slice(0, half * width, width) for half in (0, 1)]
+        weights = Weights(take(w, 0, at), take(r, 0, at), biases[0], biases[1], peepholes and take(peepholes, 0, at))
+        cell = kind(order, activations[at * len(defaults) : (at + 1) * len(defaults)], clip)
+        sweep = Sweep(cell, weights, weights.project(x), lengths, backwards[at])
 
         def step(body: Subgraph, number: Dim, states: list[Tensor]) -> Round:
-            time = steps - 1 - number if backwards[at] else number
-            share, bias = take(body.capture(projected), 0, time), body.capture(biases[1]) if biases else None
-            new = cell(_Step(node, body, at, size, share, body.capture(take(r, 0, at)), bias, own), *states)
-            if lengths is None:
-                return Round(new, new[:1])
-            live = body.capture(lengths) > time
-            return Round([live.where(*pair) for pair in zip(new, states)], [live.where(new[0], 0)])
+            states, outputs = sweep.round(body.capture, number, states)
+            return Round(states, outputs[:1])
 
         *last, outputs = loop(tracer, steps, [take(s, 0, at).widen() for s in starts], step)
         if lengths is not None:  # ONNX does not say what an empty sequence gives, and this is onnxruntime's answer
             last = [(lengths > 0).where(s, 0) for s in last]
-        return [(flipped(outputs) if backwards[at] else outputs).unsqueeze(1), *(s.unsqueeze(0) for s in last)]
+        return [sweep.in_time_order(outputs).unsqueeze(1), *(s.unsqueeze(0) for s in last)]
 
     y, *last = (tracer.concat(parts, -3).cast(x.dtype) for parts in zip(*map(direction, range(count))))
     return [y.moveaxis(2, 0), *(s.moveaxis(1, 0) for s in last)] if batch_first else [y, *last]
@@ -130,25 +98,15 @@ def _recurrent(
 def rnn(
     node: Node, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, lengths: Tensor | None, hidden: Tensor | None
 ) -> list[Tensor]:
-    def cell(step: _Step, h: Tensor) -> list[Tensor]:
-        return [step.activations[0](step.clipped(step.projected + step.recur(h, 0, 1)))]
-
-    return _recurrent(node, cell, 1, ["Tanh"], (x, w, r, b, lengths), [hidden])
+    return _recurrent(node, Elman, "h", ["Tanh"], (x, w, r, b, lengths), [hidden])
 
 
 @operator("GRU")
 def gru(
     node: Node, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, lengths: Tensor | None, hidden: Tensor | None
 ) -> list[Tensor]:
-    resets_late = node.flag("linear_before_reset")
-
-    def cell(step: _Step, h: Tensor) -> list[Tensor]:
-        (f, g), shares = step.activations, step.recur(h, 0, 3 if resets_late else 2)
-        update, reset = (f(step.clipped(step.gate(step.projected, k) + step.gate(shares, k))) for k in (0, 1))
-        share = reset * step.gate(shares, 2) if resets_late else step.recur(reset * h, 2, 1)
-        return [(1 - update) * g(step.clipped(step.gate(step.projected, 2) + share)) + update * h]
-
-    return _recurrent(node, cell, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [hidden])
+    kind = partial(Gru, resets_late=node.flag("linear_before_reset"))
+    return _recurrent(node, kind, "zrn", ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [hidden])
 
 
 @operator("LSTM")
@@ -163,19 +121,5 @@ def lstm(
     memory: Tensor | None,
     peepholes: Tensor | None,
 ) -> list[Tensor]:
-    def cell(step: _Step, h: Tensor, c: Tensor) -> list[Tensor]:
-        (f, g, squash), gates = step.activations, step.projected + step.recur(h, 0, 4)
-
-        def opening(gate: int, seen: Tensor) -> Tensor:
-            total = step.gate(gates, gate)
-            if peepholes is not None:
-                weights = step.body.capture(peepholes).assume([w.dims[0], 3 * step.size], "the dims of P")
-                total = total + step.gate(take(weights, 0, step.direction), gate).widen() * seen
-            return f(step.clipped(total))
-
-        admit = opening(0, c)
-        keep = 1 - admit if node.flag("input_forget") else opening(2, c)
-        c = keep * c + admit * g(step.clipped(step.gate(gates, 3)))
-        return [opening(1, c) * squash(c), c]
-
-    return _recurrent(node, cell, 4, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [hidden, memory])
+    kind, defaults = partial(Lstm, coupled=node.flag("input_forget")), ["Sigmoid", "Tanh", "Tanh"]
+    return _recurrent(node, kind, "iofg", defaults, (x, w, r, b, lengths), [hidden, memory], peepholes)

@@ -2,52 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.activation import clamp
 from anyshape.frontend.operators.convolution import add_bias
-from anyshape.frontend.operators.indexing import take
 from anyshape.frontend.operators.rearranging import merge_axes, split_axis
-from anyshape.frontend.operators.resize import cubic_weight
 from anyshape.frontend.registry import operator
 from anyshape.frontend.windows import sliding
+from anyshape.ops.decompositions.elements import clamp, take
+from anyshape.ops.decompositions.sampling import Sampler, affine_grid, taps, unit_coordinates, weighted_samples
 from anyshape.ops.tracing import Tensor
-
-Taps = list[tuple[Tensor, Tensor]]  # whole coordinates along one axis, still as floats, each with its weight
-
-
-def _taps(place: Tensor, mode: str) -> Taps:
-    if mode == "nearest":
-        return [(place.apply("round"), place.tracer.constant(1, place.dtype))]
-    whole = place.apply("floor")
-    if mode == "linear":
-        return [(whole, 1 - (place - whole)), (whole + 1, place - whole)]
-    return [(whole + k, cubic_weight((place - whole - k).apply("abs"), -0.75)) for k in range(-1, 3)]
-
-
-def _weighted_samples(image: Tensor, leading: Sequence[Tensor], axes: Sequence[Taps]) -> Iterator[Tensor]:
-    """The terms of an interpolation of `image[*leading, *spatial, channels]`, which is zero beyond its edges."""
-    extents = image.dims[len(leading) : -1]
-    for corner in itertools.product(*axes):
-        places = [place for place, _ in corner]
-        inside = reduce(Tensor.__and__, ((place >= 0) & (place < n) for place, n in zip(places, extents)))
-        values = image.gather(0, *leading, *(clamp(p.cast(DType.i64), 0, n - 1) for p, n in zip(places, extents)))
-        weight = reduce(Tensor.__mul__, (weight for _, weight in corner))
-        yield inside.unsqueeze(-1).where(values.cast(weight.dtype) * weight.unsqueeze(-1), 0)
-
-
-def _brought_inside(place: Tensor, extent: Dim, padding: str, corners: bool) -> Tensor:
-    if padding == "reflection":
-        edge, span = 0.0 if corners else -0.5, sym.maximum(extent - corners, 1)
-        phase = (place - edge).apply("abs").apply("rem", 2 * span)
-        place = phase.apply("min", 2 * span - phase) + edge
-    return place if padding == "zeros" else clamp(place, 0, extent - 1)
 
 
 @operator("GridSample")
@@ -56,31 +23,17 @@ def grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
     grid = grid.assume((x.dims[0], *grid.dims[1:-1], x.rank - 2), "the grid's dims")
     grid = grid.cast(DType.f64 if DType.f64 in (x.dtype, grid.dtype) else DType.f32)
     mode = node.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic").removeprefix("bi")
-    padding, corners = node.choice("padding_mode", "zeros", "border", "reflection"), node.flag("align_corners")
-    axes = []
-    for k, extent in enumerate(x.dims[2:]):
-        unit = take(grid, -1, x.rank - 3 - k) + 1
-        place = unit / 2 * (extent - 1) if corners else (unit * extent - 1) / 2
-        if mode == "cubic":
-            axes.append([(_brought_inside(p, extent, padding, corners), w) for p, w in _taps(place, mode)])
-        else:
-            axes.append(_taps(_brought_inside(place, extent, padding, corners), mode))
-    terms = _weighted_samples(x.moveaxis(1, -1), [node.tracer.iota(x.dims[0], 0, x.rank - 1)], axes)
-    return reduce(Tensor.__add__, terms).cast(x.dtype).moveaxis(-1, 1)
+    padding = node.choice("padding_mode", "zeros", "border", "reflection")
+    return Sampler(mode, padding, node.flag("align_corners")).sample(x, grid).cast(x.dtype)
 
 
 @operator("AffineGrid")
-def affine_grid(node: Node, theta: Tensor, size: Tensor) -> Tensor:
+def affine_grid_(node: Node, theta: Tensor, size: Tensor) -> Tensor:
     spatial = node.sizes(size, "size")[2:]
     rank = len(spatial)
-    matrix = theta.widen().assume((theta.dims[0] if theta.rank else 1, rank, rank + 1), "the dims of theta")
-    matrix = matrix.reshape((matrix.dims[0], *[1] * rank, rank, rank + 1))
-    y = take(matrix, -1, rank)
-    for k, extent in enumerate(spatial):
-        i = node.tracer.iota(extent, k + 1, rank + 2).cast(y.dtype)
-        place = i * 2 / sym.maximum(extent - 1, 1) - 1 if node.flag("align_corners") else (i * 2 + 1) / extent - 1
-        y = y + take(matrix, -1, rank - 1 - k) * place
-    return y.cast(theta.dtype)
+    matrices = theta.widen().assume((theta.dims[0] if theta.rank else 1, rank, rank + 1), "the dims of theta")
+    coordinates = unit_coordinates(node.tracer, spatial, node.flag("align_corners"), matrices.dtype)
+    return affine_grid(matrices, coordinates).cast(theta.dtype)
 
 
 @operator("RoiAlign")
@@ -107,8 +60,8 @@ def roi_align(node: Node, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
         sample = node.tracer.iota(most, 3 + k, 5).cast(boxes.dtype)
         place = start + node.tracer.iota(bins, 1 + k, 5).cast(boxes.dtype) * width + (sample + 0.5) * width / samples[k]
         counted.append(sample < samples[k])
-        axes.append(_taps(((place >= -1) & (place <= extent)).where(clamp(place, 0, extent - 1), -2), "linear"))
-    terms = _weighted_samples(x.moveaxis(1, -1), [images.assume([count]).reshape([count, 1, 1, 1, 1])], axes)
+        axes.append(taps(((place >= -1) & (place <= extent)).where(clamp(place, 0, extent - 1), -2), "linear"))
+    terms = weighted_samples(x.moveaxis(1, -1), [images.assume([count]).reshape([count, 1, 1, 1, 1])], axes)
     valid, total = (counted[0] & counted[1]).unsqueeze(-1), (samples[0] * samples[1]).unsqueeze(-1)
     if node.choice("mode", "avg", "max") == "avg":
         y = valid.where(reduce(Tensor.__add__, terms), 0).reduce("add", [3, 4]) / total.apply("max", 1)
@@ -125,10 +78,10 @@ def deform_conv(
     """Coordinates have the axes `[batch, offset group, *taps, *positions]`."""
     node.check(x.rank == w.rank >= 3, f"cannot convolve {x} with {w}")
     groups, fields, rank = node.positive("group", 1), node.positive("offset_group", 1), x.rank - 2
-    windows, batch, taps = sliding(node, x.dims[2:], w.dims[2:]), x.dims[0], w.dims[2:]
+    windows, batch, kernel = sliding(node, x.dims[2:], w.dims[2:]), x.dims[0], w.dims[2:]
     counts = [window.positions(size) for window, size in zip(windows, x.dims[2:])]
-    offsets = offsets.widen().assume([batch, fields * sym.product(taps) * rank, *counts], "the dims of the offsets")
-    offsets = split_axis(offsets, 1, fields, *taps, rank)
+    offsets = offsets.widen().assume([batch, fields * sym.product(kernel) * rank, *counts], "the dims of the offsets")
+    offsets = split_axis(offsets, 1, fields, *kernel, rank)
 
     def iota(count: Dim, axis: int) -> Tensor:
         return node.tracer.iota(count, axis, 2 + 2 * rank)
@@ -136,9 +89,9 @@ def deform_conv(
     axes = []
     for k, (window, count) in enumerate(zip(windows, counts)):
         regular = iota(count, 2 + rank + k) * window.stride + iota(window.taps, 2 + k) * window.dilation - window.before
-        axes.append(_taps(regular.cast(offsets.dtype) + take(offsets, 2 + rank, k), "linear"))
+        axes.append(taps(regular.cast(offsets.dtype) + take(offsets, 2 + rank, k), "linear"))
     image = split_axis(x, 1, fields, -1).moveaxis(2, -1)
-    columns = reduce(Tensor.__add__, _weighted_samples(image, [iota(batch, 0), iota(fields, 1)], axes))
+    columns = reduce(Tensor.__add__, weighted_samples(image, [iota(batch, 0), iota(fields, 1)], axes))
     if mask is not None:
         columns = columns * mask.widen().reshape((*columns.dims[:-1], 1))
     columns = merge_axes(merge_axes(columns.cast(x.dtype).moveaxis(-1, 2), 3 + rank, 3 + 2 * rank), 1, 3 + rank)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anyshape.compiler import symbolic as sym
-from anyshape.frontend.operators.normalization import affine, channel_sums, inverse_rms, standardize
 from anyshape.graph.enums import NormFwdPhase
 from anyshape.graph.nodes.operation import Arguments, Context, Value, operation, sizes, summed_to
+from anyshape.ops.decompositions.normalization import affine, channel_sums, inverse_rms, standardize
 
 
 def _input_gradient(dy: Value, normal: Value, inverse: Value, axes: Sequence[int], centred: bool = True) -> Value:

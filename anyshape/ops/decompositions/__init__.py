@@ -1,0 +1,1 @@
+"""Ops that are spelled in primitives, as functions of traced tensors. Both front ends build on them."""
