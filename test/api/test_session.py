@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from models import check_tagger, tagger, tagger_inputs
+from models import check_tagger, normal, onnx_model, tagger, tagger_inputs
 
 import anyshape
 
@@ -30,8 +30,43 @@ def test_code_for_onnxruntime_works_with_one_name_changed(path):
 def test_passing_over_a_provider_is_not_silent(path, caplog):
     session = anyshape.InferenceSession(path, providers=[("CoreMLExecutionProvider", {}), "CPUExecutionProvider"])
     assert session.model.target == "cpu" and "in place of CoreMLExecutionProvider" in caplog.text
-    with pytest.raises(anyshape.Error, match=r"none of the providers works here. CoreML"):
-        anyshape.InferenceSession(path, providers=["CoreMLExecutionProvider"])
+    alone = anyshape.InferenceSession(path, providers=["AzureExecutionProvider"])
+    assert alone.get_providers() == ["CPUExecutionProvider"] and "in place of AzureExecutionProvider" in caplog.text
+    with pytest.raises(anyshape.Error, match=r"none of the providers works here. CoreML.*; CUDA"):
+        anyshape.InferenceSession(path, None, ["CoreMLExecutionProvider", ("CUDAExecutionProvider", {"device_id": 99})])
+
+
+@pytest.mark.parametrize("version", [None, 7])
+def test_it_describes_the_model_and_itself_as_onnxruntime_does(version):
+    proto = onnx_model("(float[n, 3] x, float[3] w) => (float[n, 3] y) { y = Mul(x, w) }", w=normal(3))
+    proto.producer_name, proto.domain, proto.doc_string, proto.graph.doc_string = "me", "org.example", "model", "graph"
+    onnx.helper.set_model_props(proto, {"character": "a\nä\n中"})
+    if version:
+        proto.model_version = version
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+
+    def answers(library):
+        session = library.InferenceSession(
+            path_or_bytes=proto.SerializeToString(),
+            sess_options=options,
+            providers=["CPUExecutionProvider"],
+            provider_options=[{}],
+            disabled_optimizers=["GeluFusion"],
+            enable_fallback=False,
+            read_config_from_model=False,
+        )
+        meta = session.get_modelmeta()
+        return (
+            [getattr(meta, name) for name in dir(onnxruntime.ModelMetadata) if not name.startswith("_")],
+            [(x.name, x.type, x.shape) for x in session.get_overridable_initializers()],
+            [x.name for x in session.get_inputs()],
+            session.get_providers(),
+            session.get_provider_options(),
+            session.get_session_options().intra_op_num_threads,
+        )
+
+    assert answers(anyshape) == answers(onnxruntime)
 
 
 def test_it_takes_compile_options_and_saved_models(path, tmp_path):
