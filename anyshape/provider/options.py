@@ -1,0 +1,43 @@
+"""The keywords for `compile`, from `register` and from a session's provider options."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from anyshape.api.compilation import compile
+from anyshape.api.recipe import Recipe
+from anyshape.errors import InputError
+
+NAME = "AnyshapeExecutionProvider"
+
+_PREFIX = f"ep.{NAME.lower()}."  # under which onnxruntime files provider options among a session's settings
+_FIXED_PORTS = ("keep_io_types", "state")  # onnxruntime has settled which tensors come and go, and their types
+
+defaults: dict[str, Any] = {}  # those of the last `register`
+
+
+def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse now what would otherwise fail for each subgraph."""
+    known = [name for name in inspect.signature(compile).parameters if name not in ("source", *_FIXED_PORTS)]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"{NAME} has no option '{unknown[0]}'. Its options are: {', '.join(known)}")
+    Recipe.of(**{name: options[name] for name in ("target", "precision", "device") if name in options})
+    return dict(options)
+
+
+def of_session(entries: Mapping[str, str]) -> dict[str, Any]:
+    given = {key.removeprefix(_PREFIX): _value(text) for key, text in entries.items() if key.startswith(_PREFIX)}
+    if "device_id" in given:  # as onnxruntime's own providers call it
+        given["device"] = given.pop("device_id")
+    return checked(defaults | given)
+
+
+def _value(text: str) -> Any:
+    """onnxruntime has passed each value through `str`."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

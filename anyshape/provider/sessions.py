@@ -1,0 +1,78 @@
+"""Standing by as each onnxruntime session is made, to put anyshape first and to see what the C API does not show."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from contextvars import ContextVar
+from typing import Any
+
+from anyshape.errors import ModelError
+from anyshape.frontend.loading import load_model
+from anyshape.provider.options import NAME
+
+everywhere = False  # as the last `register` said
+
+_log = logging.getLogger("anyshape")
+_being_made: ContextVar[Any] = ContextVar("the session being made", default=None)
+
+
+@functools.cache
+def intercept(session_class: Any) -> None:
+    """Wrap the method through which both InferenceSession's constructor and its `set_providers` go.
+
+    The class itself changes, so this reaches subclasses and every name under which it was already imported.
+    """
+    create = session_class._create_inference_session
+
+    @functools.wraps(create)
+    def create_session(session: Any, providers: Any, provider_options: Any, *rest: Any, **named: Any) -> None:
+        is_retry = providers is getattr(session, "_fallback_providers", object())  # after a provider has failed
+        if everywhere and not is_retry and _has_room(session._sess_options, providers):
+            providers, provider_options = _with_ours_first(providers, provider_options)
+        token = _being_made.set(session)
+        try:
+            create(session, providers, provider_options, *rest, **named)
+        finally:
+            _being_made.reset(token)
+
+    session_class._create_inference_session = create_session
+
+
+def _has_room(options: Any, providers: Any) -> bool:
+    """Whether a session can take our provider and still do what the application made it for."""
+    if options and options.optimized_model_filepath:
+        _log.warning("onnxruntime cannot save compiled nodes, so anyshape stays out of a session that saves its model")
+    elif options and options.has_providers() and not providers:  # any list of providers would replace those
+        _log.info("a session whose options hold its providers is left with just those")
+    else:
+        return True
+    return False
+
+
+def _with_ours_first(providers: Any, provider_options: Any) -> tuple[Any, Any]:
+    """Options come either beside the names or paired with them. What is malformed is for onnxruntime to refuse."""
+    entries = list(providers or ())
+    names = [entry[0] if isinstance(entry, tuple) else entry for entry in entries]
+    beside = None if providers is None or provider_options is None else list(provider_options)
+    if NAME not in names:
+        return [NAME, *entries], None if beside is None else [{}, *beside]
+    at = names.index(NAME)
+    return [entries.pop(at), *entries], beside and [*beside[at : at + 1], *beside[:at], *beside[at + 1 :]]
+
+
+def thread_count() -> int | None:
+    """The `intra_op_num_threads` of the session being made, if it sets any."""
+    count: int = getattr(getattr(_being_made.get(), "_sess_options", None), "intra_op_num_threads", 0)
+    return count if count > 0 else None
+
+
+def local_functions() -> set[tuple[str, str]]:
+    """The domain and name of each function that the model of the session being made defines."""
+    if (session := _being_made.get()) is None:
+        return set()
+    try:
+        file = load_model(session._model_path or session._model_bytes, weights_in_place=True)
+    except ModelError:  # it is in onnxruntime's own format, which has no functions
+        return set()
+    return {(function.domain, function.name) for function in file.proto.functions}

@@ -1,0 +1,132 @@
+"""Calls that go through the provider."""
+
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+from models import check_tagger, normal, onnx_model, tagger, tagger_inputs
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+import anyshape
+from anyshape.provider import partition
+
+SELECT = """(float[n] x) => (int64[1, ?] places, float[n] y) {
+    y = Relu(x)
+    places = NonZero(y)
+}"""
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each call of `Model.run`, whether it was given buffers for the outputs."""
+    seen, run = [], anyshape.Model.run
+
+    def counted(model, inputs, **options):
+        seen.append(options.get("out") is not None)
+        return run(model, inputs, **options)
+
+    monkeypatch.setattr(anyshape.Model, "run", counted)
+    return seen
+
+
+def test_one_compile_serves_every_shape_and_writes_in_place(Session, target, calls, monkeypatch):
+    session = Session(tagger(), target=target)
+    monkeypatch.delattr(anyshape.api.recipe.Recipe, "build")
+    for size in [(2, 5), (1, 33), (0, 3)]:
+        check_tagger(session.run(None, tagger_inputs(*size)), tagger_inputs(*size))
+    assert len(session.ours) == 1
+    assert calls == {"cpu": [], "ref": [False] * 3}.get(target, [True] * 3)  # on the CPU, no Python runs at all
+
+
+def test_a_size_may_depend_on_data(Session, target):
+    session = Session(onnx_model(SELECT), target=target)
+    assert session.ours == [["NonZero", "Relu"]]
+    for x in (normal(9), normal(9, seed=1), -np.ones(4, np.float32), normal(0), normal(5000)):
+        session.check(x=x)
+
+
+def test_bad_inputs_are_named_and_the_session_lives_on(Session, target):
+    session = Session(tagger(), target=target)
+    with pytest.raises(InvalidArgument, match=r"anyshape: .*index"):
+        session.run(None, tagger_inputs() | {"ids": np.full((2, 5), 50)})
+    with pytest.raises(InvalidArgument, match=r"anyshape: .*seq"):
+        session.run(None, tagger_inputs() | {"gain": normal(2, 4, 1)})
+    session.check(**tagger_inputs())
+
+
+def test_an_index_into_an_empty_tensor_is_an_error(Session):
+    session = Session(onnx_model("(float[n] x, int64[k] at) => (float[k] y) { y = Gather(x, at) }"), target="cpu")
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", onnxruntime.OrtValue.ortvalue_from_shape_and_type([0], np.float32))
+    binding.bind_cpu_input("at", np.array([0]))
+    binding.bind_output("y")
+    with pytest.raises(RuntimeError, match="anyshape: "):
+        session.run_with_iobinding(binding)
+
+
+def test_a_fault_of_ours_in_a_run_makes_onnxruntime_take_over(Session, monkeypatch, capsys):
+    anyshape.provider.register(everywhere=True, target="ref")
+    session = onnxruntime.InferenceSession(tagger().SerializeToString())
+    monkeypatch.setattr(anyshape.Model, "run", lambda *_, **__: 1 / 0)
+    check_tagger(session.run(None, tagger_inputs()), tagger_inputs())
+    assert "anyshape: ZeroDivisionError" in capsys.readouterr().out
+    assert session.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_io_binding_even_of_an_output_to_an_inputs_memory(Session, target):
+    session = Session(
+        onnx_model("(float[n, n] x) => (float[n, n] y) { t = Transpose(x) y = Sub(t, x) }"), target=target
+    )
+    x, binding = normal(70, 70), session.io_binding()
+    expected = x.T - x
+    binding.bind_cpu_input("x", x)
+    for y in (np.zeros_like(x), x):
+        binding.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
+        session.run_with_iobinding(binding)
+        np.testing.assert_array_equal(y, expected)
+    binding.bind_output("y", "cpu", 0, np.float32, (7, 7), (small := np.zeros((7, 7), np.float32)).ctypes.data)
+    with pytest.raises(RuntimeError, match=r"(?i)shape"):
+        session.run_with_iobinding(binding)
+    assert not small.any()
+
+
+def test_calls_may_overlap(Session, target):
+    session = Session(tagger(), target=target)
+
+    def call(number):
+        inputs = tagger_inputs(1 + number % 5, 1 + number % 7 * (200 if target == "cpu" else 1))
+        check_tagger(session.run(None, inputs), inputs)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(call, range(100 if target == "cpu" else 12)))
+
+
+def test_run_async(Session, target):
+    session, answers, done = Session(tagger(), target=target), {}, threading.Semaphore(0)
+
+    def receive(outputs, seq, error):
+        answers[seq] = [np.array(y) for y in outputs], error
+        done.release()
+
+    feeds = {seq: tagger_inputs(2, seq) for seq in range(1, 5)}
+    for seq, inputs in feeds.items():
+        session.run_async(None, inputs, receive, seq)
+    assert all(done.acquire(timeout=60) for _ in feeds)
+    for seq, inputs in feeds.items():
+        assert not answers[seq][1]
+        check_tagger(answers[seq][0], inputs)
+
+
+def test_a_model_goes_with_its_session(Session, monkeypatch):
+    models, compile = weakref.WeakSet(), partition.compile
+    monkeypatch.setattr(partition, "compile", lambda *a, **k: models.add(model := compile(*a, **k)) or model)
+    session = Session(tagger(), target="cpu")
+    gc.collect()
+    assert len(models) == 1
+    del session
+    gc.collect()
+    assert not models
