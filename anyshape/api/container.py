@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, TypeAlias
 from anyshape.errors import InputError, ModelError
 
 MAGIC = b"ANYSHAPE"
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 256  # of every blob, so that kernels can use mapped weights where they lie
 
 # The magic, the version, the CRC-32 of all that follows the header, and the manifest's offset and length.
@@ -73,6 +73,7 @@ class Reader:
             raise ModelError(f"{what} is cut short: it has only {len(data)} bytes")
         if sum(place) != len(data) or _checksum(data, release) != checksum:
             raise ModelError(f"{what} is corrupt: its checksum does not match")
+        self.version: int = version
         with self.decoding():
             self.manifest: dict[str, Any] = json.loads(bytes(self.blob(place)))
 

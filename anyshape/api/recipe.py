@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from anyshape import ops, targets  # noqa: F401 - importing the ops registers them, which reading IR text relies on
 from anyshape.api.model import Model
+from anyshape.api.options import RecipeOptions
+from anyshape.api.stored import SourcedBuild
+from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Program
 from anyshape.compiler.pipeline import Pass, run_passes
 from anyshape.errors import InputError
-from anyshape.targets.base import PRECISIONS, Options, Target
+from anyshape.targets.base import PRECISIONS, Build, Target
+
+_HALVES: dict[str | None, DType] = {"fp16": DType.f16, "bf16": DType.bf16}
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Recipe:
     """A target with its options and passes. The tools that compile many times, or step by step, hold one."""
 
     target: Target
-    options: Options
+    options: RecipeOptions
     passes: tuple[Pass, ...]
     threads: int | None = None
     device: int = 0
@@ -36,8 +42,18 @@ class Recipe:
             raise InputError(f"unknown precision '{precision}': use {', '.join(PRECISIONS)} or None")
         if not keep_io_types and precision not in ("fp16", "bf16"):
             raise InputError("keep_io_types=False needs precision='fp16' or 'bf16'")
-        chosen, options = targets.resolve(target, device), Options(precision, keep_io_types)
-        return Recipe(chosen, options, tuple(chosen.passes(options)), threads, device)
+        options = RecipeOptions(precision, keep_io_types)
+        return Recipe.with_options(targets.resolve(target, device), options, threads, device)
+
+    @staticmethod
+    def with_options(target: Target, options: RecipeOptions, threads: int | None = None, device: int = 0) -> Recipe:
+        steps = [step for step in target.passes(options) if step.name not in options.disabled_passes]
+        if not options.relay_inputs:
+            from anyshape.passes import everywhere, lower_contiguous
+
+            in_place = everywhere(partial(lower_contiguous, relay_inputs=False), "lower_contiguous")
+            steps = [in_place if step.name == in_place.name else step for step in steps]
+        return Recipe(target, options, tuple(steps), threads, device)
 
     def named(self, name: str) -> Pass:
         for step in self.passes:
@@ -48,11 +64,23 @@ class Recipe:
 
     def without(self, names: Iterable[str]) -> Recipe:
         gone = {self.named(name).name for name in names}
-        return replace(self, passes=tuple(step for step in self.passes if step.name not in gone))
+        options = replace(self.options, disabled_passes=tuple(sorted({*self.options.disabled_passes, *gone})))
+        return replace(self, options=options, passes=tuple(step for step in self.passes if step.name not in gone))
+
+    def make(self, source: Program, lowered: Program | None = None) -> Build:
+        """The build of a program. `lowered` is what the passes made of it, if the caller has run them."""
+        from anyshape.api.recovery import stored_source
+
+        lowered = lowered or run_passes(source, self.passes)
+        stored = stored_source(source, lowered, _HALVES.get(self.options.precision))
+        return SourcedBuild.of(self.target.build(lowered, self.options), stored)
+
+    def load(self, build: Build) -> Model:
+        return Model(self.target, build, threads=self.threads, device=self.device)
 
     def build(self, lowered: Program) -> Model:
-        """The model of a program that has been through the passes."""
-        return Model(self.target, self.target.build(lowered, self.options), threads=self.threads, device=self.device)
+        """The model of a program that has been through the passes. It has no source, so it cannot be saved."""
+        return self.load(self.target.build(lowered, self.options))
 
     def compile(self, program: Program) -> Model:
-        return self.build(run_passes(program, self.passes))
+        return self.load(self.make(program))

@@ -10,6 +10,7 @@ import importlib
 from typing import Any
 
 from anyshape.api.container import Reader, Writer
+from anyshape.api.stored import StoredProgram
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Program
@@ -42,6 +43,8 @@ def encode(build: Build, writer: Writer) -> list[Any]:
                 return ["bytes", *writer.blob(value)]
             case Program() if value is build.program:
                 return ["program"]
+            case StoredProgram():
+                return ["source"]
             case DType():
                 kind, parts = "dtype", [value.name]
             case Symbol():
@@ -63,7 +66,7 @@ def encode(build: Build, writer: Writer) -> list[Any]:
     return records
 
 
-def decode(records: list[Any], reader: Reader, program: Program) -> Build:
+def decode(records: list[Any], reader: Reader, program: Program, source: StoredProgram) -> Build:
     values: list[Any] = []
     for record in records:
         match record:
@@ -71,6 +74,8 @@ def decode(records: list[Any], reader: Reader, program: Program) -> Build:
                 values.append(bytes(reader.blob(place)))
             case ["program"]:
                 values.append(program)
+            case ["source"]:
+                values.append(source)
             case [kind, *positions]:
                 values.append(_made(kind, [values[position] for position in positions]))
             case _:
@@ -92,12 +97,12 @@ def _made(kind: str, parts: list[Any]) -> Any:
             return sym.polynomial(dict(parts))
         case ["dict"]:
             return dict(parts)
-        case [module, name] if module.startswith(("anyshape.targets.", "anyshape.compiler.")):
+        case [module, name] if module.startswith(("anyshape.targets.", "anyshape.compiler.", "anyshape.api.")):
             try:
                 found: Any = getattr(importlib.import_module(module), name)
             except ImportError:
                 found = None
-            if not (isinstance(found, type) and hasattr(found, "__dataclass_fields__")):
+            if not (isinstance(found, type) and dataclasses.is_dataclass(found)):
                 raise ValueError(f"{kind} is no kind of record")
-            return found(*parts)
+            return found(**dict(zip((field.name for field in dataclasses.fields(found)), parts, strict=True)))
     return _COLLECTIONS[kind](parts)

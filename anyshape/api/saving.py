@@ -1,7 +1,7 @@
-"""Saving a build and getting it back.
+"""Saving builds and getting them back.
 
-A file has a portable part, the final IR with its weights, and a native part, the kernels and the plan. Where the native
-part does not fit, the portable part is compiled again.
+For each build a file has a portable part: the IR from before any pass, the target's name and the options. The lowered
+IR, the kernels and the plan are a cache of what compiling that gives. If the cache does not fit, that is done again.
 """
 
 from __future__ import annotations
@@ -10,31 +10,30 @@ import hashlib
 import json
 import logging
 import zlib
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
+from typing import Any, BinaryIO
 
 import anyshape
 from anyshape import targets
-from anyshape.api import records
+from anyshape.api import options, records
+from anyshape.api.arrays import ArrayWriter, read_array
 from anyshape.api.container import Reader, Writer
-from anyshape.compiler.dtype import DType
+from anyshape.api.stored import SourcedBuild, StoredProgram
 from anyshape.compiler.ir import Program
-from anyshape.compiler.pipeline import run_passes
 from anyshape.compiler.printer import Printer
 from anyshape.errors import ModelError, TargetError
-from anyshape.targets.base import PRECISIONS, Build, Options, Target
+from anyshape.targets.base import Build, Target
 
 log = logging.getLogger("anyshape")
 
 
 @cache
 def source_digest() -> str:
-    """Identifies the code that generates and runs kernels. A version number would miss a change between releases."""
+    """Identifies the code that imports, compiles and runs. A version number would miss a change between releases."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256(anyshape.__version__.encode())
-    for folder in ("api", "compiler", "ops", "passes", "targets"):
+    for folder in ("api", "compiler", "frontend", "ops", "passes", "targets"):
         for path in sorted((package / folder).rglob("*.*")):
             if "__pycache__" not in path.parts and path.is_file():
                 digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes())
@@ -49,77 +48,148 @@ def host_machine() -> list[str]:
 
 
 def write(build: Build, file: BinaryIO) -> None:
-    printer, writer = Printer(stored=True), Writer(file)
-    text = printer.program(build.program)
+    write_all([build], file)
+
+
+def write_all(builds: Sequence[Build], file: BinaryIO, extras: Mapping[str, bytes | memoryview] = {}) -> None:
+    """Write any number of builds, which share the weights that they have in common, and blobs by name."""
+    writer = Writer(file)
+    arrays = ArrayWriter(writer)
+    programs = [_written(build, writer, arrays) for build in builds]
+    places = {name: writer.blob(data) for name, data in extras.items()}
+    writer.finish({"release": anyshape.__version__, "programs": programs, "extras": places})
+
+
+def _written(build: Build, writer: Writer, arrays: ArrayWriter) -> dict[str, Any]:
+    def compressed(text: str) -> list[int]:
+        return writer.blob(zlib.compress(text.encode()))
+
+    if not isinstance(build, SourcedBuild):
+        raise ModelError("the model cannot be saved, since it was built from IR that had been through the passes")
+    printer, source = Printer(stored=True), build.source
+    lowered = printer.program(build.program)
     try:
-        Program.parse(text, printer.constants)
+        Program.parse(lowered, printer.constants)
+        source.outline()
     except ModelError as error:
         raise ModelError(f"the model cannot be saved, since it would not load: {error}") from None
-    constants, places = {}, dict[object, list[int]]()
-    for name, value in printer.constants.items():
-        memory = (value.ctypes.data, value.nbytes) if value.flags.c_contiguous else name  # a tied weight has two shapes
-        if memory not in places:
-            places[memory] = writer.blob(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        constants[name] = {"type": str(DType.of(value.dtype)), "dims": value.shape, "data": places[memory]}
-    native = json.dumps(records.encode(build, writer), separators=(",", ":"))
-    writer.finish(
-        {
-            "release": anyshape.__version__,
-            "target": build.target,
-            "precision": build.options.precision,
-            "ir": writer.blob(zlib.compress(text.encode())),
-            "constants": constants,
-            "native": {
-                "digest": source_digest(),
-                "machine": host_machine() if build.plan else [],
-                "records": writer.blob(zlib.compress(native.encode())),
-            },
-        }
-    )
+    arrays.next_program()
+    return {
+        "target": build.target,
+        "options": options.encode(build.options),
+        "cache": {
+            "digest": source_digest(),
+            "machine": host_machine() if build.plan else [],
+            "ir": compressed(lowered),
+            "constants": {name: arrays.entry(value) for name, value in printer.constants.items()},
+            "records": compressed(json.dumps(records.encode(build, writer), separators=(",", ":"))),
+        },
+        "ir": compressed(source.text),
+        "tensors": [arrays.entry(array) | {"steps": steps} for array, steps in source.tensors],
+        "constants": {name: {"tensor": at, "steps": steps} for name, (at, steps) in source.constants.items()},
+    }
 
 
-def read_program(reader: Reader) -> Program:
-    """The final IR. Its constants are views of the file."""
+class Saved:
+    """One of a file's programs."""
+
+    def __init__(self, reader: Reader, entry: dict[str, Any]) -> None:
+        self._reader, self._entry = reader, entry
+        with reader.decoding():
+            self.target, given = str(entry["target"]), dict(entry["options"])
+        options.check_known(given, reader.what)
+        with reader.decoding():
+            self.options = options.decode(given)
+
+    def _text(self, place: list[int]) -> str:
+        return zlib.decompress(self._reader.blob(place)).decode()
+
+    @cached_property
+    def stored(self) -> StoredProgram:
+        """The portable part. Its arrays are views of the file."""
+        entry = self._entry
+        with self._reader.decoding():
+            tensors = [(read_array(self._reader, x), list(x["steps"])) for x in entry["tensors"]]
+            constants = {name: (x["tensor"], x["steps"]) for name, x in entry["constants"].items()}
+            return StoredProgram(self._text(entry["ir"]), tensors, constants)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether some weights were kept only in the 16 bits that the precision left of them."""
+        stored = self.stored
+        with self._reader.decoding():
+            return any(step[0] == "cast" for _, steps in stored.tensors for step in steps)
+
+    def source(self) -> Program:
+        """The program from before the passes, for which the packed weights are copied back into their old order."""
+        stored = self.stored
+        with self._reader.decoding():
+            return stored.restored()
+
+    @cached_property
+    def lowered(self) -> Program | None:
+        """The program from after the passes, if this very code wrote it. Its constants are views of the file."""
+        with self._reader.decoding():
+            if (cached := self._entry["cache"])["digest"] != source_digest():
+                return None
+            constants = {name: read_array(self._reader, x) for name, x in cached["constants"].items()}
+            return Program.parse(self._text(cached["ir"]), constants)
+
+    def _misfit(self, target: Target) -> str:
+        """Why the cache is of no use here, or nothing if it is."""
+        if self.lowered is None:
+            return f"was saved by another version of anyshape ({self._reader.manifest.get('release')})"
+        if target.name != self.target:
+            return f"was compiled for {self.target}, and the card here is {target.name}"
+        with self._reader.decoding():
+            if (machine := self._entry["cache"]["machine"]) and (lacking := set(machine) - set(host_machine())):
+                return f"was compiled for another CPU, with {', '.join(sorted(lacking))}"
+        return ""
+
+    def build_for(self, target: Target) -> Build:
+        """The build that the file holds, or one made from its source if that is not for this target and machine."""
+        if misfit := self._misfit(target):
+            from anyshape.api.recipe import Recipe
+
+            log.warning("%s %s, so it is being compiled again; save it anew to avoid that", self._reader.what, misfit)
+            return Recipe.with_options(target, self.options).make(self.source())
+        lowered, stored = self.lowered, self.stored
+        assert lowered is not None
+        with self._reader.decoding():
+            return records.decode(
+                json.loads(self._text(self._entry["cache"]["records"])), self._reader, lowered, stored
+            )
+
+    def read(self, device: int) -> tuple[Target, Build]:
+        with self._reader.decoding():
+            target = target_here(self.target, device)
+        return target, self.build_for(target)
+
+
+def programs(reader: Reader) -> list[Saved]:
+    if reader.version == 1:
+        from anyshape.api.version1.migration import SavedVersion1
+
+        return [SavedVersion1(reader)]
     with reader.decoding():
-        constants = {
-            name: np.frombuffer(reader.blob(x["data"]), np.uint8).view(DType[x["type"]].numpy).reshape(x["dims"])
-            for name, x in reader.manifest["constants"].items()
-        }
-        text = zlib.decompress(reader.blob(reader.manifest["ir"])).decode()
-        if reader.manifest["native"]["digest"] == source_digest():
-            return Program.parse(text, constants)
-        from anyshape.api.version1.text import parse
+        entries = list(reader.manifest["programs"])
+    return [Saved(reader, entry) for entry in entries]
 
-        return parse(text, constants)
+
+def extras(reader: Reader) -> dict[str, memoryview]:
+    """The named blobs, as views of the file."""
+    with reader.decoding():
+        return {name: reader.blob(place) for name, place in reader.manifest.get("extras", {}).items()}
+
+
+def sole_program(reader: Reader) -> Saved:
+    if len(found := programs(reader)) != 1:
+        raise ModelError(f"{reader.what} holds {len(found)} programs, where one is needed")
+    return found[0]
 
 
 def read(reader: Reader, device: int) -> tuple[Target, Build]:
-    """The build that the file holds, or one made from its IR if that cannot run here."""
-    with reader.decoding():
-        name, precision, native = (reader.manifest[key] for key in ("target", "precision", "native"))
-        if precision not in (None, *PRECISIONS):
-            raise ValueError(f"unknown precision {precision}")
-        target, misfit = target_here(name, device), ""
-        if native["digest"] != source_digest():
-            misfit = f"was saved by another version of anyshape ({reader.manifest['release']})"
-        elif target.name != name:
-            misfit = f"was compiled for {name}, and the card here is {target.name}"
-        elif native["machine"] and (lacking := set(native["machine"]) - set(host_machine())):
-            misfit = f"was compiled for another CPU, with {', '.join(sorted(lacking))}"
-    program = read_program(reader)
-    if not misfit:
-        with reader.decoding():
-            return target, records.decode(json.loads(zlib.decompress(reader.blob(native["records"]))), reader, program)
-    from anyshape.api.version1.unfuse import unfuse
-
-    log.warning("%s %s, so it is being compiled again; save it anew to avoid that", reader.what, misfit)
-    passes = target.passes(Options(arithmetic_of(precision)))
-    return target, target.build(run_passes(program.with_main(unfuse(program.main)), passes), Options(precision))
-
-
-def arithmetic_of(precision: str | None) -> str | None:
-    """What is left to say of a precision once the IR has its 16-bit types."""
-    return precision if precision == "tf32" else None
+    return sole_program(reader).read(device)
 
 
 def target_here(name: str, device: int) -> Target:

@@ -108,10 +108,10 @@ class TargetFlags:
     def ask_for_a_compile(self) -> bool:
         return bool(self.name or self.precision or self.disable_pass)
 
-    def recipe(self, target: str = "auto", precision: str | None = None) -> Recipe:
-        """The arguments stand in for the flags that were not given."""
+    def recipe(self, target: str = "auto") -> Recipe:
+        """`target` is the one to use if no flag names one."""
         name = target if self.name is None else self.name
-        recipe = Recipe.of(name, self.precision or precision, threads=self.threads, device=self.device)
+        recipe = Recipe.of(name, self.precision, threads=self.threads, device=self.device)
         return recipe.without(name for text in self.disable_pass or () for name in text.split(","))
 
 

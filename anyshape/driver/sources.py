@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from anyshape.api import container, saving
+from anyshape import targets
+from anyshape.api import container, options, saving
 from anyshape.api.compilation import DimBounds, InputDims, OnnxSource
 from anyshape.api.model import Model
 from anyshape.api.quantization import quantize
 from anyshape.api.recipe import Recipe
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Port, Program
+from anyshape.compiler.pipeline import run_passes
 from anyshape.compiler.printer import Printer
 from anyshape.driver.flags import ModelFlags, TargetFlags
 from anyshape.driver.output import complain, progress
@@ -30,39 +33,43 @@ _GENERATED_SAMPLES = 8
 
 @dataclass(frozen=True)
 class Source:
-    """A model before compiling. For a saved model, `program` is the final IR that the file holds."""
+    """A model before compiling. For a saved model, `program` is its final IR, and `graph` its source."""
 
     name: str
     program: Program
     onnx: OnnxSource | None = None
-    saved: container.Reader | None = None
+    saved: saving.Saved | None = None
     unquantized: Program | None = None  # under --int8, what `program` was made from
 
-    @property
+    @cached_property
     def graph(self) -> Program:
         """The program in a form that a pipeline takes."""
         from anyshape.api.version1.unfuse import unfuse
 
+        if self.saved is not None:
+            return self.saved.source()
         return self.program if self.onnx is not None else self.program.with_main(unfuse(self.program.main))
 
     def recipe(self, flags: TargetFlags) -> Recipe:
         if self.saved is None:
             return flags.recipe()
-        with self.saved.decoding():
-            target, precision = self.saved.manifest["target"], self.saved.manifest["precision"]
-        return flags.recipe(saving.target_here(str(target), flags.device).name, saving.arithmetic_of(precision))
+        asked = flags.recipe(saving.target_here(self.saved.target, flags.device).name)
+        merged = replace(self.saved.options, **options.encode(asked.options))
+        if self.saved.is_rounded and merged.precision != self.saved.options.precision:
+            complain(f"warning: '{self.name}' holds its weights in 16 bits; the ONNX file has them in full")
+        return Recipe.with_options(asked.target, merged, asked.threads, asked.device)
 
     def compile(self, flags: TargetFlags, recipe: Recipe | None = None) -> Model:
         """A saved model is only loaded, unless the flags ask for another target, precision or pipeline."""
         if self.saved is not None and not flags.ask_for_a_compile:
-            return Model(*saving.read(self.saved, flags.device), threads=flags.threads, device=flags.device)
+            return Model(*self.saved.read(flags.device), threads=flags.threads, device=flags.device)
         recipe, program = recipe or self.recipe(flags), self.graph
         with progress("compiling") as doing:
             for step in recipe.passes:
                 doing(f"running {step.name}")
                 program = step(program)
             doing(f"generating code for {recipe.target.name}")
-            return recipe.build(program)
+            return recipe.load(recipe.make(self.graph, program))
 
 
 def open_model(flags: ModelFlags, *, fix: bool, inputs: Sequence[str] | None = None) -> Source:
@@ -97,10 +104,17 @@ def _opened(flags: ModelFlags, fix: bool, inputs: Sequence[str] | None) -> Sourc
             raise InputError(f"the dims of '{path}' are settled already: give bounds and fixed dims to the ONNX file")
         if path.suffix == ".ir":
             return Source(path.name, read_ir(path))
-        return Source(path.name, saving.read_program(reader := container.mapped(path)), saved=reader)
+        return _saved_source(path)
     with progress(f"reading {flags.model}"):
         source = _onnx_source(flags.model)
         return Source(path.name, _imported(source, dims, flags.input_dims, inputs or ()), source)
+
+
+def _saved_source(path: Path) -> Source:
+    saved = saving.sole_program(container.mapped(path))
+    if (final := saved.lowered) is None:
+        final = run_passes(saved.source(), Recipe.with_options(targets.resolve(saved.target), saved.options).passes)
+    return Source(path.name, final, saved=saved)
 
 
 def _imported(source: OnnxSource, dims: DimBounds, input_dims: InputDims, inputs: Sequence[str]) -> Program:

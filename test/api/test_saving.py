@@ -165,16 +165,20 @@ junk = st.sampled_from([None, -1, 0, 2**70, 1.5, "", "f16", "tpu", [], [0, 0], [
 def test_a_wrong_manifest_under_a_good_checksum_loads_or_raises_our_error(content, data):
     start = struct.unpack_from("<Q", content, 16)[0]
     place = manifest = json.loads(content[start:])
-    while isinstance(place[key := data.draw(st.sampled_from(sorted(place)))], dict) and data.draw(st.booleans()):
+    while True:
+        key = data.draw(st.sampled_from(sorted(place) if isinstance(place, dict) else range(len(place))))
+        if not (place[key] and isinstance(place[key], dict | list) and data.draw(st.integers(0, 5))):
+            break
         place = place[key]
     place[key] = data.draw(junk)
     body = content[32:start] + (text := json.dumps(manifest).encode())
-    forged = struct.pack("<8sIIQQ", b"ANYSHAPE", 1, zlib.crc32(body), start, len(text)) + body
+    forged = struct.pack("<8sIIQQ", b"ANYSHAPE", container.VERSION, zlib.crc32(body), start, len(text)) + body
     try:
-        _, build = saving.read(container.copied(forged, "it"), 0)
+        saved = saving.sole_program(container.copied(forged, "it"))
+        programs = [saved.source(), saved.read(0)[1].program]
     except anyshape.Error:
         return
-    assert build.program.output_names == ("scores", "odds")
+    assert [program.output_names for program in programs] == [("scores", "odds")] * 2
 
 
 def test_a_pickled_model_is_the_same_model(saved):

@@ -17,10 +17,8 @@ import numpy as np
 import pytest
 
 import anyshape
-from anyshape.api import container
+from anyshape.api import container, saving
 from anyshape.compiler.dtype import DType
-from anyshape.driver.flags import ModelFlags
-from anyshape.driver.sources import open_model
 from anyshape.graph import Graph
 from anyshape.verify.comparison import Tolerance, compare
 
@@ -86,7 +84,7 @@ def test_the_samples_hold_every_op_attribute_and_type():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_program_in_a_file_gives_its_results(folder, name):
-    program = open_model(ModelFlags(str(folder / f"{name}.anyshape")), fix=False).graph
+    program = saving.sole_program(container.mapped(folder / f"{name}.anyshape")).source()
     check(anyshape.compile(program, "ref"), folder, name)
 
 
