@@ -81,23 +81,28 @@ def on_device(arrays: dict[str, np.ndarray]) -> dict[str, object]:
     return {name: x.half() if x.is_floating_point() else x for name, x in tensors.items()}
 
 
-def profile(call: Callable[[], object]) -> None:
-    """Kernels overlap, so each is charged the time from the end of the one before it to its own end."""
+def kernel_times(call: Callable[[], object], repeats: int = 4) -> dict[str, list[float]]:
+    """The microseconds of each launch in the last of some calls, by kernel.
+
+    Kernels overlap, so each is charged the time from the end of the one before it to its own end.
+    """
     import torch
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recording:
-        for _ in range(5):
+        for _ in range(repeats):
             call()
     events = sorted((e for e in recording.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
-    events = events[-(len(events) // 5) :]
+    events = events[-(len(events) // repeats) :]
     charged, end = defaultdict(list), events[0].time_range.start
     for event in events:
         charged[event.name].append(event.time_range.end - end)
         end = event.time_range.end
-    parts = sorted(charged.items(), key=lambda item: -sum(item[1]))
-    print(
-        f"  {end - events[0].time_range.start:.0f} us:", *(f"{k} {len(v)}x{statistics.mean(v):.1f};" for k, v in parts)
-    )
+    return charged
+
+
+def profile(call: Callable[[], object]) -> None:
+    parts = sorted(kernel_times(call).items(), key=lambda item: -sum(item[1]))
+    print(f"  {sum(sum(v) for _, v in parts):.0f} us:", *(f"{k} {len(v)}x{statistics.mean(v):.1f};" for k, v in parts))
 
 
 def decode(model, name: str, tokens: int = 512) -> list[float]:

@@ -4,33 +4,30 @@
     python bench/gpu_tiles.py fit OUT                        anywhere: rewrite nvidia/rates.py (needs scipy)
 
 Variants are timed inside real models, where weights are cold and kernels overlap. Each model is compiled with all of
-them, and with costs that let the plan's count of units force the Nth variant of every site. A launch is charged the
-time from the end of the one before it to its own end.
+them, and the Nth variant of every site is pinned in turn.
 """
 
-import ctypes
 import json
 import statistics
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from functools import partial
+from itertools import groupby
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import zoo
-from gpu import alone, on_device
-from gpu_variants import FORCED, make_forcible
+from gpu import alone, kernel_times, on_device
+from gpu_variants import pinnings, with_all_variants
 
 import anyshape
+from anyshape.api.model import executable_of
 from anyshape.compiler import symbolic as sym
 from anyshape.targets import signature
-from anyshape.targets.gpu.codegen import costs
-from anyshape.targets.gpu.kernels.attention import attention_mma
-from anyshape.targets.gpu.kernels.gemm import wgmma_tiles
+from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.gpu.nvidia import rates
-from anyshape.targets.gpu.runtime import graphs, launcher
-from anyshape.targets.plan import abi
 
 TEXT = [(1, 3), (1, 40), (2, 64), (1, 200), (4, 100), (1, 512), (9, 120), (16, 128), (8, 512), (32, 197), (30, 400)]
 IMAGES = [(batch, 224, 224) for batch in (1, 3, 9, 24, 60)]
@@ -41,71 +38,44 @@ SHARPNESS = 25  # of the smooth stand-in for taking the cheapest variant
 INERTIA = 0.001
 
 
-def forced_graphs(model: anyshape.Model, inputs: dict, outputs: list) -> list[tuple[list[int], graphs._Graph]]:
-    """Each distinct way to run a call: its kernels' numbers, and its graph."""
-    executable, found = model._executable, {}
-    model.run(inputs, out=outputs)
-    submitter, frame = executable._submitter, list(executable.runner.frames.values())[-1]
-    for number in range(max(len(launch.kernels) for launch in model.launches)):
-        tape, kernels, at = submitter._tape, [], launcher.TAPE_START
-        tape[:at], frame.words[abi.UNITS] = [at, 0, 0], FORCED + number
-        executable._queue.words[launcher.TAPE], frame.words[abi.LAUNCH] = ctypes.addressof(tape), submitter._record
-        submitter._run_plan(frame)
-        while at < tape[launcher.TAPE_END]:
-            kernels.append(tape[at])
-            at += 2 + tape[at + 1]
-        if tuple(kernels) not in found:
-            found[tuple(kernels)] = graphs._Graph(executable._queue, tape)
-    return list(found.items())
-
-
 def measure(folder: Path, out: Path, name: str, meeting: Path, workers: int) -> None:
     import torch
 
     zoo.fill(folder / f"{name}.onnx", path := meeting / f"{name}.onnx")
-    works = make_forcible(6)  # a variant that would take six times as long as the best is not worth timing
-    model = anyshape.compile(path, "gpu:sm_90", precision="fp16", keep_io_types=False)
-    names, calls, runs = [kernel.name for kernel in model._build.kernels], {}, {}
-    for size in SIZES[zoo.family_of(name)]:  # the arena must stop growing before graphs hold its addresses
-        inputs = on_device(zoo.feeds(name, size))
-        calls[size] = inputs, [torch.from_dlpack(x).clone() for x in model.run(inputs)]
-    for size, (inputs, outputs) in calls.items():
-        usual, runs[size] = outputs[0].float(), forced_graphs(model, inputs, outputs)
-        for kernels, graph in runs[size]:
-            graph.replay(True)
-            if not (error := float((outputs[0] - usual).norm() / usual.norm())) < 0.03:
-                print(f"{name} at {size} is off by {error:.2g} with", *{names[k] for k in kernels}, flush=True)
-    recording = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    with recording, alone(meeting, workers):
-        for _, graph in (run for own in runs.values() for run in own):
-            graph.replay(False)
-            graph.replay(True)
-    known, rows = set(names), []
-    ends = iter(sorted(e.end_ns() for e in recording.profiler.kineto_results.events() if e.name() in known))
-    for size, own in runs.items():
-        times = defaultdict(list)
-        for kernels, _ in own:
-            twice = np.diff([next(ends) for _ in 2 * kernels])
-            for kernel, took in zip(kernels, twice[len(kernels) - 1 :]):
-                times[names[kernel]].append(int(took))
-        sizes = signature.bind(model.inputs, [calls[size][0][port.name].shape for port in model.inputs])
-        for kernels, uses in Counter(launch.kernels for launch in model.launches).items():
-            site = next((site for site in works if kernels[-1].name.startswith(f"{site}_")), "")
-            fields = vars(works[site]) if site else {}
-            timed = {
-                k.name.removeprefix(f"{site}_"): statistics.median(times[k.name]) for k in kernels if times[k.name]
-            }
-            work = {key: sym.evaluate(x, sizes) for key, x in fields.items()}
-            rows.append({"case": f"{name} {size}", "site": site, "uses": uses, "work": work, "ns": timed})
+    model = with_all_variants(anyshape.parse_onnx(path), "fp16", keep_io_types=False)
+    executable, rows = executable_of(model), []
+    with alone(meeting, workers):
+        for size in SIZES[zoo.family_of(name)]:
+            inputs, times = on_device(zoo.feeds(name, size)), defaultdict(list)
+            outputs = [torch.from_dlpack(x).clone() for x in model.run(inputs)]
+            usual = outputs[0].float()
+            for _ in pinnings(model):
+                for kernel, took in kernel_times(partial(model.run, inputs, out=outputs)).items():
+                    times[kernel] += took
+                if not (error := float((outputs[0] - usual).norm() / usual.norm())) < 0.03:
+                    print(f"{name} at {size} is off by {error:.2g}", flush=True)
+            sizes = signature.bind(model.inputs, [inputs[port.name].shape for port in model.inputs])
+            sizes[UNITS] = executable.units
+            for kernels, uses in Counter(launch.kernels for launch in model.launches).items():
+                timed = {
+                    kernel.variant: {
+                        "ns": 1000 * statistics.median(times[kernel.name]),
+                        "counts": [sym.evaluate(x, sizes) for x in kernel.estimate.counts],
+                    }
+                    for kernel in kernels
+                    if times[kernel.name]
+                }
+                rows.append({"case": f"{name} {size}", "uses": uses, "timed": timed})
     (out / f"{name}.json").write_text(json.dumps(rows))
 
 
-def fit_family(family: list, work: type, rows: list[dict]) -> np.ndarray:
+def fit_family(family: list[str], rows: list[dict]) -> np.ndarray:
     """Start from least squares, and then lower the time that choosing by the rates would lose, while staying near."""
     from scipy.optimize import minimize, nnls
 
-    counts = np.array([[x.counts(work(**row["work"]), costs.TYPICAL_UNITS) for x in family] for row in rows]) / 16
-    took = np.array([[row["ns"].get(str(x), np.inf) for x in family] for row in rows])
+    untimed = {"ns": np.inf, "counts": [0] * len(rates.RATES[family[0]])}
+    counts = np.array([[row["timed"].get(x, untimed)["counts"] for x in family] for row in rows]) / 16
+    took = np.array([[row["timed"].get(x, untimed)["ns"] for x in family] for row in rows])
     timed, best, cases = np.isfinite(took), took.min(1, keepdims=True), len({row["case"] for row in rows})
     share = np.array([[row["share"]] for row in rows])
     took, losses = np.where(timed, took, best), np.where(timed, took / best - 1, 0) * share / cases
@@ -125,23 +95,24 @@ def fit_family(family: list, work: type, rows: list[dict]) -> np.ndarray:
     found = minimize(objective, (start / unit).ravel(), jac=True, bounds=[(0, None)] * start.size)
     fitted = (found.x.reshape(start.shape) * unit).round().astype(int)
     chosen = np.where(timed, (counts * fitted).sum(2), np.inf).argmin(1)
-    print(f"{work.__module__}: these rates lose {losses[np.arange(len(rows)), chosen].sum():.1%} of a model's time")
+    print(f"{family[0].partition('/')[0]}: loses {losses[np.arange(len(rows)), chosen].sum():.1%} of the time")
     return fitted
 
 
 def fit(out: Path) -> None:
-    rows = [row for path in sorted(out.glob("*.json")) for row in json.loads(path.read_text()) if row["ns"]]
-    totals, lines = Counter(), []
+    rows = [row for path in sorted(out.glob("*.json")) for row in json.loads(path.read_text()) if row["timed"]]
+    totals, table = Counter(), dict(rates.RATES)
     for row in rows:
-        totals[row["case"]] += row["uses"] * min(row["ns"].values())
+        row["share"] = row["uses"] * min(x["ns"] for x in row["timed"].values())
+        totals[row["case"]] += row["share"]
     for row in rows:
-        row["share"] = row["uses"] * min(row["ns"].values()) / totals[row["case"]]
-    for family, work in [
-        (wgmma_tiles.TILES, wgmma_tiles.GemmWork),
-        (attention_mma.BLOCKS, attention_mma.AttentionWork),
-    ]:
-        own = [row for row in rows if any(str(x) in row["ns"] for x in family)]
-        lines += [f'    "{x}": {tuple(own)},\n' for x, own in zip(family, fit_family(family, work, own).tolist())]
+        row["share"] /= totals[row["case"]]
+    measured = [variant for variant in table if any(variant in row["timed"] for row in rows)]
+    for _, members in groupby(measured, lambda variant: variant.partition("/")[0]):
+        family = list(members)
+        own = [row for row in rows if any(x in row["timed"] for x in family)]
+        table.update(zip(family, map(tuple, fit_family(family, own).tolist())))
+    lines = [f'    "{variant}": {own},\n' for variant, own in table.items()]
     head = (path := Path(rates.__file__)).read_text().partition("{\n")[0]
     path.write_text(head + "{\n" + "".join(lines) + "}\n")
 

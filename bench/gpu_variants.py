@@ -1,4 +1,4 @@
-"""Run every NVIDIA kernel variant of some built-in verify programs at odd sizes, whatever it would cost.
+"""Run every kernel variant of some built-in verify programs at odd sizes, whatever it would cost.
 
     compute-sanitizer --tool memcheck --report-api-errors no python bench/gpu_variants.py [PROGRAM ...]
     compute-sanitizer --tool racecheck python bench/gpu_variants.py [PROGRAM ...]
@@ -7,18 +7,13 @@ With no names it takes a program of each kernel family. It exits 1 if a result d
 API errors are left out because cuda-bindings probes the driver with calls that may fail.
 """
 
-import dataclasses
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 
 import anyshape
-from anyshape.compiler import symbolic as sym
-from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.gpu.codegen import costs
-from anyshape.targets.gpu.kernels import variants
-from anyshape.targets.gpu.kernels.attention import attention_mma
-from anyshape.targets.gpu.kernels.gemm import gemm_wgmma, wgmma_tiles
-from anyshape.targets.gpu.kernels.loops import split_rows
-from anyshape.targets.plan import abi
+from anyshape.api.model import build_of, executable_of
+from anyshape.api.recipe import Recipe
 from anyshape.verify.harness import Harness, chosen_kernels
 from anyshape.verify.programs import PROGRAMS
 
@@ -31,47 +26,33 @@ FAMILIES = """
     add_transposed_f32 resize_linear_f16 max_pool_f16 conv_c5_o7_taps3_f16
 """.split()  # noqa: SIM905
 SIZES = {"batch": [1, 3, 1, 2, 1], "side": [1, 7, 9, 4, 13], "length": [1, 63, 65, 128, 257]}
-FORCED = 1000
 
 
-def make_forcible(discount: int) -> dict[str, object]:
-    """From now on compile every variant, and divide the cost of each site's Nth where there are `FORCED + N` units.
+def with_all_variants(
+    program: anyshape.Program, precision: str | None = None, keep_io_types: bool = True
+) -> anyshape.Model:
+    recipe = Recipe.of("gpu", precision, keep_io_types)
+    return replace(recipe, options=replace(recipe.options, all_variants=True)).compile(program)
 
-    The dict fills with the work of each group that has a shortlist.
-    """
-    works, drafts_of, seen = {}, variants.variants, []
 
-    def keep_all(candidates):
-        return lambda work, *card: seen.append(work) or [x for x in candidates if x.suits(work, *card)]
-
-    def forcible(name, *rest):
-        drafts, fixed = [], {UNITS: costs.TYPICAL_UNITS}
-        for at, draft in enumerate(drafts_of(name, *rest), FORCED):
-            cost, workspace = (sym.substitute(x, fixed) for x in (draft.cost, draft.workspace))
-            first, *later = (tuple(sym.substitute(x, fixed) for x in own) for own in (draft.geometry, *draft.later))
-            cost = sym.minimum(cost, cost // discount + (1 << 40) * sym.maximum(UNITS - at, at - UNITS))
-            drafts.append(
-                dataclasses.replace(draft, cost=cost, geometry=first, later=tuple(later), workspace=workspace)
-            )
-        works.update({name: seen.pop()} if seen else {})
-        return drafts
-
-    gemm_wgmma.shortlist, attention_mma.shortlist = keep_all(wgmma_tiles.TILES), keep_all(attention_mma.BLOCKS)
-    variants.variants = forcible
-    return works
+def pinnings(model: anyshape.Model) -> Iterator[None]:
+    """Pin the first variant of every site, then the second, and so on."""
+    costs = executable_of(model).costs
+    for number in range(max(len(launch.kernels) for launch in model.launches)):
+        costs.pin(kernel for launch in model.launches for kernel in launch.kernels[number : number + 1])
+        yield
+    costs.pin([])
 
 
 def check(name: str) -> bool:
     program, precision = anyshape.parse_onnx(PROGRAMS[name].onnx()), PROGRAMS[name].precision
-    model, harness = anyshape.compile(program, "gpu:sm_90", precision=precision), Harness.of(program, precision)
-    executable, kinds, ran, right = model._executable, harness.space._kinds, set(), True
+    model, harness = with_all_variants(program, precision), Harness.of(program, precision)
+    kinds, ran, right = harness.space._kinds, set(), True
     for column in range(5):
         sizes, seen = harness.space.near({x: SIZES[kind][column] for x, kind in kinds.items()}), set()
         expected = harness.reference.run(inputs := harness.feeds.at(sizes, 0))
-        for number in range(max(len(launch.kernels) for launch in model.launches)):
-            executable.units = FORCED + number
-            if (kernels := frozenset(chosen_kernels(model, sizes))) not in seen:
-                executable.runner._blank[abi.UNITS], executable.runner.frames = executable.units, {}
+        for _ in pinnings(model):
+            if (kernels := chosen_kernels(model, sizes)) not in seen:
                 seen.add(kernels)
                 ran |= kernels
                 for difference in harness.differences(model.run(inputs), expected, model.outputs):
@@ -79,11 +60,9 @@ def check(name: str) -> bool:
                         print(name, sizes, *(kernel.name for kernel in kernels), difference)
                         right = False
     ran |= {launch.kernels[0] for launch in model.launches if len(launch.kernels) == 1}
-    print(f"{name}: {len(ran)} of {len(model._build.kernels)} kernels ran", flush=True)
+    print(f"{name}: {len(ran)} of {len(build_of(model).kernels)} kernels ran", flush=True)
     return right
 
 
 if __name__ == "__main__":
-    make_forcible(1 << 32)
-    split_rows._LONG_ALONG = split_rows._LONG_ACROSS = 2  # these sizes are small
     sys.exit(not all([check(name) for name in sys.argv[1:] or FAMILIES]))  # noqa: C419

@@ -58,7 +58,8 @@ class Op:
     @property
     def modules(self) -> tuple[Module, ...]:
         values = (getattr(self, name) for name in attribute_names(type(self)))
-        return tuple(value for value in values if isinstance(value, Module))
+        members = (x for value in values for x in (value if isinstance(value, tuple) else (value,)))
+        return tuple(x for x in members if isinstance(x, Module))
 
     def mapped(self, kind: Any, function: Callable[[Any], Any]) -> Self:
         """This op with `function` applied to each attribute of type `kind`, within tuples too."""

@@ -1,4 +1,4 @@
-"""The rewrite driver. It applies rules until none fires, merging equal instructions and dropping dead ones."""
+"""The rewriter. It applies rules until none fires, merging equal instructions and dropping dead ones."""
 
 from __future__ import annotations
 

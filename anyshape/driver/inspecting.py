@@ -11,7 +11,6 @@ from typing import Annotated
 
 from typer import Option
 
-from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Program
 from anyshape.compiler.pipeline import Stage, stages
@@ -19,6 +18,7 @@ from anyshape.driver import formats
 from anyshape.driver.flags import Json, Many, ModelFlags, OutputPath, TargetFlags
 from anyshape.driver.output import progress, say, say_diff, say_json, table
 from anyshape.driver.sources import check_not_the_model, open_model, write_file, write_ir
+from anyshape.ops.region import groups_of, without_regions
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _names(texts: Many) -> list[str]:
 
 def counts(program: Program) -> tuple[int, int]:
     """The main module's instructions, and how many of them are fused groups."""
-    return len(program.main.instructions), sum(isinstance(ins.op, ops.Fused) for ins in program.main.instructions)
+    return len(program.main.instructions), len(groups_of(without_regions(program.main)))
 
 
 def changes(before: Stage, after: Stage, context: int = 2) -> Iterator[str]:

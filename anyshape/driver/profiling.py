@@ -17,7 +17,8 @@ from anyshape.compiler.ir import Instruction
 from anyshape.compiler.symbolic import Dim
 from anyshape.driver.output import table
 from anyshape.ops.views import view_chain
-from anyshape.targets.plan.abi import host_instructions
+from anyshape.targets.base import Kernel
+from anyshape.targets.plan.abi import site_groups
 from anyshape.verify.sizes import Sizes, multiply_adds
 
 _RUNS, _SECONDS = 15, 1.0
@@ -39,8 +40,19 @@ def measure(model: Model, inputs: Sequence[Array], sizes: Sizes) -> list[Measure
     build, runs, deadline = build_of(model), [executable_of(model).profile(inputs)], time.perf_counter() + _SECONDS
     while len(runs) < _RUNS and time.perf_counter() < deadline:
         runs.append(executable_of(model).profile(inputs))
-    sites = list(dict.fromkeys(ins for ins in host_instructions(build.program.main) if isinstance(ins.op, ops.Fused)))
+    sites = site_groups(build.program.main)
     kernels = build.kernels
+    joined = {
+        kernel: step.site
+        for choice in (build.plan.choices if build.plan else ())
+        for option in choice.options[1:]
+        for step in (option if isinstance(option, tuple) else ())
+        for kernel in step.choice.options
+    }
+
+    def nodes(site: int, kernel: Kernel) -> tuple[str, ...]:
+        """A kernel of joined groups does the work of the sites before its own too."""
+        return sum((x.nodes for x in build.launches[site - joined.get(kernel, 0) : site + 1]), ())
 
     def value(x: Dim) -> int | None:
         return sym.evaluate(x, sizes) if sym.symbols(x) <= sizes.keys() else None
@@ -48,7 +60,7 @@ def measure(model: Model, inputs: Sequence[Array], sizes: Sizes) -> list[Measure
     return [
         Measured(
             kernels[first.kernel].name,
-            sum((x.nodes for x in build.launches[first.site - kernels[first.kernel].joint : first.site + 1]), ()),
+            nodes(first.site, kernels[first.kernel]),
             statistics.median(x.seconds for x in (first, *others)),
             *map(value, _demands(sites[first.site])),
         )

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass
+from functools import cached_property
 
 from anyshape.api.model import Model, executable_of
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
 from anyshape.errors import ModelError
 from anyshape.graph.repacking import Repacker
-from anyshape.ops import Fused
-from anyshape.targets.base import Build, Kernel, Launch, Target
-from anyshape.targets.building import replanned
+from anyshape.ops import Fused, Region
+from anyshape.targets.base import Build, Kernel, Target
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.gpu.abi import ALIGNMENT
-from anyshape.targets.gpu.target import GpuTarget
 from anyshape.targets.plan import abi
 
 
@@ -51,25 +48,12 @@ class Plans:
 
     def build(self, index: int) -> None:
         if index not in self.built:
-            pinned = self._pinned[index]
-            self.built[index] = self._load(self._pin(pinned) if pinned else self.compiled.build)
+            self.built[index] = model = self._load(self.compiled.build)
+            if pinned := self._pinned[index]:
+                executable_of(model).costs.pin([pinned])
 
     def _load(self, build: Build) -> Model:
         return Model(self.compiled.target, build, threads=self._threads, device=self._device)
-
-    def _pin(self, pinned: Kernel) -> Build:
-        """The same kernels under another host plan. The rest of the family stays for sizes that the variant refuses."""
-
-        @cache
-        def repriced(x: Kernel) -> Kernel:
-            return replace(x, cost=0 if x is pinned else sym.maximum(x.cost, 1))
-
-        def held(launch: Launch) -> Launch:
-            rest = [] if sym.provably_nonnegative(pinned.valid) else [x for x in launch.kernels if x is not pinned]
-            return replace(launch, kernels=tuple(map(repriced, (pinned, *rest))))
-
-        build, alignment = self.compiled.build, ALIGNMENT if isinstance(self.compiled.target, GpuTarget) else 1
-        return replanned(build, alignment, [held(x) if pinned in x.kernels else x for x in build.launches])
 
     @cached_property
     def repacker(self) -> Repacker:
@@ -88,7 +72,7 @@ class Plans:
 
         slots: dict[int, int] = {}
         for ins in self.compiled.build.program.main.instructions:
-            for slot, shape in zip(ins.op.slots, ins.shapes) if isinstance(ins.op, Fused) else ():
+            for slot, shape in zip(ins.op.slots, ins.shapes) if isinstance(ins.op, Fused | Region) else ():
                 if slot is not None:
                     slots[slot] = max(slots.get(slot, 0), size(shape.bytes))
         scratch = [size(kernel.workspace) for launch in model.launches for kernel in launch.kernels]

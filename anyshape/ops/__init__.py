@@ -7,6 +7,7 @@ from anyshape.ops.fused import Fused
 from anyshape.ops.indexing import Concat, Gather, Pad
 from anyshape.ops.pointwise import Bitcast, Cast, Elementwise, Pointwise
 from anyshape.ops.reduction import Reduce
+from anyshape.ops.region import Region
 from anyshape.ops.sequential import Cumulative, Scatter, Suppress, TopK
 from anyshape.ops.sizes import Bind, Iota, Sizes
 from anyshape.ops.views import Broadcast, Reshape, Slice, Transpose, View, Window
@@ -32,6 +33,7 @@ __all__ = [
     "Parameter",
     "Pointwise",
     "Reduce",
+    "Region",
     "Reshape",
     "Result",
     "Scatter",

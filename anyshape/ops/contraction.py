@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from anyshape.compiler.shape import Dims, Shape
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.interpreter import evaluate_module
 from anyshape.ops.views import concrete
+
+T = TypeVar("T")
 
 
 def _accumulating(x: Array) -> Array:
@@ -94,27 +98,51 @@ class Attention(Op):
     """`softmax(score(q @ kᵀ, *extras)) @ v` for `q[..., M, D]`, `k[..., N, D]` and `v[..., N, E]`.
 
     `score` is a module of pointwise ops on rank-0 tensors: the scale, the mask and whatever else comes before the
-    softmax. The extras have the dims of the scores, `[..., M, N]`. A row whose softmax is NaN, as when every score
-    is minus infinity, gives NaN, or counts as all zeros if `zero_nan_rows` is set.
+    softmax. The extras have the dims of the scores, `[..., M, N]`.
+
+    A row whose softmax is NaN gives NaN. With `zero_masked_rows` it counts as all zeros instead if its every score is
+    minus infinity, and with `zero_nan_rows` whatever the cause.
+
+    With `unmasked`, three more operands of the scores' dims follow, each the same along a row: `first`, `stop` and
+    `solid`. They promise that the keys outside `first:stop` have no weight, and that in a `solid` row `unmasked` gives
+    the scores of the rest. A kernel may rely on that or not.
     """
 
     score: Module
     zero_nan_rows: bool = False
+    zero_masked_rows: bool = False
+    unmasked: Module | None = None
 
-    def shape(self, q: Shape, k: Shape, v: Shape, *extras: Shape) -> Shape:
+    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        """Of the operands after q, k and v: the extras, and those of the key range."""
+        count = len(self.score.parameters) - 1
+        return operands[:count], operands[count:]
+
+    def shape(self, q: Shape, k: Shape, v: Shape, *rest: Shape) -> Shape:
         fits = q.rank == k.rank >= 2 and q.dims[:-2] == k.dims[:-2] and k.dims[:-1] == v.dims[:-1]
         fits = fits and q.dims[-1] == k.dims[-1] and q.dtype == k.dtype == v.dtype and q.dtype.is_float
         self.require(fits, f"cannot attend with {q}, {k} and {v}")
-        self.require(all(x.dims == (*q.dims[:-1], k.dims[-2]) for x in extras), "an extra lacks the scores' dims")
-        taken = [x.dtype for x in self.score.parameters]
-        self.require(taken == [q.dtype.accumulator, *(x.dtype for x in extras)], "the score function's types differ")
+        self.require(all(x.dims == (*q.dims[:-1], k.dims[-2]) for x in rest), "an extra lacks the scores' dims")
+        extras, key_range = self.split(rest)
+        for function in self.modules:
+            taken = [x.dtype for x in function.parameters]
+            self.require(taken == [q.dtype.accumulator, *(x.dtype for x in extras)], "a score function's types differ")
+        wanted = [DType.i32, DType.i32, DType.bool] if self.unmasked else []
+        self.require([x.dtype for x in key_range] == wanted, "a key range goes with `unmasked`, as i32, i32 and bool")
         return Shape.dense(q.dtype.accumulator, (*q.dims[:-1], v.dims[-1]))
 
-    def evaluate(self, q: Array, k: Array, v: Array, *extras: Array) -> Array:
+    def evaluate(self, q: Array, k: Array, v: Array, *rest: Array) -> Array:
         q, k, v = map(_accumulating, (q, k, v))
-        (scores,) = evaluate_module(self.score, [q @ k.swapaxes(-1, -2), *extras], {})
-        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        extras, key_range = self.split(rest)
+        arguments = [q @ k.swapaxes(-1, -2), *extras]
+        (scores,) = evaluate_module(self.score, arguments, {})
+        if self.unmasked:
+            (first, stop, solid), keys = key_range, np.arange(k.shape[-2])
+            scores = np.where(solid, evaluate_module(self.unmasked, arguments, {})[0], scores)
+            scores = np.where((first <= keys) & (keys < stop), scores, -np.inf)
+        row_max = scores.max(-1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - row_max)
         weights = weights / weights.sum(-1, keepdims=True)
-        if self.zero_nan_rows:
-            weights = np.where(np.isnan(weights), 0, weights)
+        if self.zero_nan_rows or self.zero_masked_rows:
+            weights = np.where(np.isnan(weights) if self.zero_nan_rows else row_max == -np.inf, 0, weights)
         return np.asarray(weights.astype(v.dtype) @ v)

@@ -18,18 +18,18 @@ _LONGEST_CHAIN, _MOST_SCRAMBLES = 24, 3
 
 @dataclass(frozen=True)
 class Fused(Nested):
-    """A group of instructions that is one launch. Its results are dense.
+    """A group of instructions for which a kernel is generated. Its results are dense.
 
     `kind` is "pointwise", "reduce", or the mnemonic of the one op in the body that the kernel is built around, such
-    as "dot". After lower_contiguous the body's parameters have the operands' very strides. After plan_memory,
-    `slots` gives each result's place in the arena, or None for one that the module returns. A `deferred` group
-    may be computed by the launch that reads it, and its operands live until then.
+    as "dot". Groups that a region joins have their kinds joined, as in "reduce+dot". After lower_contiguous the body's
+    parameters have the operands' very strides. After plan_memory, `slots` gives each result's place in the arena, or
+    None for one that the module returns.
     """
 
     kind: str
     body: Module
     slots: tuple[int | None, ...] = ()
-    deferred: bool = False
+    deferred: bool = False  # has no effect; IR text of release 0.1 may set it
 
     def shape(self, *operands: Shape) -> tuple[Shape, ...]:
         given, taken = [(x.dtype, x.dims) for x in operands], [(x.dtype, x.dims) for x in self.body.parameters]

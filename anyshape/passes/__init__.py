@@ -1,5 +1,6 @@
 """The passes that serve every target. Each target lists its own pipeline."""
 
+from anyshape.passes.bound_keys import bound_keys
 from anyshape.passes.fuse_attention import fuse_attention
 from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
 from anyshape.passes.fuse_horizontal import fuse_horizontal
@@ -14,6 +15,7 @@ from anyshape.passes.simplify import simplify
 
 __all__ = [
     "Step",
+    "bound_keys",
     "everywhere",
     "fuse_attention",
     "fuse_gemm_pointwise",

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Module, merged_nodes
@@ -34,20 +37,38 @@ def _is_row_reduction(x: Instruction, combiner: str, of: Instruction) -> bool:
     return False
 
 
-def _softmax_input(p: Instruction, build: Rewriter) -> tuple[Instruction, bool] | None:
-    """The scores of which `p` is the softmax, and whether NaNs in it are replaced by zeros."""
-    p, guarded = _beneath_casts(p, build), False
+class _Softmax(NamedTuple):
+    """The last two are as in `Attention`."""
+
+    scores: Instruction
+    zero_nan_rows: bool
+    zero_masked_rows: bool
+
+
+def _hides_whole_row(condition: Instruction, row_max: Instruction) -> bool:
+    match condition:
+        case Instruction(Broadcast(), [Instruction(Pointwise("eq"), [x, lowest])]):
+            return x is row_max.inputs[0] and uniform_value(lowest) == -math.inf
+    return False
+
+
+def _softmax(p: Instruction, build: Rewriter) -> _Softmax | None:
+    """The softmax that `p` is, perhaps with zeros in place of its NaNs or of its fully masked rows."""
+    guard: Instruction | None = None
+    p, of_nans = _beneath_casts(p, build), False
     match p:
-        case Instruction(Pointwise("where"), [Instruction(Pointwise("isnan"), [x]), zero, y]):
-            if x is not y or uniform_value(zero) != 0 or build.uses(p) > 1 or build.uses(x) > 2:
+        case Instruction(Pointwise("where"), [guard, zero, x]):
+            of_nans = guard.op == Pointwise("isnan") and guard.inputs[0] is x
+            if uniform_value(zero) != 0 or build.uses(p) > 1 or build.uses(x) > 1 + of_nans:
                 return None
-            p, guarded = _beneath_casts(x.inputs[0], build) if isinstance(x.op, Cast) else x, True
+            p = _beneath_casts(x.inputs[0], build) if isinstance(x.op, Cast) else x
     match p:
         case Instruction(Pointwise("div"), [Instruction(Pointwise("exp"), [shifted]) as weights, total]):
             match shifted:
-                case Instruction(Pointwise("sub"), [scores, row_max]) if build.uses(p) <= 1 + guarded:
+                case Instruction(Pointwise("sub"), [scores, row_max]) if build.uses(p) <= 1 + of_nans:
                     if _is_row_reduction(total, "add", weights) and _is_row_reduction(row_max, "max", scores):
-                        return scores, guarded
+                        of_masked = guard is not None and _hides_whole_row(guard, row_max)
+                        return _Softmax(scores, of_nans, of_masked) if not guard or of_nans or of_masked else None
     return None
 
 
@@ -107,7 +128,7 @@ def _score_function(path: list[Instruction], scale: float) -> tuple[Module, list
 @rule(Dot)
 def attention(ins: Instruction, build: Rewriter) -> Instruction | None:
     p, v = ins.inputs
-    if ins.dtype != DType.f32 or not (found := _softmax_input(p, build)) or not (path := _path_from_product(found[0])):
+    if ins.dtype != DType.f32 or not (found := _softmax(p, build)) or not (path := _path_from_product(found.scores)):
         return None
     inside = {x: sum(x in user.inputs for user in path) for x in path[:-1]}
     if any(build.uses(x) > count for x, count in inside.items()) or build.uses(path[-1]) > 2:
@@ -121,7 +142,7 @@ def attention(ins: Instruction, build: Rewriter) -> Instruction | None:
     k = build(Transpose((*range(rank - 2), rank - 1, rank - 2)), k)
     batch: Dims = max((x.dims[:-2] for x in (q, v, *extras)), key=len)
     operands = [build(Reshape(batch + x.dims[-2:]), x) for x in (q, k, v, *extras)]
-    return build(Reshape(ins.dims), build(Attention(score, found[1]), *operands))
+    return build(Reshape(ins.dims), build(Attention(score, found.zero_nan_rows, found.zero_masked_rows), *operands))
 
 
 def fuse_attention(module: Module) -> Module:

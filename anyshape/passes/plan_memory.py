@@ -9,30 +9,16 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from dataclasses import replace
-from typing import TypeAlias
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module, Result
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Shape
-from anyshape.ops import Bind, Fused, View
-from anyshape.passes.shared.deferral import deferred_readers
-
-Buffer: TypeAlias = tuple[Instruction, int]  # an instruction, and which of its results
+from anyshape.ops import Fused
+from anyshape.ops.region import Buffer, Region, buffers
 
 _TYPICAL_SIZE = 96  # of every symbol, when comparing sizes; a wrong guess wastes memory, and nothing worse
-
-
-def buffers(module: Module) -> dict[Instruction, Buffer]:
-    """The buffer in which each value lies."""
-    found: dict[Instruction, Buffer] = {}
-    for ins in module:
-        if isinstance(ins.op, View | Bind):
-            found[ins] = found[ins.inputs[0]]
-        else:
-            found[ins] = (ins.inputs[0], ins.op.position) if isinstance(ins.op, Result) else (ins, 0)
-    return found
 
 
 def _typical_bytes(shape: Shape) -> int:
@@ -42,10 +28,7 @@ def _typical_bytes(shape: Shape) -> int:
 
 def plan_memory(module: Module) -> Module:
     home = buffers(module)
-    readers, deferred = [ins for ins in module.instructions if not isinstance(ins.op, Result)], deferred_readers(module)
-    position = {ins: number for number, ins in enumerate(readers)}
-    readers.sort(key=lambda ins: position[deferred.get(ins, ins)])
-    last_reader = {home[x]: deferred.get(ins, ins) for ins in readers for x in ins.inputs}
+    last_reader = {home[x]: ins for ins in module.instructions if not isinstance(ins.op, Result) for x in ins.inputs}
     late = {symbol for ins in module.instructions for symbol in ins.op.binds}
     returned = {home[x] for x in module.outputs}
     callers = {home[x] for x in module.outputs if not late & (x.shape.symbols | home[x][0].shapes[home[x][1]].symbols)}
@@ -70,7 +53,7 @@ def plan_memory(module: Module) -> Module:
     def place(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
         nonlocal stage_start
         placed = None
-        if isinstance(ins.op, Fused):
+        if isinstance(ins.op, Fused | Region):
             slots = tuple(None if (ins, at) in callers else take((ins, at)) for at in range(len(ins.shapes)))
             placed = build.copy(ins, inputs, replace(ins.op, slots=slots))
         if ins.op.binds:

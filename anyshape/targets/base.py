@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Program
 from anyshape.compiler.pipeline import Pass
 from anyshape.compiler.shape import Dims
@@ -14,6 +15,7 @@ from anyshape.compiler.symbolic import Dim
 
 if TYPE_CHECKING:
     from anyshape.targets.plan.abi import Plan
+    from anyshape.targets.plan.costs import CostTable
 
 PRECISIONS = ("tf32", "fp16", "bf16")
 
@@ -22,30 +24,58 @@ PRECISIONS = ("tf32", "fp16", "bf16")
 class Options:
     precision: str | None = None
     keep_io_types: bool = True
+    all_variants: bool = False  # also compile the variants that the built-in costs would never pick
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A time in nanoseconds, roughly: the sum of some counts, each at its rate in sixteenths of a nanosecond."""
+
+    counts: Dims
+    rates: tuple[int, ...]
+
+    @staticmethod
+    def of(nanoseconds: Dim) -> Cost:
+        return Cost((nanoseconds,), (16,))
+
+    @property
+    def nanoseconds(self) -> Dim:
+        return sym.total(rate * count for rate, count in zip(self.rates, self.counts, strict=True)) // 16
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One variant of a launch site's kernel. Of the variants that are valid at a run's sizes, the cheapest runs.
+    """One variant of a site's kernel. Of the variants that are valid at a run's sizes, the cheapest runs.
 
-    The target's launcher gets the `geometry` and then the group's arguments, each as a 64-bit word. The expressions
-    here are over the group's sizes.
+    It is launched once for each of its `phases`. The target's launcher gets that phase's geometry and then the group's
+    arguments, each as a 64-bit word. The expressions here are over the group's sizes.
     """
 
     name: str  # unique in a build, and the name of the entry point
     source: str = field(repr=False)
     binary: bytes = field(repr=False)
-    geometry: Dims = field(repr=False)
+    phases: tuple[Dims, ...] = field(repr=False)
     valid: Dim = field(default=0, repr=False)  # nonnegative where the variant may run; one variant always may
-    cost: Dim = field(default=0, repr=False)  # in nanoseconds, roughly
+    estimate: Cost = field(default=Cost((), ()), repr=False)  # at the built-in rates, which a cost table may replace
     workspace: Dim = field(default=0, repr=False)  # in bytes
-    later: tuple[Dims, ...] = field(default=(), repr=False)  # the geometries of any further launches of it
-    joint: bool = field(default=False, repr=False)  # it stands in for the deferred launch before its own as well
+    variant: str = field(default="", repr=False)  # the same in every build, such as "gemm_wgmma/64x64_r2"
+    overreach: int = field(default=0, repr=False)  # the bytes past the end of a weight that it may prefetch
+
+    @property
+    def geometry(self) -> Dims:
+        return self.phases[0]
+
+    @property
+    def cost(self) -> Dim:
+        return self.estimate.nanoseconds
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """A launch site: the ONNX nodes that it computes, and the variants of its kernel."""
+    """A site: the ONNX nodes that it computes, and the variants of its kernel.
+
+    The last site of a region also lists the kernels of the sequences that may replace the plain one.
+    """
 
     name: str
     nodes: tuple[str, ...]
@@ -81,6 +111,7 @@ class Executable(ABC):
     """A build that is loaded and ready. Several threads may call it at once."""
 
     units: int = 1  # the threads or multiprocessors that the choice of variants counts on
+    costs: CostTable  # by which it chooses them; only a build with a plan has one
 
     @abstractmethod
     def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:

@@ -3,65 +3,103 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import TypeAlias
 
-from anyshape.compiler.ir import Constant, Instruction, Program
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.ir import Constant, Instruction, Op, Program
 from anyshape.errors import ModelError
-from anyshape.ops import Fused
+from anyshape.ops import Fused, Region
+from anyshape.ops.region import buffers, groups_of
 from anyshape.ops.views import view_chain
-from anyshape.passes.shared.deferral import deferred_readers, joint_body
 from anyshape.targets.base import Build, Kernel, Launch, Options
 from anyshape.targets.codegen.group import Group, is_small
-from anyshape.targets.plan.abi import host_instructions, host_modules
+from anyshape.targets.plan.abi import host_instructions
+from anyshape.targets.plan.choices import Choice, Step
 from anyshape.targets.plan.writer import Site, compile_plan
 
 Generate: TypeAlias = Callable[[dict[str, Group]], dict[str, Sequence[Kernel]]]
 
 
-def build_program(target: str, program: Program, options: Options, alignment: int, generate: Generate) -> Build:
-    """`generate` gets all the distinct groups at once, each under a unique name, and returns their variants."""
-    sites = _sites(program, alignment)
-    distinct = dict.fromkeys(group for site in sites.values() for group in site.groups)
-    names = {group: f"{group.name}_{number}" for number, group in enumerate(distinct)}
-    generated = generate({name: group for group, name in names.items()})
-    variants = {group: [replace(x, joint=group.joint) for x in generated[name]] for group, name in names.items()}
-    launches = [
-        Launch(site.group.name, ins.nodes, tuple(kernel for group in site.groups for kernel in variants[group]))
-        for ins, site in sites.items()
-    ]
-    return _planned(Build(target, options, program, tuple(launches)), sites)
+@dataclass(frozen=True)
+class _Use:
+    """A group in a sequence. `buffers` are its operands and results, as positions among those of the whole."""
+
+    group: Group
+    buffers: tuple[int, ...]
 
 
-def replanned(build: Build, alignment: int, launches: Sequence[Launch]) -> Build:
-    """The same program under another host plan, for launches that offer other variants or other costs."""
-    return _planned(replace(build, launches=tuple(launches)), _sites(build.program, alignment))
+_Sequences: TypeAlias = tuple[tuple[_Use, ...], ...]
 
 
-def _planned(build: Build, sites: dict[Instruction, Site]) -> Build:
-    return replace(build, plan=compile_plan(build, sites))
+class _Groups:
+    """Finds the sequences of groups as which an instruction may run, and keeps one of each distinct group."""
 
+    def __init__(self, alignment: int) -> None:
+        self.alignment, self.distinct = alignment, dict[str, Group]()
 
-def _sites(program: Program, alignment: int) -> dict[Instruction, Site]:
-    before = {reader: ins for module in host_modules(program.main) for ins, reader in deferred_readers(module).items()}
-    distinct: dict[str, Group] = {}
-    sites: dict[Instruction, Site] = {}
+    def sequences(self, ins: Instruction) -> _Sequences:
+        sources = [view_chain(x)[0].op for x in ins.inputs]
+        if not isinstance(region := ins.op, Region):
+            return ((_Use(self._group(ins, sources), tuple(range(len(ins.inputs) + len(ins.shapes)))),),)
+        found = []
+        for module, places in zip(region.sequences, region.places):
+            home, outer = buffers(module), dict(zip(module.parameters, sources))
+            numbers = {(x, 0): at for at, x in enumerate(outer)} | {x: len(outer) + at for x, at in places.items()}
+            uses = []
+            for inner, _ in groups_of(module):
+                own = [*(home[x] for x in inner.inputs), *((inner, at) for at in range(len(inner.shapes)))]
+                group = self._group(inner, [outer.get(home[x][0], x.op) for x in inner.inputs])
+                uses.append(_Use(group, tuple(numbers[x] for x in own)))
+            found.append(tuple(uses))
+        return tuple(found)
 
-    def shared(group: Group) -> Group:
-        return distinct.setdefault(group.key, group)
-
-    for ins in host_instructions(program.main):
-        if not isinstance(ins.op, Fused) or ins in sites:
-            continue
+    def _group(self, ins: Instruction, sources: Sequence[Op]) -> Group:
+        assert isinstance(ins.op, Fused)
         if [x.shape for x in ins.inputs] != [x.shape for x in ins.op.body.parameters]:
             raise ModelError("a kernel does not know its operands' strides: lower_contiguous must run before a build")
-        sources = [view_chain(x)[0].op for x in ins.inputs]
         constant = tuple(isinstance(op, Constant) for op in sources)
         small = tuple(at for at, op in enumerate(sources) if isinstance(op, Constant) and is_small(op.value))
-        site = Site(len(sites), shared(Group(ins.op.kind, ins.op.body, constant, alignment, small=small)))
-        if ins in before:
-            first = sites[before[ins]]
-            joint = Group(ins.op.kind, joint_body(before[ins], ins), first.group.constant + constant, alignment, True)
-            site = replace(site, deferred=first, joint=shared(joint))
-        sites[ins] = site
-    return sites
+        group = Group(ins.op.kind, ins.op.body, constant, self.alignment, small)
+        return self.distinct.setdefault(group.key, group)
+
+
+def build_program(target: str, program: Program, options: Options, alignment: int, generate: Generate) -> Build:
+    """`generate` gets all the distinct groups at once, each under a unique name, and returns their variants."""
+    groups = _Groups(alignment)
+    ways = {x: groups.sequences(x) for x in host_instructions(program.main) if isinstance(x.op, Fused | Region)}
+    names = {group: f"{group.name}_{number}" for number, group in enumerate(groups.distinct.values())}
+    generated = generate({name: group for group, name in names.items()})
+    variants = {group: tuple(generated[name]) for group, name in names.items()}
+
+    @cache
+    def of_group(group: Group) -> Choice:
+        elements = sym.total(x.shape.elements for x in group.body.outputs)
+        return Choice(variants[group], len(group.inputs) + len(group.outputs), tuple(group.sizes), elements)
+
+    @cache
+    def of_region(sequences: _Sequences) -> Choice:
+        plain, uses = sequences[0], [use for own in sequences for use in own]
+        steps = tuple(
+            tuple(
+                Step(of_group(x.group), x.buffers, at if own is plain else len(plain) - 1) for at, x in enumerate(own)
+            )
+            for own in sequences
+        )
+        sizes = dict.fromkeys(symbol for use in uses for symbol in use.group.sizes)
+        elements = sym.total(of_group(use.group).elements for use in plain)
+        return Choice(steps, 1 + max(at for use in uses for at in use.buffers), tuple(sizes), elements)
+
+    launches: list[Launch] = []
+    sites: dict[Instruction, Site] = {}
+    for ins, sequences in ways.items():
+        plain, *others = sequences
+        is_region = isinstance(ins.op, Region)
+        sites[ins] = Site(len(launches), of_region(sequences) if is_region else of_group(plain[0].group))
+        members = [x for x, _ in groups_of(ins.op.modules[0])] if is_region else [ins]
+        launches += [Launch(use.group.name, x.nodes, variants[use.group]) for use, x in zip(plain, members)]
+        rivals = [kernel for own in others for use in own for kernel in variants[use.group]]
+        launches[-1] = replace(launches[-1], kernels=(*rivals, *launches[-1].kernels))
+    build = Build(target, options, program, tuple(launches))
+    return replace(build, plan=compile_plan(build, sites))

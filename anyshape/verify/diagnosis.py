@@ -15,6 +15,7 @@ from anyshape.compiler.ir import Instruction, Module, Program, Result
 from anyshape.compiler.pipeline import run_passes, validate
 from anyshape.errors import Error
 from anyshape.ops.interpreter import evaluate_module
+from anyshape.ops.region import without_regions
 from anyshape.targets import signature
 from anyshape.targets.codegen.group import Group
 from anyshape.verify.comparison import compare
@@ -87,7 +88,7 @@ def first_wrong_kernel(harness: Harness, recipe: Recipe, inputs: Sequence[Array]
 
 def _exposed(program: Program) -> tuple[Program, list[tuple[Instruction, int]]]:
     """The program with the results of all its launches for outputs, and which launch and result each output is."""
-    main = program.main
+    main = without_regions(program.main)
     later = {(x.inputs[0], x.op.position): x for x in main.instructions if isinstance(x.op, Result)}
     launches = [ins for ins in main.instructions if isinstance(ins.op, ops.Fused)]
     results = [(ins, at) for ins in launches for at in range(len(ins.shapes)) if at == 0 or (ins, at) in later]
@@ -117,5 +118,5 @@ def first_overflow(harness: Harness, recipe: Recipe, inputs: Sequence[Array]) ->
                 findings.append(Finding(ins.op.mnemonic, text, ins.nodes or (launch or ins).nodes))
 
     if any(ins.dtype == DType.f16 for ins in program.main.walk()):
-        evaluate_module(program.main, given, sizes, observe)
+        evaluate_module(without_regions(program.main), given, sizes, observe)
     return findings[0] if findings else None

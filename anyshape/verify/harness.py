@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from anyshape.api.model import Model, executable_of
+from anyshape.api.model import Model, build_of, executable_of
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Port, Program
 from anyshape.errors import Error, InputError
@@ -182,11 +182,9 @@ def chosen_kernels(model: Model, sizes: Sizes) -> frozenset[Kernel]:
     """The variants that the plan picks at these sizes, by its own rule: the cheapest of the valid ones."""
     if 0 in sizes.values():  # a launch with no results is left out, and which those are is not worked out here
         return frozenset()
-    known = sizes | {UNITS: executable_of(model).units}
-
-    def choices() -> Iterator[Kernel]:
-        for kernels in {site.kernels for site in model.launches if len(site.kernels) > 1}:
-            if valid := [kernel for kernel in kernels if estimate(kernel.valid, known) >= 0]:
-                yield min(valid, key=lambda kernel: estimate(kernel.cost, known))
-
-    return frozenset(choices())
+    executable, plan = executable_of(model), build_of(model).plan
+    if not plan:
+        return frozenset()
+    value = partial(estimate, sizes=sizes | {UNITS: executable.units})
+    rivalled = {kernel for site in model.launches if len(site.kernels) > 1 for kernel in site.kernels}
+    return frozenset(x for choice in plan.choices for x in choice.pick(executable.costs, value)[1] if x in rivalled)

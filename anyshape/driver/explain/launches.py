@@ -6,11 +6,11 @@ from typing import Any
 
 from anyshape import ops
 from anyshape.compiler.ir import Instruction, Module
+from anyshape.ops.region import buffers, without_regions
 from anyshape.ops.views import view_chain
-from anyshape.passes.plan_memory import buffers
 from anyshape.passes.shared.outline import CONTRACTIONS, matrix_operands
 from anyshape.targets.base import Build
-from anyshape.targets.plan.abi import host_instructions
+from anyshape.targets.plan.abi import site_groups
 from anyshape.verify.sizes import Sizes, estimate
 
 _PRODUCTS = tuple(kind.mnemonic for kind in CONTRACTIONS)
@@ -19,12 +19,11 @@ _LOOPS = ("pointwise", "reduce")
 
 def _numbered(main: Module) -> dict[Instruction, int]:
     """The launches, numbered as `Build.launches` has them."""
-    launches = dict.fromkeys(ins for ins in host_instructions(main) if isinstance(ins.op, ops.Fused))
-    return {ins: number for number, ins in enumerate(launches)}
+    return {ins: number for number, ins in enumerate(site_groups(main))}
 
 
 def launches_json(build: Build) -> list[dict[str, Any]]:
-    main = build.program.main
+    main = without_regions(build.program.main)
     numbers, home = _numbered(main), buffers(main)
     readers: dict[Instruction, set[Instruction | None]] = {}
     for ins in numbers:
@@ -83,6 +82,7 @@ def why_apart(producer: Instruction, consumer: Instruction, operand: int, shared
 
 def tenants_json(main: Module, sizes: Sizes) -> list[dict[str, Any]]:
     """Each result that lies in the arena: its slot, its bytes at `sizes`, and the launches between which it lives."""
+    main = without_regions(main)
     numbers, home = _numbered(main), buffers(main)
     last = {home[x]: numbers[ins] for ins in main.instructions if ins in numbers for x in ins.inputs}
     last |= {home[x]: len(numbers) - 1 for x in main.outputs}

@@ -60,8 +60,8 @@ def attend(
         mask = mask.broadcast(scores.dims)
         masked = mask.where(masked, -math.inf) if mask.dtype == DType.bool else masked + mask.cast(scores.dtype)
     weights = masked.softmax([-1])
-    if masks:
-        weights = weights.apply("isnan").where(0, weights)
+    if masks:  # a query that may see no key gives zeros
+        weights = masked.reduce("max", [-1]).apply("eq", -math.inf).where(0, weights)
     output = weights.cast(v.dtype).dot(repeat_heads(v, q.dims[1])).cast(q.dtype)
     return Attended(scaled, capped, masked, weights, output)
 

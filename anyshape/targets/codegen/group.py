@@ -32,17 +32,16 @@ class Group:
     body: Module
     constant: tuple[bool, ...]  # which inputs are weights, which no kernel ever writes
     alignment: int  # of every buffer's start, in bytes; 1 promises only that of the element
-    joint: bool = False  # it is a deferred group and its reader in one, and need not have a kernel for every size
     small: tuple[int, ...] = ()  # the inputs that are weights which are `is_small`
 
     @cached_property
     def key(self) -> str:
-        return f"{self.kind}{self.constant}{self.joint}{self.small}{self.body}"
+        return f"{self.kind}{self.constant}{self.small}{self.body}"
 
     @cached_property
     def anchor(self) -> Instruction:
         """The instruction that the kernel is built around."""
-        return next(ins for ins in self.body.instructions if ins.op.mnemonic == self.kind)
+        return next(ins for ins in self.body.instructions if ins.op.mnemonic == self.kind.rpartition("+")[2])
 
     @cached_property
     def inputs(self) -> list[Pointer]:

@@ -13,10 +13,10 @@ from functools import cached_property
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Instruction
+from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.shape import Dims, Index, unflatten
 from anyshape.compiler.symbolic import Dim, Symbol
-from anyshape.targets.codegen.emitter import Mask
+from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
 from anyshape.targets.codegen.lowering import Lowering, located
@@ -147,7 +147,7 @@ class Attention:
     """`q[batch, M, D]`, `k[batch, N, D]` and `v[batch, N, E]`, where `batch` runs over the heads too.
 
     A kernel keeps a running maximum and sum for each row. To be right for every mask: subtract 0 while the maximum
-    is still minus infinity, let NaN reach the sum, and leave the division to `finish`.
+    is still minus infinity, let NaN reach the sum, and leave the division to `normalized`.
     """
 
     group: Group
@@ -174,19 +174,39 @@ class Attention:
         """(batch, M, N, D, E)."""
         return self.q.batch, self.q.rows, self.k.rows, self.q.columns, self.v.columns
 
+    @property
+    def is_ranged(self) -> bool:
+        return self.op.unmasked is not None
+
+    @property
+    def unmasked(self) -> Module:
+        """The score function of the keys in a solid row's range."""
+        return self.op.unmasked or self.op.score
+
+    def key_range(self, lower: Lowering, batch: Dim, m: Dim) -> tuple[Value, Value, Value]:
+        """A query's `first`, `stop` and `solid`, if the problem is ranged and has a key. The range holds a key."""
+        emit, index, keys = lower.emit, self.q.place(batch, m, 0), self.k.rows
+        first, stop, solid = (lower.value(x, index) for x in self.group.anchor.inputs[-3:])
+        first = emit("max", emit("min", emit.cast(first, DType.i64), keys - 1), 0)
+        return first, emit("max", emit("min", emit.cast(stop, DType.i64), keys), emit("add", first, 1)), solid
+
     def score(self, lower: Lowering, batch: Dim, m: Dim, n: Dim, product: Value, mask: Mask = None) -> Value:
         """The score that goes into the softmax, given `q · k`. Minus infinity under a false mask."""
         index = self.q.place(batch, m, n)
-        extras = [lower.value(x, index, mask) for x in self.group.anchor.inputs[3:]]
+        extras = [lower.value(x, index, mask) for x in self.op.split(self.group.anchor.inputs[3:])[0]]
         score = lower.emit.cast(lower.apply(self.op.score, [product, *extras], mask), product.dtype)
         return lower.emit.masked(mask, score, -float("inf"))
 
-    def finish(self, lower: Lowering, batch: Dim, m: Dim, e: Dim, weighted: Value, weight: Value, mask: Mask) -> None:
-        """Divide the weighted sum of values by the row's sum of weights, run the epilogue and store."""
-        emit = lower.emit
-        result = emit("mul", weighted, emit("div", 1, weight))
+    def normalized(self, emit: Emitter, weighted: Value, weight: Value) -> Value:
+        """Divide a weighted sum of values by its row's sum of weights."""
         if self.op.zero_nan_rows:
-            result = emit("where", emit("lt", 0, weight), result, 0)
+            counts: Mask = emit("lt", 0, weight)
+        elif self.op.zero_masked_rows:
+            counts = emit("not", emit("eq", weight, 0))
         else:
-            result = emit.masked(emit.below(0, self.k.rows), result, 0)
-        lower.push(self.group.anchor, self.q.place(batch, m, e), result, mask)
+            counts = emit.below(0, self.k.rows)
+        return emit.masked(counts, emit("mul", weighted, emit("div", 1, weight)), 0)
+
+    def finish(self, lower: Lowering, batch: Dim, m: Dim, e: Dim, weighted: Value, weight: Value, mask: Mask) -> None:
+        """Normalise, run the epilogue and store."""
+        lower.push(self.group.anchor, self.q.place(batch, m, e), self.normalized(lower.emit, weighted, weight), mask)

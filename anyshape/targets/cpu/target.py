@@ -26,6 +26,7 @@ class CpuTarget(Target):
         steps: list[passes.Step] = [
             passes.simplify,
             passes.fuse_attention,
+            passes.bound_keys,
             passes.layout,
             passes.fuse_horizontal,
             passes.fuse_gemm_pointwise,

@@ -1,7 +1,6 @@
 """What generated kernels and the runtime that launches them agree on."""
 
 ALIGNMENT = 16  # of every buffer that a kernel sees; a caller's buffer with less is staged
-LARGEST_PREFETCH = 1 << 16  # the bytes of a weight that its own kernel fetches
 
 # A kernel's geometry is these words, and then `MAPS` descriptions of tensor maps, which come first among its arguments.
 # A kernel with no maps may have the values of `Grid.arguments` there instead.

@@ -1,10 +1,10 @@
-"""What code generation needs to know about each GPU."""
+"""What code generation needs to know about each GPU: a row of capabilities. No schedule asks who made a card."""
 
 from __future__ import annotations
 
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anyshape.errors import InputError
 
@@ -12,35 +12,42 @@ from anyshape.errors import InputError
 @dataclass(frozen=True)
 class Card:
     name: str
+    platform: str  # the package that has its compiler, its runtime and its intrinsics
     wave: int  # threads that run in lockstep
     shared: int  # the most shared memory (LDS) that a block may have, in bytes
-    matrix: str | None = None  # the family of its matrix instructions
+    units: int  # the multiprocessors of a typical such card, for which variants are shortlisted
+    most_threads: int = 256  # that a loop kernel's block gains by having
+    matrix: str | None = None  # the family of a wave's matrix instructions, which names its atom's header
+    deep_unrolling: bool = False  # whether many masked loads can be under way without spilling their masks
+    wgmma: bool = False  # whether it has warpgroup matrix instructions, TMA and clusters
+    dependent_launch: bool = False  # whether a kernel may start while the one before it runs
     lookahead: int = 0  # how far ahead in the weights, in bytes, products fetch into the L2 cache
-
-    @property
-    def is_nvidia(self) -> bool:
-        return self.name.startswith("sm_")
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether a kernel may start while the one before it runs."""
-        return self.is_nvidia and int(self.name[3:]) >= 90
 
 
 _KIB = 1024
+_CDNA = Card("gfx9", "amd", wave=64, shared=64 * _KIB, units=104, matrix="mfma")
+_RDNA = Card("gfx10", "amd", wave=32, shared=64 * _KIB, units=80)
+_AMPERE = Card("sm_8", "nvidia", 32, shared=99 * _KIB, units=84, most_threads=1024, matrix="mma", deep_unrolling=True)
+
 CARDS = {
     card.name: card
     for card in [
-        Card("gfx90a", 64, 64 * _KIB, "mfma"),
-        Card("gfx942", 64, 64 * _KIB, "mfma"),
-        Card("gfx1030", 32, 64 * _KIB),
-        *(Card(name, 32, 64 * _KIB, "wmma") for name in ("gfx1100", "gfx1101", "gfx1102", "gfx1151")),
-        *(Card(name, 32, 64 * _KIB, "wmma12") for name in ("gfx1200", "gfx1201")),
-        Card("sm_80", 32, 163 * _KIB, "mma"),
-        Card("sm_86", 32, 99 * _KIB, "mma"),
-        Card("sm_87", 32, 163 * _KIB, "mma"),
-        Card("sm_89", 32, 99 * _KIB, "mma"),
-        Card("sm_90", 32, 227 * _KIB, "wgmma", lookahead=8 << 20),
+        replace(_CDNA, name="gfx90a"),
+        replace(_CDNA, name="gfx942", units=304),
+        replace(_RDNA, name="gfx1030"),
+        replace(_RDNA, name="gfx1100", units=96, matrix="wmma"),
+        replace(_RDNA, name="gfx1101", units=60, matrix="wmma"),
+        replace(_RDNA, name="gfx1102", units=32, matrix="wmma"),
+        replace(_RDNA, name="gfx1151", units=40, matrix="wmma"),
+        replace(_RDNA, name="gfx1200", units=32, matrix="wmma12"),
+        replace(_RDNA, name="gfx1201", units=64, matrix="wmma12"),
+        replace(_AMPERE, name="sm_80", shared=163 * _KIB, units=108),
+        replace(_AMPERE, name="sm_86"),
+        replace(_AMPERE, name="sm_87", shared=163 * _KIB, units=16),
+        replace(_AMPERE, name="sm_89", units=128),
+        replace(
+            _AMPERE, name="sm_90", shared=227 * _KIB, units=132, wgmma=True, dependent_launch=True, lookahead=8 << 20
+        ),
     ]
 }
 
@@ -52,4 +59,5 @@ def find_card(name: str) -> Card:
     if not re.fullmatch(r"gfx[0-9a-f]{3,4}|sm_[0-9]{2,3}", name):
         raise InputError(f"'{name}' is no GPU architecture: they are named like gfx942 or sm_90")
     warnings.warn(f"{name} is not a known card, so it gets portable kernels with no matrix cores", stacklevel=2)
-    return Card(name, 64 if re.fullmatch(r"gfx[0-9a-f]{3}", name) else 32, 48 * _KIB)
+    family = _AMPERE if name.startswith("sm_") else _CDNA if len(name) == len("gfx942") else _RDNA
+    return replace(family, name=name, shared=48 * _KIB, matrix=None)

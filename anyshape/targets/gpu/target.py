@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +14,7 @@ from anyshape.targets.base import Build, Executable, Kernel, Options, Target
 from anyshape.targets.gpu.abi import ALIGNMENT
 from anyshape.targets.gpu.cards import Card, find_card
 from anyshape.targets.gpu.runtime.device import Compiler, Device
+from anyshape.targets.plan.costs import CostTable
 
 
 def _platform(name: str) -> Any:
@@ -38,7 +40,7 @@ class GpuTarget(Target):
     def __init__(self, card: Card, emulated: bool) -> None:
         self.card = card
         self.name = f"{'emu' if emulated else 'gpu'}:{card.name}"
-        self._platform = _platform("emulator" if emulated else "nvidia" if card.is_nvidia else "amd")
+        self._platform = _platform("emulator" if emulated else card.platform)
 
     def passes(self, options: Options) -> list[Pass]:
         from anyshape import passes
@@ -52,6 +54,7 @@ class GpuTarget(Target):
             passes.simplify,
             depthwise,
             passes.fuse_attention,
+            passes.bound_keys,
             inline_masks,
             passes.layout,
             widen_channels if options.precision and self.card.matrix else None,
@@ -71,13 +74,13 @@ class GpuTarget(Target):
     def build(self, program: Program, options: Options) -> Build:
         from anyshape.targets.building import build_program
         from anyshape.targets.codegen.group import Group
-        from anyshape.targets.gpu.kernels.variants import variants
+        from anyshape.targets.gpu.kernels.families import Request, variants
 
         def generate(groups: dict[str, Group]) -> dict[str, Sequence[Kernel]]:
-            drafts = {name: variants(name, group, self.card, options) for name, group in groups.items()}
+            drafts = {name: variants(Request(name, group, self.card, options)) for name, group in groups.items()}
             compile_sources: Compiler = self._platform.compile_sources
             binaries = iter(compile_sources(self.card, [draft.source for own in drafts.values() for draft in own]))
-            return {name: [Kernel(binary=next(binaries), **vars(d)) for d in own] for name, own in drafts.items()}
+            return {name: [replace(draft, binary=next(binaries)) for draft in own] for name, own in drafts.items()}
 
         return build_program(self.name, program, options, ALIGNMENT, generate)
 
@@ -87,17 +90,17 @@ class GpuTarget(Target):
         try:
             opened: Device = self._platform.open_device(device, self.card)
         except TargetError as error:
-            return _Absent(f"this model is compiled for {self.name}, which is not here to run it: {error}")
+            return _Absent(build, f"this model is compiled for {self.name}, which is not here to run it: {error}")
         if opened.card != self.card.name:
-            return _Absent(f"this model is compiled for {self.name}, but device {device} is {opened.card}")
-        return GpuExecutable(build, opened, self.card.lookahead)
+            return _Absent(build, f"this model is compiled for {self.name}, but device {device} is {opened.card}")
+        return GpuExecutable(build, opened)
 
 
 class _Absent(Executable):
     """A model for a card that this machine lacks. It can be inspected and saved."""
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    def __init__(self, build: Build, reason: str) -> None:
+        self.costs, self.reason = CostTable(build.kernels), reason
 
     def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
         raise TargetError(self.reason)

@@ -18,7 +18,9 @@ from dataclasses import dataclass
 
 from anyshape.compiler.ir import Constant, Guard, Instruction, Module
 from anyshape.compiler.symbolic import Symbol
-from anyshape.ops import Fused
+from anyshape.ops import Fused, Region
+from anyshape.ops.region import groups_of
+from anyshape.targets.plan.choices import Choice
 
 # The words at the start of every frame.
 CONTEXT, LAUNCH, READ, COPY, GROW = range(5)
@@ -26,8 +28,9 @@ UNITS = 5  # the value of that symbol
 FAULT = 6  # the address of the int32 in which kernels report faults
 CONSTANTS = 7  # the address of a table of the constants' addresses
 BLOCKS = 8  # the address of a table with an (address, capacity) pair for each block of the arena
-DETAIL = 9  # the error code of the host function that failed
-HEADER = 10
+COSTS = 9  # the address of the cost table
+DETAIL = 10  # the error code of the host function that failed
+HEADER = 11
 
 # Statuses. FIRST_GUARD + i says that guard i does not hold.
 BAD_SHAPES, TOO_LARGE, HOST_FAILED, FIRST_GUARD = range(1, 5)
@@ -56,6 +59,7 @@ class Plan:
     symbols: tuple[Symbol, ...]
     guards: tuple[Guard, ...]
     blocks: int
+    choices: tuple[Choice, ...]
     reads_back: bool
 
     @property
@@ -84,17 +88,20 @@ class Plan:
 
 
 def host_instructions(module: Module) -> Iterator[Instruction]:
-    """The instructions that the plan itself carries out: all but those in the kernels' bodies."""
+    """The instructions that the plan itself carries out: all but those within groups and regions."""
     for ins in module.instructions:
         yield ins
-        for inner in () if isinstance(ins.op, Fused) else ins.op.modules:
+        for inner in () if isinstance(ins.op, Fused | Region) else ins.op.modules:
             yield from host_instructions(inner)
 
 
-def host_modules(module: Module) -> list[Module]:
-    """A module, and the branches and loop bodies within it."""
-    controls = (ins.op for ins in host_instructions(module) if not isinstance(ins.op, Fused))
-    return [module, *(inner for op in controls for inner in op.modules)]
+def site_groups(module: Module) -> list[Instruction]:
+    """The group of each of a build's `launches`."""
+    found: dict[Instruction, list[Instruction]] = {}
+    for ins in host_instructions(module):
+        if isinstance(ins.op, Fused | Region):
+            found[ins] = [ins] if isinstance(ins.op, Fused) else [x for x, _ in groups_of(ins.op.sequences[0])]
+    return [x for groups in found.values() for x in groups]
 
 
 def stored_constants(module: Module) -> list[Constant]:

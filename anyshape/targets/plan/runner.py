@@ -6,7 +6,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import Any, Protocol
+from typing import Protocol
 
 from anyshape.errors import Error, InputError, TargetError
 from anyshape.targets import signature
@@ -29,13 +29,12 @@ class Allocation(Protocol):
 class Frame:
     """A frame on which `measure` has run. Once it has the buffers' addresses, it serves any call of those shapes."""
 
-    __slots__ = ("address", "attached", "bytes", "words")
+    __slots__ = ("__weakref__", "address", "bytes", "words")
 
     def __init__(self, blank: bytes) -> None:
         self.words = (ctypes.c_int64 * (len(blank) // 8)).from_buffer_copy(blank)
         self.address = ctypes.addressof(self.words)
         self.bytes = memoryview(self.words).cast("B")
-        self.attached: Any = None  # whatever else the target keeps for these shapes
 
 
 def split_dims(flat: Sequence[int], ranks: Sequence[int]) -> list[tuple[int, ...]]:
@@ -45,8 +44,8 @@ def split_dims(flat: Sequence[int], ranks: Sequence[int]) -> list[tuple[int, ...
 class Runner:
     """Serves one call at a time: the target holds a lock.
 
-    `header` gives the target's words of the frame: CONTEXT, LAUNCH, READ, COPY, UNITS and FAULT. `constants` are
-    the addresses of `abi.stored_constants`. `explain` puts a host function's error code into words.
+    `header` gives the target's words of the frame: CONTEXT, LAUNCH, READ, COPY, UNITS, FAULT and COSTS. `constants`
+    are the addresses of `abi.stored_constants`. `explain` puts a host function's error code into words.
     """
 
     def __init__(

@@ -10,16 +10,17 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Guard, Instruction, Module
 from anyshape.compiler.shape import Shape
-from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import ModelError
-from anyshape.ops import Bind, Fused, If, Loop, Result, View
-from anyshape.passes.plan_memory import Buffer, buffers
+from anyshape.ops import Bind, Fused, If, Loop, Region, Result, View
+from anyshape.ops.region import Buffer, buffers
 from anyshape.targets.base import Build
 from anyshape.targets.codegen import ir, native
-from anyshape.targets.codegen.group import SITE, UNITS, Group
 from anyshape.targets.codegen.ir import Value
 from anyshape.targets.plan import abi, control
 from anyshape.targets.plan.abi import Plan, stored_constants
+from anyshape.targets.plan.choices import Choice
+from anyshape.targets.plan.choosing import Chooser
 from anyshape.targets.plan.function import PlanFunction
 
 _LARGEST_READ = 1 << 61  # a value that is read back is clamped, so that adding a size to it cannot overflow
@@ -27,21 +28,15 @@ _LARGEST_READ = 1 << 61  # a value that is read back is clamped, so that adding 
 
 @dataclass(frozen=True)
 class Site:
-    """A launch site. It also runs the `deferred` one before it: first, or within a variant of the `joint` group."""
+    """Where a group or a region stands in the program."""
 
-    number: int  # among a build's launches
-    group: Group
-    deferred: Site | None = None
-    joint: Group | None = None
-
-    @property
-    def groups(self) -> tuple[Group, ...]:
-        return (self.joint, self.group) if self.joint else (self.group,)
+    number: int  # of its first launch, among a build's
+    choice: Choice
 
 
 def compile_plan(build: Build, sites: Mapping[Instruction, Site]) -> Plan:
     writer = _PlanWriter(build, sites)
-    unit = native.compile_unit([writer.measure(), writer.run(), *writer.launchers.values()], optimize=False)
+    unit = native.compile_unit([writer.measure(), writer.run(), *writer.chooser.functions()], optimize=False)
     return replace(
         writer.plan, source=unit.source, binary=unit.binary, guards=tuple(writer.guards), blocks=writer.blocks
     )
@@ -49,10 +44,8 @@ def compile_plan(build: Build, sites: Mapping[Instruction, Site]) -> Plan:
 
 class _PlanWriter:
     def __init__(self, build: Build, sites: Mapping[Instruction, Site]) -> None:
-        program, self.launches = build.program, build.launches
+        program = build.program
         self.program, self.sites, main = program, sites, program.main
-        self.numbers = {kernel: number for number, kernel in enumerate(build.kernels)}
-        self.deferred: dict[Site, Sequence[Value]] = {site.deferred: () for site in sites.values() if site.deferred}
         self.declared = list(dict.fromkeys(d for dims in program.input_dims for d in dims if isinstance(d, Symbol)))
         used = sym.symbols(*(dim for dims in program.input_dims for dim in dims))
         if unbound := used - set(self.declared):
@@ -68,14 +61,13 @@ class _PlanWriter:
             symbols=(*self.declared, *late),
             guards=(),
             blocks=0,
+            choices=tuple(dict.fromkeys(site.choice for site in sites.values())),
             reads_back=any(ins.op.binds or isinstance(ins.op, If) for ins in main.instructions),
         )
         self.constants = {op: number for number, op in enumerate(stored_constants(main))}
         self.guards: list[Guard] = []
         self.blocks = abi.WORKSPACE_BLOCK + 1
-        self.launchers: dict[object, ir.Function] = {}
-        self.distinct = {key: at for at, key in enumerate(dict.fromkeys(map(_kind, sites.values())))}
-        self.choices = ir.Pointer(DType.i64, "choices", writable=True)  # each group's variant, once a run has picked it
+        self.chooser = Chooser(self.plan, build.kernels, self.declared)
 
     def measure(self) -> ir.Function:
         emit, main = PlanFunction(self.plan), self.program.main
@@ -104,9 +96,7 @@ class _PlanWriter:
     def run(self) -> ir.Function:
         emit, main = PlanFunction(self.plan), self.program.main
         emit.recall(self.declared)
-        emit.emit(ir.Allocate(self.choices, max(len(self.distinct), 1)))
-        with emit.loop(len(self.distinct)) as at:
-            emit.store(self.choices, at, -1)
+        self.chooser.begin(emit)
         home = buffers(main)
         addresses = {home[x]: emit.word(abi.HEADER + at) for at, x in enumerate(main.parameters)}
         for at, (x, late) in enumerate(zip(main.outputs, self.plan.late)):
@@ -155,10 +145,9 @@ class _PlanWriter:
                 match ins.op:
                     case Constant():
                         addresses[ins, 0] = emit.load(table, self.constants[ins.op])
-                    case Fused():
-                        self._launch(
-                            emit, self.sites[ins], operands + [addresses[ins, at] for at in range(len(ins.shapes))]
-                        )
+                    case Fused() | Region():
+                        site, results = self.sites[ins], [addresses[ins, at] for at in range(len(ins.shapes))]
+                        self.chooser.launch(emit, site.choice, site.number, operands + results)
                     case Bind(symbols):
                         self._read(emit, symbols, operands[0])
                     case If() as op:
@@ -223,80 +212,16 @@ class _PlanWriter:
             low, high = max(symbol.lo, -_LARGEST_READ), min(symbol.hi, _LARGEST_READ)
             emit.bind(symbol, emit("min", emit("max", emit.load(values, at), low), high))
 
-    def _launch(self, emit: PlanFunction, site: Site, addresses: Sequence[Value]) -> None:
-        if site in self.deferred:
-            self.deferred[site] = addresses
-        else:
-            before = self.deferred[site.deferred] if site.deferred else ()
-            self._call_launcher(emit, site, site.number, [*before, *addresses])
-
-    def _call_launcher(self, emit: PlanFunction, site: Site, number: Dim, addresses: Sequence[Value]) -> None:
-        if _kind(site) not in self.launchers:
-            self.launchers[_kind(site)] = self._launcher(site)
-        status = emit.call(self.launchers[_kind(site)].name, DType.i64, emit.frame, self.choices, number, *addresses)
-        emit.fail_unless(emit("eq", status, 0), status)
-
-    def _launcher(self, site: Site) -> ir.Function:
-        """A function that picks the cheapest valid variant of a site's kernel and launches it.
-
-        It takes the addresses of the deferred site's buffers, if there is one, and then those of its own.
-        """
-        emit, kernels = PlanFunction(self.plan), self.launches[site.number].kernels
-        before, own = _addresses(site.deferred), _addresses(site)
-        sizes = dict.fromkeys(symbol for group in site.groups for symbol in group.sizes)
-        emit.recall(symbol for symbol in sizes if symbol not in (UNITS, SITE))
-        emit.emit(ir.Define(UNITS, emit.word(abi.UNITS)))
-        with emit.when(emit("eq", sym.total(x.shape.elements for x in site.group.body.outputs), 0)):
-            emit.leave(0)
-        place, settled = self.distinct[_kind(site)], set(sizes) <= {*self.declared, UNITS, SITE}
-        with emit.when(emit("lt", emit.load(self.choices, place), 0) if settled else None):
-            choice, lowest = emit.value(-1), emit.value((1 << 63) - 1)
-            for kernel in kernels:
-                better = emit("and", emit("le", 0, kernel.valid), emit("lt", kernel.cost, lowest))
-                choice = emit("where", better, self.numbers[kernel], choice)
-                lowest = emit("where", better, kernel.cost, lowest)
-            emit.store(self.choices, place, choice)
-        choice = emit.load(self.choices, place)
-        most = max(len(kernel.geometry) for kernel in kernels) + max(len(group.parameters) for group in site.groups)
-        words = emit.allocate("words", DType.i64, most)
-        for kernel in kernels:
-            with emit.when(emit("eq", choice, self.numbers[kernel])):
-                group, addresses = site.group, own
-                if kernel.joint and site.joint:
-                    group, addresses = site.joint, [*before[:-1], *own]
-                elif site.deferred:
-                    self._call_launcher(emit, site.deferred, SITE - 1, before)
-                workspace: Dim | Value = 0
-                if kernel.workspace != 0:
-                    workspace = emit.reserve(abi.WORKSPACE_BLOCK, emit.value(kernel.workspace))
-                for geometry in (kernel.geometry, *kernel.later):
-                    arguments = [*geometry, *addresses, emit.word(abi.FAULT), workspace, *group.sizes]
-                    for at, word in enumerate(arguments):
-                        emit.store(words, at, word)
-                    emit.host(abi.LAUNCH, self.numbers[kernel], words, len(arguments))
-                emit.leave(0)
-        emit.leave(abi.TOO_LARGE)
-        return emit.function(f"launch_{place}", [emit.frame, self.choices, SITE, *before, *own], Value(DType.i64))
-
 
 def _aligned(emit: PlanFunction, size: Value) -> Value:
     return emit("and", emit("add", size, abi.ALIGNMENT - 1), -abi.ALIGNMENT)
 
 
-def _kind(site: Site) -> tuple[Group, ...]:
-    """Sites of one kind share a launcher, and a run's choice of variant."""
-    return (*site.groups, *(site.deferred.groups if site.deferred else ()))
-
-
-def _addresses(site: Site | None) -> list[Value]:
-    return [Value(DType.i64, hint=x.hint) for x in (*site.group.inputs, *site.group.outputs)] if site else []
-
-
 def _slot(buffer: Buffer) -> int | None:
     op = buffer[0].op
-    if isinstance(op, Fused) and not op.slots:
+    if isinstance(op, Fused | Region) and not op.slots:
         raise ModelError("a kernel's results have no place in memory: plan_memory must run before a build")
-    return op.slots[buffer[1]] if isinstance(op, Fused) else None
+    return op.slots[buffer[1]] if isinstance(op, Fused | Region) else None
 
 
 def _stages(module: Module) -> list[list[Instruction]]:

@@ -6,15 +6,13 @@ from anyshape.errors import TargetError
 from anyshape.targets.base import Kernel
 from anyshape.targets.gpu import emulator
 from anyshape.targets.gpu.cards import CARDS
-from anyshape.targets.gpu.codegen.source import header
+from anyshape.targets.gpu.codegen.source import prelude
 
 
 def run_kernel(card, text, *arrays, threads, blocks=1, headers=(), device=None):
     """`text` is the kernel's parameter list and body."""
     card = CARDS[card]
-    source = "\n".join(
-        [f"#define WAVE {card.wave}", *map(header, ["codegen/types", "amd/platform", "codegen/common", *headers])]
-    )
+    source = prelude(card, *headers)
     source += f"\nKERNEL({threads}, 1)\nprobe{text}"
     device = device or emulator.open_device(0, card)
     (function,), unload = device.load([Kernel("probe", source, emulator.compile_sources(card, [source])[0], ())])

@@ -1,7 +1,7 @@
 """A CPU kernel as phases of independent tasks, and its assembly into one native function.
 
 That function is `void kernel(int64 *arguments, int64 phase, int64 task, int64 previous, int64 thread)`. The
-kernel's geometry is the number of phases and then, for each, its tasks and the threads that are worth waking.
+geometry of each of its launches is the phase's number, its tasks, and the threads that are worth waking.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim, Symbol
-from anyshape.targets.base import Kernel
+from anyshape.targets.base import Cost, Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import UNITS, Group
@@ -66,7 +66,7 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One variant of a group's kernel. `valid` and `cost` are as in `Kernel`."""
+    """One variant of a group's kernel. `valid` is as in `Kernel`, and `cost` in nanoseconds."""
 
     phases: Sequence[Phase]
     workspace: Dim = 0
@@ -82,12 +82,12 @@ class Schedule:
             word = emit.load(words, position)
             emit.emit(ir.Define(x, word) if isinstance(x, Symbol) else ir.Locate(x, word))
         current, task = Symbol("phase'"), ir.Value(DType.i64, hint="task")
-        geometry: list[Dim] = [len(self.phases)]
         for number, phase in enumerate(self.phases):
-            geometry += [phase.tasks, phase.threads]
             if sym.upper(phase.tasks) > 0:
                 with emit.when(emit("eq", current, number)):
                     phase.write(Lowering(emit, group), 0 if phase.tasks == 1 else emit.define("task", task))
         entry = emit.function(name + self.suffix, [words, current, task, PREVIOUS, THREAD])
         unit = compile_unit([entry, *self.functions], prelude=self.prelude, machine=machine)
-        return Kernel(entry.name, unit.source, unit.binary, tuple(geometry), self.valid, self.cost, self.workspace)
+        phases = tuple((number, phase.tasks, phase.threads) for number, phase in enumerate(self.phases))
+        cost, variant = Cost.of(self.cost), group.kind + self.suffix
+        return Kernel(entry.name, unit.source, unit.binary, phases, self.valid, cost, self.workspace, variant)

@@ -1,7 +1,7 @@
 """Attention that never builds the whole matrix of scores.
 
 A task is a band of one head's queries. It takes the keys a block at a time, and keeps each query's running maximum,
-sum of weights and weighted sum of values.
+sum of weights and weighted sum of values. Keys outside the queries' ranges are skipped.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ class _Block:
     head: Dim
     number: Dim
     count: Dim
+    follows: Dim  # positive if the weighted sums hold something already
 
     @property
     def first(self) -> Dim:
@@ -68,7 +69,7 @@ class _Flash(ABC):
 
     @abstractmethod
     def multiply_values(self, lower: Lowering, block: _Block, row: Dim, rows: Dim) -> None:
-        """Add to a tile of `weighted`, which the first block only writes."""
+        """Add to a tile of `weighted`, or only write it unless the block `follows`."""
 
     def band(self, lower: Lowering, head: Dim, top: Dim, rows: Dim) -> None:
         emit, lanes = lower.emit, self.lanes
@@ -87,18 +88,15 @@ class _Flash(ABC):
             )
             emit.store(maxima, row, -math.inf)
             emit.store(weights, row, 0)
-        tiles = RowTiles.of(rows).named(emit)
-        with emit.loop(sym.maximum(sym.ceildiv(self.n, _KEYS), 1), hint="block") as number:
-            block = _Block(head, number, named(emit, "keys", sym.clamp(self.n - number * _KEYS, 0, _KEYS)))
+            if self.problem.is_ranged:  # any block may be a tile's first
+                with emit.loop(self.o_stride // lanes) as step:
+                    emit.store(weighted, row * self.o_stride + step * lanes + lane(lanes), 0)
+        tiles, (start, stop) = RowTiles.of(rows).named(emit), self._keys(lower, head, top, rows)
+        with emit.loop(sym.maximum(sym.ceildiv(stop, _KEYS), 1), start // _KEYS, hint="block") as number:
+            block = self._block(lower, head, number, stop)
             self.prepare(lower, block)
             with emit.loop(tiles.count, hint="tile") as tile:
-                first, height = tiles.span(emit, tile)
-                self.multiply_keys(lower, block, first, height)
-                with emit.loop(height, hint="row") as row:
-                    self._score(lower, block, self._query(lower, top + first + row), first + row, row)
-                with emit.loop(height, hint="row") as row:
-                    self._weigh(lower, block, first + row, row)
-                self.multiply_values(lower, block, first, height)
+                self._tile(lower, block, top, *tiles.span(emit, tile))
         with emit.loop(rows, hint="row") as row:
             m, weight = self._query(lower, top + row), emit.load(weights, row)
 
@@ -106,6 +104,41 @@ class _Flash(ABC):
                 self.problem.finish(lower, head, m, e, emit.load(weighted, row * self.o_stride + e), weight, mask)
 
             Sweep(self.e, lanes).each(emit, finish)
+
+    def _keys(self, lower: Lowering, head: Dim, top: Dim, rows: Dim) -> tuple[Dim, Dim]:
+        """The range of keys that some queries may see."""
+        if not self.problem.is_ranged:
+            return 0, self.n
+        emit = lower.emit
+        start, stop = emit.variable(emit.value(self.n)), emit.variable(emit.value(0))
+        with emit.when(emit.below(0, self.n)), emit.loop(rows, hint="row") as row:
+            first, end, _ = self.problem.key_range(lower, head, self._query(lower, top + row))
+            emit.assign(start, emit("min", emit.read(start), first))
+            emit.assign(stop, emit("max", emit.read(stop), end))
+        return emit.define("start", emit.read(start)), emit.define("stop", emit.read(stop))
+
+    def _block(self, lower: Lowering, head: Dim, number: Dim, stop: Dim) -> _Block:
+        """A block, without the whole panels and vectors that lie past the key `stop`."""
+        if self.problem.is_ranged:
+            step = math.lcm(self.wide, self.panel.width)
+            stop = sym.minimum(number * _KEYS + sym.round_up(stop - number * _KEYS, step), self.n)
+        count = named(lower.emit, "keys", sym.clamp(stop - number * _KEYS, 0, _KEYS))
+        return _Block(head, number, count, follows=1 if self.problem.is_ranged else number)
+
+    def _tile(self, lower: Lowering, block: _Block, top: Dim, first: Dim, height: Dim) -> None:
+        """Take a block's keys into account for `height` queries, from row `first` of the band on."""
+        emit, wanted = lower.emit, None
+        if self.problem.is_ranged:
+            start, stop = self._keys(lower, block.head, top + first, height)
+            block = self._block(lower, block.head, block.number, stop)
+            wanted = emit.both(emit.below(start, block.first + _KEYS), emit.below(0, block.count))
+        with emit.when(wanted):
+            self.multiply_keys(lower, block, first, height)
+            with emit.loop(height, hint="row") as row:
+                self._score(lower, block, self._query(lower, top + first + row), first + row, row)
+            with emit.loop(height, hint="row") as row:
+                self._weigh(lower, block, first + row, row)
+            self.multiply_values(lower, block, first, height)
 
     def _query(self, lower: Lowering, m: Dim) -> Dim:
         return 0 if self.m == 1 else named(lower.emit, "m", m, self.m)
@@ -120,8 +153,8 @@ class _Flash(ABC):
             emit.store(scores, at, score := self.problem.score(lower, block.head, m, n, emit.load(scores, at), mask))
             emit.assign(running_max, emit("where", emit("lt", old := emit.read(running_max), score), score, old))
 
-        steps = _KEYS // self.wide
-        Sweep(self.n, self.wide).each(emit, visit, block.number * steps, (block.number + 1) * steps)
+        first = block.first // self.wide
+        Sweep(self.n, self.wide).each(emit, visit, first, first + sym.ceildiv(block.count, self.wide))
         emit.store(self.new_maxima.pointer(lower), slot, emit.combine("max", emit.read(running_max)))
 
     def _weigh(self, lower: Lowering, block: _Block, row: Dim, slot: Dim) -> None:
@@ -132,7 +165,7 @@ class _Flash(ABC):
         )
         running_max = emit.load(self.new_maxima.pointer(lower), slot)
         shift = emit("where", emit("eq", running_max, -math.inf), 0, running_max)
-        with emit.when(emit.below(0, block.number)):
+        with emit.when(emit.below(0, block.follows)):
             scale = exp_of_nonpositive(emit, emit("sub", emit.load(maxima, row), shift))
             emit.store(weights, row, emit("mul", emit.load(weights, row), scale))
             with emit.loop(self.o_stride // lanes) as step:
@@ -203,7 +236,7 @@ class _Tiled(_Flash):
         with emit.loop(self.o_stride // width, hint="panel") as p:
             b = emit.address(self.values.pointer(lower), p * width * _KEYS)
             c = self.weighted.pointer(lower), row * self.o_stride + p * width, self.o_stride
-            self.micro.call(emit, rows, block.count, (self.scores.pointer(lower), 0, _KEYS), b, c, block.number)
+            self.micro.call(emit, rows, block.count, (self.scores.pointer(lower), 0, _KEYS), b, c, block.follows)
 
 
 class _Streamed(_Flash):
@@ -238,7 +271,7 @@ class _Streamed(_Flash):
         emit, weighted = lower.emit, self.weighted.pointer(lower)
 
         def visit(es: list[Dim], mask: Mask) -> None:
-            totals = [emit.variable(emit.load(weighted, e, emit.below(0, block.number))) for e in es]
+            totals = [emit.variable(emit.load(weighted, e, emit.below(0, block.follows))) for e in es]
             with emit.loop(block.count, hint="key") as n:
                 weight = emit.load(self.scores.pointer(lower), n)
                 for e, total in zip(es, totals):

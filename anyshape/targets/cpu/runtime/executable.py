@@ -18,6 +18,7 @@ from anyshape.targets.cpu.memory import Block, address_of
 from anyshape.targets.cpu.runtime.cores import usable_cores
 from anyshape.targets.cpu.runtime.pool import MAX_THREADS, shared_pool
 from anyshape.targets.plan import abi
+from anyshape.targets.plan.costs import CostTable
 from anyshape.targets.plan.runner import Frame, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
@@ -31,7 +32,9 @@ class CpuExecutable(Executable):
         self._libraries = [Library(kernel.binary) for kernel in build.kernels]
         pool = shared_pool()
         self._context = pool.context([x.address(kernel.name) for x, kernel in zip(self._libraries, build.kernels)])
+        self.costs = CostTable(build.kernels)
         self._header = {
+            abi.COSTS: ctypes.addressof(self.costs.words),
             abi.CONTEXT: address_of(self._context),
             abi.LAUNCH: pool.launch,
             abi.READ: pool.copy,

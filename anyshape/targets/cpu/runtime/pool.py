@@ -174,24 +174,22 @@ def _share_out(f: _Code, pool: Dim, tasks: Dim, threads: Dim) -> None:
 def _launch() -> ir.Function:
     """The plan's `launch`. A caller that finds the pool taken by another does its tasks alone."""
     f, (context, number, words, count) = _Code(), map(Symbol, ("context", "number", "words", "count"))
-    pool, kernel, phases = f.get(context, _CONTEXT_POOL), f.get(context, _CONTEXT_KERNELS + number), f.get(words, 0)
-    arguments = words + 8 * (1 + 2 * phases)
-    with f.loop(phases) as phase:
-        tasks = f.get(words, 1 + 2 * phase)
-        wanted = sym.minimum(tasks, f.get(words, 2 + 2 * phase), MAX_THREADS)
-        alone = f.variable(f.value(1))
-        with f.when(f("and", f("lt", 1, wanted), f("lt", tasks, 1 << 31))):
-            f.assign(alone, f.atomic("swap", pool, _BUSY, 1))
-        with f.when(f("eq", f.read(alone), 1)), f.loop(tasks) as task:
-            f.do(f.value(kernel), arguments, phase, task, task - 1, 0)
-        with f.otherwise():
-            threads = _spawn(f, pool, f.get(context, _CONTEXT_WORKER), wanted)
-            for word, x in {_KERNEL: kernel, _ARGUMENTS: arguments, _PHASE: phase, _THREADS: threads, _DONE: 0}.items():
-                f.put(pool, word, x)
-            _share_out(f, pool, tasks, threads)
-            _take_part(f, pool, 0, leads=True)
-            f.spin(lambda: f("eq", f.atomic("peek", pool, _DONE), tasks))
-            f.atomic("swap", pool, _BUSY, 0)
+    pool, kernel = f.get(context, _CONTEXT_POOL), f.get(context, _CONTEXT_KERNELS + number)
+    phase, tasks, arguments = f.get(words, 0), f.get(words, 1), words + 8 * 3
+    wanted = sym.minimum(tasks, f.get(words, 2), MAX_THREADS)
+    alone = f.variable(f.value(1))
+    with f.when(f("and", f("lt", 1, wanted), f("lt", tasks, 1 << 31))):
+        f.assign(alone, f.atomic("swap", pool, _BUSY, 1))
+    with f.when(f("eq", f.read(alone), 1)), f.loop(tasks) as task:
+        f.do(f.value(kernel), arguments, phase, task, task - 1, 0)
+    with f.otherwise():
+        threads = _spawn(f, pool, f.get(context, _CONTEXT_WORKER), wanted)
+        for word, x in {_KERNEL: kernel, _ARGUMENTS: arguments, _PHASE: phase, _THREADS: threads, _DONE: 0}.items():
+            f.put(pool, word, x)
+        _share_out(f, pool, tasks, threads)
+        _take_part(f, pool, 0, leads=True)
+        f.spin(lambda: f("eq", f.atomic("peek", pool, _DONE), tasks))
+        f.atomic("swap", pool, _BUSY, 0)
     f.leave(0)
     return f.function("launch", [context, number, words, count], ir.Value(_I64))
 

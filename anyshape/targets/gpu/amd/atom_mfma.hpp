@@ -5,6 +5,8 @@
 #ifndef ANYSHAPE_ATOM
 #define ANYSHAPE_ATOM
 
+#include "kernels/tiles.hpp"
+
 typedef float Float4 __attribute__((vector_size(16)));
 typedef u32 Words4 __attribute__((vector_size(16)));
 typedef u32 Words2 __attribute__((vector_size(8)));

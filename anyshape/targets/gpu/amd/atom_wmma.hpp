@@ -5,6 +5,8 @@
 #ifndef ANYSHAPE_ATOM
 #define ANYSHAPE_ATOM
 
+#include "kernels/tiles.hpp"
+
 typedef float Float8 __attribute__((vector_size(32)));
 typedef _Float16 Half16 __attribute__((vector_size(32)));
 typedef short Short16 __attribute__((vector_size(32)));

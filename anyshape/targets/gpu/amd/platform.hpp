@@ -60,6 +60,7 @@ extern "C" __device__ float __ocml_pow_f32(float, float);
 extern "C" __device__ double __ocml_pow_f64(double, double);
 extern "C" __device__ float __ocml_fmod_f32(float, float);
 extern "C" __device__ double __ocml_fmod_f64(double, double);
+DEVICE float max_number(float a, float b) { return __builtin_fmaxf(a, b); }  // passes over a NaN
 DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
 DEVICE float power(float a, float b) { return __ocml_pow_f32(a, b); }

@@ -2,6 +2,7 @@
 #ifndef ANYSHAPE_COMMON
 #define ANYSHAPE_COMMON
 
+#define ROLLED _Pragma("unroll 1")
 #define LANES(count) UNROLL for (int lane = 0; lane < count; ++lane)
 
 // One thread's vector.

@@ -10,10 +10,10 @@ from typing import Protocol, TypeVar
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
+from anyshape.targets.base import Cost
 
 W = TypeVar("W", contravariant=True)
 
-TYPICAL_UNITS = 132
 _CLOSE_ENOUGH = 1.004
 
 
@@ -28,8 +28,8 @@ class Costed(Protocol[W]):
 Variant = TypeVar("Variant", bound=Costed)  # type: ignore[type-arg]
 
 
-def cost(variant: Costed[W], work: W, units: Dim) -> Dim:
-    return sym.total(rate * count for rate, count in zip(variant.rates, variant.counts(work, units))) // 16
+def cost(variant: Costed[W], work: W, units: Dim) -> Cost:
+    return Cost(tuple(variant.counts(work, units)), variant.rates)
 
 
 def fewest(size: Dim) -> int:
@@ -42,9 +42,9 @@ def samples(size: Dim, ladder: Sequence[int]) -> list[int]:
     return sorted({int(min(max(x, sym.lower(size), 1), max(sym.upper(size), 1))) for x in ladder})
 
 
-def shortlist(variants: Sequence[Variant], cases: Sequence[object], most: int) -> list[Variant]:
+def shortlist(variants: Sequence[Variant], cases: Sequence[object], most: int, units: int) -> list[Variant]:
     """A few variants, chosen so that in every case one of them costs little more than the best of all."""
-    costs = {variant: [sym.upper(cost(variant, case, TYPICAL_UNITS)) for case in cases] for variant in variants}
+    costs = {variant: [sym.upper(cost(variant, case, units).nanoseconds) for case in cases] for variant in variants}
     best = [min(column) for column in zip(*costs.values())]
 
     def loss(chosen: list[Variant]) -> float:

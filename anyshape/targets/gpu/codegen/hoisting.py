@@ -109,7 +109,7 @@ def around_the_wait(body: ir.Block, group: Group, card: Card, early_weights: int
     weights = {pointer for pointer, constant in zip(group.inputs, group.constant) if constant}
     before, rest = _loads_first(body, lambda load: load.pointer in weights, early_weights)
     after, rest = _loads_first(rest, lambda load: True, _EARLY_INPUTS)
-    addresses, after = _addresses_first(after) if card.overlaps else ([], after)
+    addresses, after = _addresses_first(after) if card.dependent_launch else ([], after)
     return [*before, *addresses, ir.Call(None, "wait_for_inputs", ()), *after, *rest]
 
 

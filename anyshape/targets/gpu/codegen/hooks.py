@@ -1,79 +1,119 @@
-"""Writing the hooks through which device templates load operands and store results.
+"""Writing the hooks through which templates load operands, score products and store results.
 
-A hook's last index counts vectors, so that the code knows its alignment. Indices may be out of range: the hook masks.
+Every hook takes `(batch, row, vector)` first. The last counts vectors, so that the code knows its alignment.
+
+- A load hook takes any index, and gives zeros where there is no element.
+- A score or an epilogue hook takes only indices that are in range, and comes in three parts, so that a template can
+  start the loads long before it has the accumulators. hooks.hpp calls the parts together for those that do not.
+
+    fetch_key(batch, vector, PerKey&)              fetch_column(batch, vector, PerColumn&)     the same in every row
+    fetch_pair(batch, row, vector, PerPair&)       fetch_element(batch, row, vector, PerElement&)   the other loads
+    score(batch, row, vector, acc, key, pair)      finish(batch, row, vector, acc, live, column, element)
+
+`finish` stores nothing unless it is `live`, so a template may clamp an index instead of branching on it.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.shape import Index
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask
-from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Attention, Matmul, MatrixBatch
-from anyshape.targets.gpu.codegen.source import INT_MAX
+from anyshape.targets.gpu.codegen.hoisting import fetch_hook
+from anyshape.targets.gpu.codegen.source import INT_MAX, Source
 
 LARGEST_SIZE = INT_MAX - (1 << 16)  # of a template's sizes, so that an index past the last tile is still an int
 
 
 class Hook(Emitter):
-    """An emitter for a hook whose first parameters are (batch, row, vector), with `lanes` columns to a vector."""
+    """An emitter for a hook over `sizes`, with `lanes` columns to a vector. `mask` hides what is no element."""
 
-    def __init__(self, group: Group, sizes: tuple[Dim, Dim, Dim], lanes: int) -> None:
+    def __init__(self, source: Source, sizes: tuple[Dim, Dim, Dim], lanes: int, *, in_range: bool) -> None:
         super().__init__()
-        self.lower, self.lanes = Lowering(self, group), lanes
-        batch, rows, columns = sizes
-        self.parameters = [
-            Symbol("batch'", 0, INT_MAX, extent=batch),
-            Symbol("row'", 0, INT_MAX),
-            Symbol("vector'", 0, INT_MAX // lanes - 1),
-        ]
-        self.index = (
-            0 if batch == 1 else self.parameters[0],
-            self.parameters[1],
-            self.parameters[2] * lanes + ir.lane(lanes),
+        self.lower, self.lanes = Lowering(self, source.group), lanes
+        batches, rows, columns = sizes
+        self.batch = Symbol("batch'", 0, INT_MAX, extent=batches)
+        self.row = Symbol("row'", 0, INT_MAX, extent=rows if in_range else None)
+        self.vector = Symbol(
+            "vector'", 0, INT_MAX // lanes - 1, extent=sym.ceildiv(columns, lanes) if in_range else None
         )
-        self.mask: Mask = self.both(self.below(self.index[1], rows), self.below(self.index[2], columns))
+        self.parameters = [self.batch, self.row, self.vector]
+        row, column = 0 if in_range and rows == 1 else self.row, self.vector * lanes + ir.lane(lanes)
+        self.index = (0 if batches == 1 else self.batch, row, column)
+        whole = in_range and sym.divides(lanes, columns)
+        self.mask: Mask = self.both(
+            None if in_range else self.below(row, rows), None if whole else self.below(column, columns)
+        )
 
-    def returning(self, name: str, x: Value, *more: Value) -> ir.Function:
+    def returned(self, x: Value) -> Value:
         result = self.read(self.variable(x, self.lanes, "result")) if x.lanes < self.lanes else x
         self.leave(result)
-        return self.function(name, [*self.parameters, *more], result)
+        return result
 
 
-def load(name: str, operand: MatrixBatch, lanes: int, transposed: bool = False) -> ir.Function:
+def add_load(source: Source, name: str, operand: MatrixBatch, lanes: int, transposed: bool = False) -> None:
     """`Vec name(batch, row, vector)`. If `transposed`, it reads the operand with its rows and columns exchanged."""
     step = -1 if transposed else 1
     rows, columns = (operand.rows, operand.columns)[::step]
-    emit = Hook(operand.group, (operand.batch, rows, columns), lanes)
+    emit = Hook(source, (operand.batch, rows, columns), lanes, in_range=False)
     row, column = emit.index[1:][::step]
-    return emit.returning(name, operand.load(emit.lower, emit.index[0], row, column, emit.mask))
+    result = emit.returned(operand.load(emit.lower, emit.index[0], row, column, emit.mask))
+    source.hook(emit.function(name, emit.parameters, result))
 
 
-def finish_matmul(problem: Matmul, lanes: int) -> ir.Function:
-    """`void finish(batch, m, vector, Vec acc)`: the epilogue and the stores."""
-    emit = Hook(problem.group, problem.sizes[:3], lanes)
-    acc = Value(problem.a.dtype.accumulator, lanes, "acc")
-    problem.finish(emit.lower, *emit.index, acc, emit.mask)
-    return emit.function("finish", [*emit.parameters, acc])
+class Fetched(NamedTuple):
+    """Bounds on the bytes that a hook's two fetches hold."""
+
+    per_column: int
+    per_element: int
 
 
-def score(problem: Attention, lanes: int) -> ir.Function:
-    """`Vec score(batch, m, vector, Vec products)`, which is minus infinity past the last key or query."""
-    emit = Hook(problem.group, problem.sizes[:3], lanes)
-    products = Value(DType.f32, lanes, "products")
-    return emit.returning("score", problem.score(emit.lower, *emit.index, products, emit.mask), products)
+def _add_in_parts(source: Source, emit: Hook, function: ir.Function, column: str, element: str) -> Fetched:
+    late = set[object](function.parameters[3:])
+    body, per_column = fetch_hook(source, function.body, column, [emit.batch, emit.vector], {emit.row, *late})
+    body, per_element = fetch_hook(source, body, element, emit.parameters, late)
+    fetched = (f"const Per{name.title()}& {name}" for name in (column, element))
+    source.hook(ir.Function(function.name, function.parameters, body, function.returns), *fetched)
+    if "codegen/hooks" not in source.headers:
+        source.headers.insert(0, "codegen/hooks")
+    return Fetched(per_column, per_element)
 
 
-def finish_attention(problem: Attention, lanes: int) -> ir.Function:
-    """`void finish(batch, m, vector, Vec weighted, float weight)`: the division, the epilogue and the stores."""
-    emit = Hook(problem.group, (problem.q.batch, problem.q.rows, problem.v.columns), lanes)
-    weighted, weight = Value(DType.f32, lanes, "weighted"), Value(DType.f32, 1, "weight")
-    problem.finish(emit.lower, *emit.index, weighted, weight, emit.mask)
-    return emit.function("finish", [*emit.parameters, weighted, weight])
+def add_score(source: Source, problem: Attention, lanes: int) -> Fetched:
+    """The lanes past the last key get minus infinity."""
+    emit, acc = Hook(source, problem.sizes[:3], lanes, in_range=True), Value(DType.f32, lanes, "acc")
+    if lanes == 1:  # as an i64, a key's constant offset from the first of its tile folds into each load
+        emit.vector = emit.parameters[2] = Symbol("vector'")
+        emit.index = (*emit.index[:2], emit.vector)
+    result = emit.returned(problem.score(emit.lower, *emit.index, acc, emit.mask))
+    return _add_in_parts(source, emit, emit.function("score", [*emit.parameters, acc], result), "key", "pair")
+
+
+def add_epilogue(
+    source: Source, sizes: tuple[Dim, Dim, Dim], place: Callable[[Dim, Dim, Dim], Index], dtype: DType, lanes: int
+) -> None:
+    """For a result of these `sizes` and `dtype`, where `place` gives an element's index in the anchor's dims."""
+    emit, acc, live = (
+        Hook(source, sizes, lanes, in_range=True),
+        Value(dtype, lanes, "acc"),
+        Value(DType.bool, 1, "live"),
+    )
+    for position, (index, value) in emit.lower.pushed(source.group.anchor, place(*emit.index), acc, emit.mask).items():
+        emit.lower.store(position, index, value, emit.both(live, emit.mask))
+    source.sizes(result_rows=sizes[1], result_vectors=sym.ceildiv(sizes[2], lanes))
+    _add_in_parts(source, emit, emit.function("finish", [*emit.parameters, acc, live]), "column", "element")
+
+
+def add_product_epilogue(source: Source, problem: Matmul, lanes: int) -> None:
+    add_epilogue(source, problem.sizes[:3], problem.place, problem.a.dtype.accumulator, lanes)
 
 
 def fit(*sizes: Dim) -> Dim:

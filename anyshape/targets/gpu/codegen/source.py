@@ -6,6 +6,7 @@ sources of one build can also be joined into one unit.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,14 +16,15 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.base import Cost, Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.sequential import KERNELS
-from anyshape.targets.gpu.abi import LARGEST_PREFETCH
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen.printer import Printer
 
 INT_MAX = (1 << 31) - 1
+_LARGEST_PREFETCH = 1 << 16  # the bytes of a weight that its own kernel fetches
 PHASE = Symbol("phase'", 0, 1 << 10)
 CHUNKS = Symbol("chunks'", 1, 256)  # the blocks that share a row
 _DISCONTINUOUS = tuple(map(ops.Pointwise, ("floor", "ceil", "round", "rem")))
@@ -48,26 +50,34 @@ class Grid:
         return (*head, *maps, *self.arguments.values())
 
 
-@dataclass(frozen=True)
-class Draft:
-    """A variant that has its source, and is yet to be compiled. `Kernel` explains the fields."""
-
-    name: str
-    source: str
-    geometry: Dims
-    valid: Dim = 0
-    cost: Dim = 0
-    workspace: Dim = 0
-    later: tuple[Dims, ...] = ()
-
-
 def all_nonnegative(*conditions: Dim) -> Dim:
     return sym.minimum(0, *conditions)
 
 
 @cache
 def header(name: str) -> str:
+    """The text of a header, by its path in the GPU target without the extension."""
     return (resources.files("anyshape.targets.gpu") / f"{name}.hpp").read_text(encoding="utf-8")
+
+
+def included(*names: str) -> str:
+    """Headers as one text, each once, with those that they include in place. The run-time compilers read no files."""
+    seen: set[str] = set()
+
+    def expand(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        return re.sub(r'^#include "(.*)\.hpp"\n', lambda found: expand(found[1]), header(name), flags=re.MULTILINE)
+
+    return "\n".join(map(expand, names))
+
+
+def prelude(card: Card, *headers: str) -> str:
+    """All that comes before a kernel's own text."""
+    return f"#define WAVE {card.wave}\n\n" + included(
+        "codegen/types", f"{card.platform}/platform", "codegen/common", *headers
+    )
 
 
 def _tolerates_approximation(group: Group) -> bool:
@@ -83,7 +93,7 @@ class Source:
     """One variant's source, as it is written."""
 
     def __init__(self, name: str, group: Group, card: Card, headers: Sequence[str] = ()) -> None:
-        self.name, self.group, self.card, self.headers = name, group, card, headers
+        self.name, self.group, self.card, self.headers = name, group, card, list(headers)
         self.printer = Printer(_tolerates_approximation(group))
         self._members: list[str] = []
         for parameter in group.parameters:
@@ -110,24 +120,29 @@ class Source:
         self._members += ["", *self.printer.method(function, *more_parameters)]
 
     def draft(
-        self, body: ir.Block | str, launch: Grid, *later: Grid, valid: Dim = 0, cost: Dim = 0, workspace: Dim = 0
-    ) -> Draft:
-        """Finish with kernel IR as the body, or with the name of a template, which gets the hooks and tensor maps.
+        self, body: ir.Block | str, *grids: Grid, valid: Dim = 0, cost: Cost | Dim = 0, workspace: Dim = 0
+    ) -> Kernel:
+        """The variant, yet to be compiled. `body` is kernel IR, or a template that gets the hooks and tensor maps.
 
         A kernel whose blocks need each other's results runs in phases: one launch for each grid, told apart by `PHASE`.
         """
+        launch = grids[0]
         hooks = self._hooks() if isinstance(body, str) else []
         statements = [self._instantiation(body, launch)] if isinstance(body, str) else self.printer.block(body)
-        entry = [*self._signature(launch), *self._prefetches(launch), *statements, "}", ""]
-        platform = "nvidia/platform" if self.card.is_nvidia else "amd/platform"
-        parts = [
-            f"#define WAVE {self.card.wave}\n",
-            *map(header, ["codegen/types", platform, "codegen/common", *self.headers]),
-        ]
-        parts += [f"#ifndef HAS_{f}\n#define HAS_{f}\nDECLARE_LIBM({f})\n#endif\n" for f in self.printer.libm]
-        limits = (room for grid in (launch, *later) for room in (INT_MAX - grid.blocks, 65535 - grid.blocks_y))
-        text, valid = "\n".join([*parts, *hooks, *entry]), all_nonnegative(valid, *limits)
-        return Draft(self.name, text, launch.geometry, valid, cost, workspace, tuple(x.geometry for x in later))
+        prefetches = list(self._prefetches(launch))
+        entry = [*self._signature(launch), *(line for line, _ in prefetches), *statements, "}", ""]
+        libm = [f"#ifndef HAS_{f}\n#define HAS_{f}\nDECLARE_LIBM({f})\n#endif\n" for f in self.printer.libm]
+        limits = (room for grid in grids for room in (INT_MAX - grid.blocks, 65535 - grid.blocks_y))
+        return Kernel(
+            self.name,
+            "\n".join([prelude(self.card, *self.headers), *libm, *hooks, *entry]),
+            binary=b"",
+            phases=tuple(grid.geometry for grid in grids),
+            valid=all_nonnegative(valid, *limits),
+            estimate=cost if isinstance(cost, Cost) else Cost.of(cost),
+            workspace=workspace,
+            overreach=max((reach for _, reach in prefetches), default=0),
+        )
 
     def _hooks(self) -> list[str]:
         members = [*(f"{self.printer.declaration(x)};" for x in self.group.parameters), *self._members]
@@ -151,12 +166,16 @@ class Source:
             )
         return [f"KERNEL({launch.threads}, {launch.resident})", f"{self.name}({', '.join(parameters)}) {{"]
 
-    def _prefetches(self, launch: Grid) -> Iterator[str]:
-        """Weights lie in the order of their use, so products that each fetch their own share ahead cover them all."""
-        streams = self.card.lookahead and self.group.kind in ("dot", "conv")
+    def _prefetches(self, launch: Grid) -> Iterator[tuple[str, int]]:
+        """Statements that fetch weights into the cache, each with the bytes that it reaches past its weight's end.
+
+        Weights lie in the order of their use, so products that each fetch their own share ahead cover them all.
+        """
+        streams = self.card.lookahead and self.group.kind.endswith(("dot", "conv"))
         for pointer, x, constant in zip(self.group.inputs, self.group.body.parameters, self.group.constant):
             size = (x.shape.address([dim - 1 for dim in x.dims]) + 1) * x.dtype.size
-            if constant and isinstance(size, int) and 0 < size <= LARGEST_PREFETCH:
-                yield f"  prefetch<{launch.threads}, {size}>({self.printer.name(pointer)});"
+            if constant and isinstance(size, int) and 0 < size <= _LARGEST_PREFETCH:
+                yield f"  prefetch<{launch.threads}, {size}>({self.printer.name(pointer)});", 0
             elif constant and isinstance(size, int) and streams and 0 < size <= 2 * self.card.lookahead:
-                yield f"  prefetch_span({self.printer.name(pointer)}, {self.card.lookahead}, {size - size % 16});"
+                ahead = self.card.lookahead
+                yield f"  prefetch_span({self.printer.name(pointer)}, {ahead}, {size - size % 16});", ahead

@@ -90,7 +90,7 @@ def _module(card: Card, sources: Sequence[str]) -> str:
 
 def compile_sources(card: Card, sources: Sequence[str]) -> list[bytes]:
     """The sources all get the same binary, since g++ takes longer to start than to compile a small kernel."""
-    if card.is_nvidia:
+    if card.platform != "amd":
         raise InputError(f"the emulator stands in for AMD cards only, as in emu:gfx942, and not for {card.name}")
     if not sources:
         return []

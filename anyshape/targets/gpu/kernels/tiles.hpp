@@ -16,8 +16,6 @@
 #ifndef ANYSHAPE_TILES
 #define ANYSHAPE_TILES
 
-#define ROLLED _Pragma("unroll 1")
-
 typedef Vec<u32, 4> Chunk;
 
 template <class T>

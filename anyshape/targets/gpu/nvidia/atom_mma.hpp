@@ -3,6 +3,8 @@
 #ifndef ANYSHAPE_ATOM
 #define ANYSHAPE_ATOM
 
+#include "kernels/tiles.hpp"
+
 #define DEFINE_MMA(T, shape_and_types)                                                                         \
   DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, T) {                                       \
     asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

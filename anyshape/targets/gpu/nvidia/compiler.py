@@ -39,7 +39,7 @@ def _compile(nvrtc: Any, options: list[str], source: str) -> bytes:
 def compile_sources(card: Card, sources: Sequence[str]) -> list[bytes]:
     nvrtc, version = _nvrtc()
     options = [
-        f"--gpu-architecture={card.name}{'a' if card.matrix == 'wgmma' else ''}",
+        f"--gpu-architecture={card.name}{'a' if card.wgmma else ''}",
         "--std=c++17",
         "-default-device",
     ]

@@ -76,6 +76,7 @@ DEVICE float maximum(float a, float b) {
 }
 #endif
 
+DEVICE float max_number(float a, float b) { return fmaxf(a, b); }  // passes over a NaN
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 DEVICE float power(float a, float b) { return powf(a, b); }

@@ -1,19 +1,15 @@
-"""Mark a norm or a pointwise group as deferred where it only makes the rows for the product after it.
+"""Offer to join a norm or a pointwise group to the product after it, where it only makes that product's rows.
 
 For a few rows, as in decoding, each block of the product's GEMV then makes them for itself, which saves a launch.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module
-from anyshape.compiler.rewrite import transform
 from anyshape.ops.views import view_chain
-from anyshape.passes.shared.deferral import sole_readers
+from anyshape.passes.shared.regions import join_pairs, sole_readers
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.problems import Matmul
@@ -44,11 +40,4 @@ def _makes_rows(ins: Instruction, reader: Instruction) -> bool:
 
 
 def defer_rows(module: Module) -> Module:
-    deferred = {ins for ins, reader in sole_readers(module).items() if _makes_rows(ins, reader)}
-
-    def mark(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
-        if ins in deferred and isinstance(ins.op, ops.Fused):
-            return build.copy(ins, inputs, replace(ins.op, deferred=True))
-        return None
-
-    return transform(module, mark) if deferred else module
+    return join_pairs(module, {ins: reader for ins, reader in sole_readers(module).items() if _makes_rows(ins, reader)})

@@ -6,8 +6,6 @@ load for each score, which costs a GPU more than the score's share of both produ
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import transform
@@ -49,7 +47,8 @@ def _parts(build: Builder, mask: Instruction) -> dict[Instruction, list[Instruct
 
 
 def _inlined(op: Attention, inputs: list[Instruction], build: Builder) -> Instruction | None:
-    parts = {x: operands for mask in inputs[3:] for x, operands in (_parts(build, mask) or {}).items()}
+    given, key_range = op.split(inputs[3:])
+    parts = {x: operands for mask in given for x, operands in (_parts(build, mask) or {}).items()}
     if not parts:
         return None
     score, extras = Builder(), dict[Instruction, Instruction]()
@@ -64,8 +63,9 @@ def _inlined(op: Attention, inputs: list[Instruction], build: Builder) -> Instru
             extras[x] = score.parameter(f"extra{len(extras)}", Shape.dense(x.dtype, ()))
         return extras[x]
 
-    function = score.finish(score.inline(op.score, [product, *map(value, inputs[3:])]))
-    return build(replace(op, score=function), *inputs[:3], *extras)
+    arguments = [product, *map(value, given)]
+    op = op.mapped(Module, lambda function: score.finish(score.inline(function, arguments)))
+    return build(op, *inputs[:3], *extras, *key_range)
 
 
 def inline_masks(module: Module) -> Module:

@@ -14,7 +14,6 @@ from anyshape.compiler.dtype import Array
 from anyshape.errors import InputError, TargetError
 from anyshape.targets import signature
 from anyshape.targets.base import Build, Executable, Timing
-from anyshape.targets.gpu.abi import LARGEST_PREFETCH
 from anyshape.targets.gpu.runtime import dlpack, launcher
 from anyshape.targets.gpu.runtime.device import Device
 from anyshape.targets.gpu.runtime.graphs import Queue, Submitter
@@ -22,6 +21,7 @@ from anyshape.targets.gpu.runtime.memory import DeviceMemory, PinnedMemory, on_r
 from anyshape.targets.gpu.runtime.ports import Ports, overlapped_inputs
 from anyshape.targets.gpu.runtime.transfers import Transfers, end_to_end
 from anyshape.targets.plan import abi
+from anyshape.targets.plan.costs import CostTable
 from anyshape.targets.plan.runner import Frame, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
@@ -38,13 +38,14 @@ def _stream_handle(stream: Any) -> int:
 
 
 class GpuExecutable(Executable):
-    def __init__(self, build: Build, device: Device, lookahead: int) -> None:
+    def __init__(self, build: Build, device: Device) -> None:
         device.enter()
         self.device, self.units, self._lock = device, device.units, threading.RLock()
         functions, unload = device.load(build.kernels)
         on_release(self, device, unload)
+        overreach = max((kernel.overreach for kernel in build.kernels), default=0)
         try:
-            constants = self._upload([op.value for op in abi.stored_constants(build.program.main)], lookahead)
+            constants = self._upload([op.value for op in abi.stored_constants(build.program.main)], overreach)
         except MemoryError as error:
             raise TargetError(f"the weights do not fit in the device's memory: {error}") from None
         self._fault_memory = PinnedMemory(device, 4)
@@ -52,10 +53,12 @@ class GpuExecutable(Executable):
         self._fault.value = 0
         self._queue = queue = Queue(device, functions)
         header = {abi.CONTEXT: queue.context, abi.UNITS: device.units, abi.FAULT: self._fault_memory.address}
+        self.costs = CostTable(build.kernels)
+        header[abi.COSTS] = ctypes.addressof(self.costs.words)
         for word, name in ((abi.LAUNCH, "launch"), (abi.READ, "read"), (abi.COPY, "copy")):
             header[word] = queue.library.address(name)
         self.runner = Runner(build, header, constants, partial(DeviceMemory, device), device.explain)
-        self._submitter = Submitter(build, queue, self.runner)
+        self._submitter = Submitter(queue, self.runner, self.costs)
         self._inputs = Ports("input", build.program.inputs, device)
         self._outputs = Ports("output", build.program.outputs, device)
         self._both = Ports("input", build.program.inputs + build.program.outputs, device)
@@ -65,7 +68,7 @@ class GpuExecutable(Executable):
         self._checked: object = None  # the last call whose output buffers were found in order
         self._pending: int | None = None  # the stream of a run that may not have finished
 
-    def _upload(self, weights: Sequence[Array], lookahead: int) -> list[int]:
+    def _upload(self, weights: Sequence[Array], padding: int) -> list[int]:
         """Copy the constants into one allocation. A weight that serves in two shapes, as a tied one does, goes once."""
         flat = {}
         keys = []
@@ -73,7 +76,7 @@ class GpuExecutable(Executable):
             keys.append((x.ctypes.data, x.nbytes) if x.flags.c_contiguous else id(x))
             flat[keys[-1]] = x
         offsets = end_to_end(x.nbytes for x in flat.values())
-        self._weights = DeviceMemory(self.device, offsets[-1] + lookahead * (offsets[-1] > LARGEST_PREFETCH))
+        self._weights = DeviceMemory(self.device, offsets[-1] + padding)
         addresses = {key: self._weights.address + offset for key, offset in zip(flat, offsets)}
         for key, x in flat.items():
             if x.size:
@@ -107,7 +110,7 @@ class GpuExecutable(Executable):
             return None
         if stream is None:
             stream = exchange.current_stream(device.dlpack_type, device.index)
-        return bytes(both.addresses), bytes(both.dims), _stream_handle(stream)
+        return bytes(both.addresses), bytes(both.dims), _stream_handle(stream), self.costs.version
 
     def _run(self, inputs: Sequence[Any], out: Sequence[Any] | None, chosen_stream: Any) -> list[Any]:
         plan, given, wanted = self.runner.plan, self._inputs, self._outputs

@@ -10,21 +10,24 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from anyshape.errors import TargetError
-from anyshape.targets.base import Build
 from anyshape.targets.gpu.runtime import launcher
 from anyshape.targets.gpu.runtime.device import Device
 from anyshape.targets.gpu.runtime.memory import on_release
 from anyshape.targets.plan import abi
+from anyshape.targets.plan.costs import CostTable
 from anyshape.targets.plan.runner import Frame, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
 _UPDATABLE_GRAPHS = 8
 _UPDATABLE_CUTS = (1 / 16, 1 / 4)  # the device runs one part while the host patches the next
+_FIRST_TAPE = 4096  # words; a tape grows to what a run needs
 _STREAK = 3  # runs in a row, each mostly like the last, that earn an updatable graph
 _FAMILIAR = 32  # visits after which a graph of their own is cheaper for some shapes than patching an updatable one
 
@@ -54,7 +57,7 @@ class Queue:
 
 
 class _Graph:
-    """A captured tape. `tape` says what its nodes hold now, and `key` for which buffers and arena that was.
+    """A captured tape. `tape` says what its nodes hold now, and `key` for which buffers, arena and costs.
 
     It is cut into parts at the fractions `cuts`. Each part is launched as soon as it is patched.
     """
@@ -94,16 +97,24 @@ class _Graph:
             queue.check(queue.replay(executable, wait and stop == last))
 
 
+@dataclass(slots=True)
+class _History:
+    """What has become of one frame's shapes."""
+
+    visits: int = 0
+    graph: _Graph | None = None
+
+
+def _new_tape(words: int) -> Any:
+    return (ctypes.c_int64 * words)()
+
+
 class Submitter:
-    def __init__(self, build: Build, queue: Queue, runner: Runner) -> None:
-        self.queue, self.runner = queue, runner
+    def __init__(self, queue: Queue, runner: Runner, costs: CostTable) -> None:
+        self.queue, self.runner, self._costs = queue, runner, costs
         self._record = queue.library.address("record")
-        longest = (max(len(kernel.geometry) for kernel in launch.kernels) for launch in build.launches)
-        arguments = [len(ins.inputs) + len(ins.shapes) for ins in abi.host_instructions(build.program.main)]
-        spare = 6 + len(runner.plan.symbols)  # a record's header, and the arguments other than buffers
-        phases = 1 + max((len(kernel.later) for kernel in build.kernels), default=0)
-        capacity = launcher.TAPE_START + phases * (sum(longest) + sum(arguments) + spare * len(build.launches))
-        self._tape, self._previous = (ctypes.c_int64 * capacity)(), (ctypes.c_int64 * capacity)()
+        self._tape, self._previous = _new_tape(_FIRST_TAPE), _new_tape(_FIRST_TAPE)
+        self._histories: WeakKeyDictionary[Frame, _History] = WeakKeyDictionary()
         self._updatable: dict[int, _Graph] = {}
         self._streak = 0
         self._last_frame: Frame | None = None  # the last one that got no graph of its own
@@ -115,22 +126,22 @@ class Submitter:
         If the frame has a graph, return what repeats the run. That holds until the next submission.
         """
         runner, queue = self.runner, self.queue
-        graph = frame.attached
+        history = self._histories.get(frame) or self._histories.setdefault(frame, _History())
         if self.stopwatch:
             queue.device.synchronize(None)
             with self.stopwatch.standing_in(frame):
                 self._run_plan(frame)
-        elif type(graph) is _Graph and graph.key == (buffers, runner.arena.version):
+        elif (graph := history.graph) and graph.key == (buffers, runner.arena.version, self._costs.version):
             graph.replay(wait)
             return graph.replay
         else:
             queue.device.enter()
             if runner.plan.reads_back:
                 self._run_plan(frame)
-            elif graph := self._graph_for(frame):
+            elif graph := self._graph_for(frame, history):
                 graph.key = None  # a patch that fails leaves it between two tapes
                 graph.replay(wait, self._tape)
-                graph.key = (buffers, runner.arena.version)
+                graph.key = (buffers, runner.arena.version, self._costs.version)
                 return None
             else:
                 queue.check(queue.play(ctypes.addressof(self._tape)))
@@ -142,25 +153,33 @@ class Submitter:
         if status := self.runner.run_plan(frame.address):
             raise self.runner.error(status, frame)
 
-    def _graph_for(self, frame: Frame) -> _Graph | None:
-        """Record the launches, and return a graph that can be patched to hold them if one is due."""
+    def _recorded(self, frame: Frame) -> Any:
+        """A tape of the run's launches, which takes the place of the one before the last."""
         tape, self._previous = self._previous, self._tape
-        self._tape, address = tape, ctypes.addressof(tape)
-        self.queue.words[launcher.TAPE], frame.words[abi.LAUNCH] = address, self._record
-        version = None
-        while version != self.runner.arena.version:  # a block that grows has moved from under the launches so far
-            version, tape[: launcher.TAPE_START] = self.runner.arena.version, [launcher.TAPE_START, 0, 0]
+        words, frame.words[abi.LAUNCH] = self.queue.words, self._record
+        while True:
+            self._tape, version = tape, self.runner.arena.version
+            words[launcher.TAPE], words[launcher.TAPE_ROOM] = ctypes.addressof(tape), len(tape)
+            tape[: launcher.TAPE_START] = [launcher.TAPE_START, 0, 0]
             self._run_plan(frame)
+            if tape[launcher.TAPE_END] > len(tape):
+                tape = _new_tape(1 << tape[launcher.TAPE_END].bit_length())
+            elif version == self.runner.arena.version:  # a block that grows has moved from under the launches so far
+                return tape
+
+    def _graph_for(self, frame: Frame, history: _History) -> _Graph | None:
+        """Record the launches, and return a graph that can be patched to hold them if one is due."""
+        address = ctypes.addressof(tape := self._recorded(frame))
         launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]
         if launches < 2:
             return None
-        if type(graph := frame.attached) is _Graph and self._is_patchable(graph):
-            return graph
-        visits = _FAMILIAR if type(graph) is _Graph else graph or 0
-        if visits >= (1 if frame is self._last_frame or signature not in self._updatable else _FAMILIAR):
-            frame.attached = graph = _Graph(self.queue, tape)
-            return graph
-        frame.attached, self._last_frame = visits + 1, frame
+        if history.graph and self._is_patchable(history.graph):
+            return history.graph
+        due = 1 if frame is self._last_frame or signature not in self._updatable else _FAMILIAR
+        if history.graph or history.visits >= due:
+            history.graph = _Graph(self.queue, tape)
+            return history.graph
+        history.visits, self._last_frame = history.visits + 1, frame
         if not ((graph := self._updatable.pop(signature, None)) and self._is_patchable(graph)):
             alike = 0 <= self.queue.changes(address, ctypes.addressof(self._previous)) <= launches * 3 // 4
             self._streak = self._streak + 1 if alike else 0

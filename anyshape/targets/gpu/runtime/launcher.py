@@ -19,7 +19,8 @@ from anyshape.targets.codegen.emitter import Emitter, ValueLike
 from anyshape.targets.codegen.ir import Pointer, Value
 
 STREAM, KERNELS, TAPE, DEVICE = range(4)  # KERNELS is the address of the table of function handles
-FUNCTIONS = 4  # from here on, the addresses of the dialect's functions
+TAPE_ROOM = 4  # the words that the tape can hold
+FUNCTIONS = 5  # from here on, the addresses of the dialect's functions
 TAPE_END, TAPE_LAUNCHES, TAPE_SIGNATURE, TAPE_START = range(4)
 MOST_ARGUMENTS = 512
 
@@ -116,14 +117,18 @@ def _launch(emit: Calls) -> ir.Function:
 
 
 def _record(emit: Calls) -> ir.Function:
-    """Stands in for `launch`, appending to the context's tape. The signature is a hash of the kernels' numbers."""
+    """Stands in for `launch`, appending to the context's tape. The signature is a hash of the kernels' numbers.
+
+    What does not fit is only counted, so the tape's end then says how much room it needs.
+    """
     (kernel, count), words = _integers("kernel", "count"), _words("words")
     tape = emit.locate(emit.word(TAPE), DType.i64)
     end, length = emit.define("end", emit.load(tape, TAPE_END)), emit.define("length", count)
-    emit.store(tape, end, kernel)
-    emit.store(tape, end + 1, count)
-    with emit.loop(length) as i:
-        emit.store(tape, end + 2 + i, emit.load(words, i))
+    with emit.when(emit("le", end + 2 + length, emit.word(TAPE_ROOM))):
+        emit.store(tape, end, kernel)
+        emit.store(tape, end + 1, count)
+        with emit.loop(length) as i:
+            emit.store(tape, end + 2 + i, emit.load(words, i))
     emit.store(tape, TAPE_END, end + 2 + length)
     emit.store(tape, TAPE_LAUNCHES, emit("add", emit.load(tape, TAPE_LAUNCHES), 1))
     mixed = emit("mul", emit("add", emit.load(tape, TAPE_SIGNATURE), emit("add", kernel, 1)), 0x2545F4914F6CDD1D)

@@ -18,7 +18,7 @@ from anyshape.targets import building
 from anyshape.targets.gpu import amd
 from anyshape.targets.gpu.amd import compiler
 from anyshape.targets.gpu.cards import CARDS, Card
-from anyshape.targets.gpu.codegen.source import header
+from anyshape.targets.gpu.codegen.source import prelude
 from anyshape.verify.programs import PROGRAMS
 
 AMD = ["gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
@@ -47,7 +47,7 @@ def batches():
         for card in AMD:
             yield pytest.param(card, names[first : first + BATCH], id=f"{card}-from-{names[first]}")
     for card in CARDS.values():
-        if not (card.is_nvidia or card.name in AMD):  # their near relatives get one program
+        if card.platform == "amd" and card.name not in AMD:  # their near relatives get one program
             yield pytest.param(card.name, ["dot_add_relu_f16"], id=card.name)
 
 
@@ -108,10 +108,7 @@ def test_long_hooks_do_not_spill():
 
 
 def build(card, text):
-    prelude = "\n".join(
-        [f"#define WAVE {card.wave}", *map(header, ["codegen/types", "amd/platform", "codegen/common"])]
-    )
-    return amd.compile_sources(card, [f"{prelude}\nKERNEL(64, 1) probe{text}"])
+    return amd.compile_sources(card, [f"{prelude(card)}\nKERNEL(64, 1) probe{text}"])
 
 
 @pytest.mark.needs("hiprtc")

@@ -25,7 +25,7 @@ def agrees(model, graph, inputs):
 
 
 def test_a_few_rows_save_the_launches_of_their_norms(tmp_path):
-    """The first product's result dies at the norm, so the second's would take its slot if it were not deferred."""
+    """The first product's result dies at the norm, so the second's would take its slot if the two were no region."""
     text = """(float[b, s, 64] x) => (float[] y) {
         h = MatMul(x, v)  n = LayerNormalization(h, g)  p = MatMul(n, w)  q = LayerNormalization(p, g)  y = MatMul(q, v)
     }"""

@@ -6,9 +6,9 @@ from models import normal, onnx_model
 from targets.gpu.raw_kernels import run_kernel
 
 import anyshape
+from anyshape.api.model import build_of, executable_of
 from anyshape.targets.gpu.cards import CARDS
 from anyshape.targets.gpu.codegen import source
-from anyshape.targets.gpu.kernels.gemm import gemm_matrix, gemv
 
 pytestmark = pytest.mark.needs("g++")
 
@@ -25,11 +25,11 @@ def kernel_names(model):
     return {kernel.name for site in model.launches for kernel in site.kernels}
 
 
-def compile_with_one_tile(monkeypatch, card, precision, tile):
-    wave = CARDS[card].wave
-    monkeypatch.setitem(gemm_matrix._TILINGS, wave, [x for x in gemm_matrix._TILINGS[wave] if x.side == tile])
-    monkeypatch.setattr(gemv, "variants", lambda *_: [])
-    return anyshape.compile(PRODUCTS, f"emu:{card}", precision=precision)
+def compile_with_one_tile(card, precision, tile):
+    model = anyshape.compile(PRODUCTS, f"emu:{card}", precision=precision)
+    variant = f"gemm_matrix/{CARDS[card].matrix}_{tile}"
+    executable_of(model).costs.pin(x for x in build_of(model).kernels if x.variant == variant)
+    return model
 
 
 def products_are_exact(model, b, m, n, k):
@@ -46,8 +46,8 @@ def products_are_exact(model, b, m, n, k):
         *((card, "bf16", 64) for card in ("gfx90a", "gfx1100", "gfx1201")),
     ],
 )
-def test_each_tile_multiplies_in_each_layout(monkeypatch, card, precision, tile):
-    model = compile_with_one_tile(monkeypatch, card, precision, tile)
+def test_each_tile_multiplies_in_each_layout(card, precision, tile):
+    model = compile_with_one_tile(card, precision, tile)
     assert sum(name.endswith(f"_{CARDS[card].matrix}_{tile}") for name in kernel_names(model)) == 2
     for sizes in [(1, 1, 1, 1), (2, tile + 3, 2 * tile - 5, 77), (1, tile, tile, 272), (1, 5, 9, 0)]:
         assert products_are_exact(model, *sizes), sizes
@@ -65,7 +65,7 @@ def test_a_wrong_layout_does_not_cancel_out(monkeypatch, card, right, wrong):
     header = source.header
     assert right in header(f"amd/atom_{CARDS[card].matrix}")
     monkeypatch.setattr(source, "header", lambda name: header(name).replace(right, wrong))
-    assert not products_are_exact(compile_with_one_tile(monkeypatch, card, "fp16", 32), 1, 32, 32, 32)
+    assert not products_are_exact(compile_with_one_tile(card, "fp16", 32), 1, 32, 32, 32)
 
 
 def test_a_card_with_no_matrix_cores_gets_fma_kernels():

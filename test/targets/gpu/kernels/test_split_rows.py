@@ -1,12 +1,15 @@
 """Long rows that several blocks share, in phases."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from models import normal, onnx_model
 
 import anyshape
-from anyshape.api.model import executable_of
-from anyshape.targets.gpu.kernels.loops import split_rows
+from anyshape.api.model import build_of, executable_of
+from anyshape.api.recipe import Recipe
+from anyshape.verify.harness import Harness
 from anyshape.verify.programs import PROGRAMS
 
 pytestmark = pytest.mark.needs("g++")
@@ -25,10 +28,12 @@ pytestmark = pytest.mark.needs("g++")
         "masked_mean_f32",
     ],
 )
-def test_every_kind_of_reduction_may_be_split(name, monkeypatch):
-    monkeypatch.setattr(split_rows, "_LONG_ALONG", 1)
-    monkeypatch.setattr(split_rows, "_LONG_ACROSS", 1)
-    report = PROGRAMS[name].verify("emu:gfx1100", shapes=5)
+def test_every_kind_of_reduction_may_be_split(name):
+    program, precision = anyshape.parse_onnx(PROGRAMS[name].onnx()), PROGRAMS[name].precision
+    recipe = Recipe.of("emu:gfx1100", precision)
+    model = replace(recipe, options=replace(recipe.options, all_variants=True)).compile(program)
+    executable_of(model).costs.pin(x for x in build_of(model).kernels if x.variant.startswith("split_rows"))
+    report = Harness.of(program, precision).sweep(model, 5)
     assert report.passed, report
     assert any("_split" in kernel.name for trial in report.trials for kernel in trial.kernels)
 

@@ -87,6 +87,8 @@ inline void prefetch_line(const void*) {}
 DEVICE void keep_whole(u32&) {}
 inline float to_f32(f16 x) { return __builtin_bit_cast(_Float16, x); }
 inline f16 to_f16(float x) { return __builtin_bit_cast(f16, _Float16(x)); }
+inline float max_number(float a, float b) { return fmaxf(a, b); }
+inline float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_sqrt(float x) { return sqrtf(x); }

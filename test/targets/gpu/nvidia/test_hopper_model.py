@@ -21,8 +21,7 @@ from anyshape.targets.codegen.group import SITE, UNITS, Group
 from anyshape.targets.gpu import abi, emulator
 from anyshape.targets.gpu.codegen import source
 from anyshape.targets.gpu.emulator.compiler import build_library
-from anyshape.targets.gpu.kernels import variants
-from anyshape.targets.gpu.kernels.attention import attention_mma
+from anyshape.targets.gpu.kernels.families import Request, variants
 from anyshape.targets.gpu.kernels.gemm import gemm_wgmma
 from anyshape.targets.gpu.kernels.gemm.wgmma_tiles import TILES
 from anyshape.targets.gpu.nvidia import tensor_map
@@ -56,14 +55,14 @@ def modelled(drafts, tmp_path):
     return ctypes.CDLL(path)
 
 
-def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|gemm_narrow|attention_mma"):
+def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|gemm_narrow|attention_mma", every=False):
     """Run each variant of the program's last launch whose source matches `kind`, beside the interpreter."""
-    target, options = targets.resolve("gpu:sm_90"), Options("tf32")
+    target, options = targets.resolve("gpu:sm_90"), Options("tf32", all_variants=every)
     program = run_passes(tracer.program([("y", y)]), target.passes(options))
     site = [ins for ins in program.main if isinstance(ins.op, ops.Fused)][-1]
     bases = [view_chain(x)[0] for x in site.inputs]
     group = Group(site.op.kind, site.op.body, tuple(isinstance(x.op, ops.Constant) for x in bases), 16)
-    drafts = variants.variants("kernel", group, target.card, options)
+    drafts = variants(Request("kernel", group, target.card, options))
     drafts = [draft for draft in drafts if re.search(kind, draft.source)]
     assert len(drafts) >= expected_variants
     library = modelled(drafts, tmp_path)
@@ -91,12 +90,11 @@ def weight(tracer, dtype, *dims):
     return tracer.constant(RNG.standard_normal(dims) / np.prod(dims[1:]) ** 0.5, dtype)
 
 
-def test_every_gemm_tile(tmp_path, monkeypatch):
-    monkeypatch.setattr(gemm_wgmma, "shortlist", lambda work: [tile for tile in TILES if tile.suits(work)])
+def test_every_gemm_tile(tmp_path):
     tracer = Tracer()
     y = tracer.parameter("x", DType.f16, [M, 760]).dot(weight(tracer, DType.f16, 160, 760).transpose((1, 0)))
     y = y + weight(tracer, DType.f32, 160) + tracer.parameter("residual", DType.f16, [M, 160]).widen()
-    check(tracer, y.cast(DType.f16), [(1, 261)], tmp_path, len(TILES))
+    check(tracer, y.cast(DType.f16), [(1, 261)], tmp_path, len(TILES), every=True)
 
 
 def test_tiles_in_bands(tmp_path, monkeypatch):
@@ -153,8 +151,7 @@ def test_a_thread_takes_several_depthwise_windows(taps, stride, tmp_path):
 
 
 @pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40), (80, 128)])
-def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention_mma, "shortlist", lambda *case: [x for x in attention_mma.BLOCKS if x.suits(*case)])
+def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path):
     tracer = Tracer()
     q = tracer.parameter("q", DType.f16, [B, 2, M, d])
     k, v = (tracer.parameter(name, DType.f16, [B, 1, N, size]) for name, size in (("k", d), ("v", e)))
@@ -162,7 +159,7 @@ def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path, monk
     scores = q.dot(k.transpose((0, 1, 3, 2))) * d**-0.5 + tracer.parameter("bias", DType.f32, [B, 1, 1, N])
     p = hidden.where(-np.inf, scores).softmax([-1])
     y = p.apply("isnan").where(0, p).cast(DType.f16) @ v
-    check(tracer, y.transpose((0, 2, 1, 3)), [(1, 1, 400), (1, 37, 70), (2, 3, 0)], tmp_path, 8)
+    check(tracer, y.transpose((0, 2, 1, 3)), [(1, 1, 400), (1, 37, 70), (2, 3, 0)], tmp_path, 8, every=True)
 
 
 def test_attention_that_makes_its_causal_mask(tmp_path):

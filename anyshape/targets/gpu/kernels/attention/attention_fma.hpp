@@ -1,4 +1,4 @@
-// Attention without matrix cores: one pass over the keys, with a running softmax.
+// Attention without matrix cores: one pass over the keys, with an online softmax.
 //
 // A team of 16 threads takes each query. Its members share out a tile's keys for the scores, and then the columns of
 // the output. P gives the head sizes D and E; the sizes m() and n(); load_q, load_k, load_v and finish, with four
@@ -6,10 +6,7 @@
 #ifndef ANYSHAPE_ATTENTION_FMA
 #define ANYSHAPE_ATTENTION_FMA
 
-#ifndef HAS_exp
-#define HAS_exp
-DECLARE_LIBM(exp)
-#endif
+#include "kernels/attention/softmax.hpp"
 
 template <int VECTORS, int ROWS, int PITCH, class Load>
 DEVICE void fill_tile(Vec<float, 4> (&tile)[ROWS][PITCH], Load load) {
@@ -31,37 +28,35 @@ DEVICE void attention_fma(const P p) {
   wait_for_inputs();
   fill_tile<DV>(q, [&](int row, int vector) { return p.load_q(batch, m0 + row, vector); });
 
-  float peak = -infinity(), weight = 0;
-  Vec<float, 4> sums[OWN] = {};
-  for (int n0 = 0; n0 < p.n(); n0 += KEYS) {
+  const KeyRange keys = keys_to_sweep<QUERIES>(p, batch, m0);
+  OnlineSoftmax<typename P::T> softmax;
+  Vec<float, 4> acc[OWN] = {};
+  for (int n0 = keys.first; n0 < keys.stop; n0 += KEYS) {
     barrier();
     fill_tile<DV>(k, [&](int row, int vector) { return p.load_k(batch, n0 + row, vector); });
     fill_tile<EV>(v, [&](int row, int vector) { return p.load_v(batch, n0 + row, vector); });
     barrier();
-    float scores[EACH] = {}, highest = peak;
+    float scores[EACH] = {}, highest = softmax.running_max;
   UNROLL_SPARINGLY for (int d = 0; d < DV; ++d) {
       const Vec<float, 4> x = q[query][d];
       UNROLL for (int i = 0; i < EACH; ++i) LANES(4) scores[i] += x[lane] * k[member + 16 * i][d][lane];
     }
     UNROLL for (int i = 0; i < EACH; ++i) {
-      scores[i] = p.score(batch, m0 + query, n0 + member + 16 * i, scores[i]);
-      highest = maximum(highest, scores[i]);
+      scores[i] = score_now(p, batch, m0 + query, n0 + member + 16 * i, scores[i]);
+      highest = max_number(highest, scores[i]);
     }
-    highest = team_reduce<Max, 16, 1, 256>(highest);
-    const float shift = highest == -infinity() ? 0 : highest, decay = libm_exp(peak - shift);
-    peak = highest;
-    weight *= decay;
-    UNROLL for (int i = 0; i < EACH; ++i) weight += weights[query][member + 16 * i] = libm_exp(scores[i] - shift);
+    const float decay = softmax.raise(team_reduce<MaxNumber, 16, 1, 256>(highest));
+    UNROLL for (int i = 0; i < EACH; ++i) weights[query][member + 16 * i] = softmax.weigh(scores[i]);
     barrier();
     UNROLL for (int i = 0; i < OWN; ++i) {
       if (member + 16 * i >= EV) break;
-      LANES(4) sums[i][lane] *= decay;
+      LANES(4) acc[i][lane] *= decay;
       UNROLL_SPARINGLY for (int key = 0; key < KEYS; ++key)
-        LANES(4) sums[i][lane] += weights[query][key] * v[key][member + 16 * i][lane];
+        LANES(4) acc[i][lane] += weights[query][key] * v[key][member + 16 * i][lane];
     }
   }
-  weight = team_reduce<Add, 16, 1, 256>(weight);
-  UNROLL for (int i = 0; i < OWN; ++i) p.finish(batch, m0 + query, member + 16 * i, sums[i], weight);
+  const float sum = team_reduce<Add, 16, 1, 256>(softmax.sum);
+  UNROLL for (int i = 0; i < OWN; ++i) finish_attention(p, batch, m0 + query, member + 16 * i, acc[i], sum);
 }
 
 #endif

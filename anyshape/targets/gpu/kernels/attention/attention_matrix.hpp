@@ -1,4 +1,4 @@
-// Attention on AMD's matrix cores: one pass over the keys, with a running softmax.
+// Attention on AMD's matrix cores: one pass over the keys, with an online softmax.
 //
 // A wave takes 16 queries, and each lane works for just one of them. The scores never leave its registers: the atom's
 // left_of_runs(runs, step) makes them the left operand of the product with V.
@@ -9,10 +9,7 @@
 #ifndef ANYSHAPE_ATTENTION_MATRIX
 #define ANYSHAPE_ATTENTION_MATRIX
 
-#ifndef HAS_exp
-#define HAS_exp
-DECLARE_LIBM(exp)
-#endif
+#include "kernels/attention/softmax.hpp"
 
 // A wave's queries, as the fragments of each step. They stay in registers, unless they would take more than 32.
 template <class Core, int SLABS, int ROWS, bool IN_LDS = (SLABS * Core::STEPS * sizeof(typename Core::Fragment) > 128)>
@@ -60,14 +57,13 @@ DEVICE void attention_matrix(const P p) {
   Carrier<T, E_SLABS * COLUMNS, P::KEY_SLABS, THREADS, P::V_TRANSPOSED, Core> next_v;
   const auto load_k = [&](int line, int vector) { return p.load_k(batch, line, vector); };
   const auto load_v = [&](int line, int vector) { return p.load_v(batch, line, vector); };
-  const auto exponential = [](float x) { return sizeof(T) == 2 ? fast_exp(x) : libm_exp(x); };
-  const auto accumulate = [](auto& sums, const auto& left, auto& tile, int first, int slab, int step) {
+  const auto accumulate = [](auto& acc, const auto& left, auto& tile, int first, int slab, int step) {
     typename Core::Fragment right[Core::PARTS];
     UNROLL for (int part = 0; part < Core::PARTS; ++part)
       right[part] = Core::right(tile.reader(first + 16 * part, slab), step);
-    Core::multiply(sums, left, right);
+    Core::multiply(acc, left, right);
     if constexpr (WAVE == 32)  // RDNA has half of CDNA's registers, and larger fragments
-      UNROLL for (int part = 0; part < Core::PARTS; ++part) complete(sums.parts[part]);
+      UNROLL for (int part = 0; part < Core::PARTS; ++part) complete(acc.parts[part]);
   };
   wait_for_inputs();
 
@@ -77,55 +73,54 @@ DEVICE void attention_matrix(const P p) {
     if constexpr (WAVE == 32) LANES(4) complete(words[lane]);  // the hook may compute, as for a rotary embedding
     return words;
   });
-  float peak = -infinity(), weight = 0;
-  typename Core::Accumulators sums[E_SLABS] = {};
-  next_k.fetch(0, 0, load_k);
-  next_v.fetch(0, 0, load_v);
-  ROLLED for (int n0 = 0, side = 0; n0 < p.n(); n0 += KEYS, side ^= 1) {
+  const KeyRange keys = keys_to_sweep<QUERIES>(p, batch, block % tiles * QUERIES);
+  const int first = u32(keys.first) / COLUMNS * COLUMNS;
+  OnlineSoftmax<T> softmax;
+  typename Core::Accumulators acc[E_SLABS] = {};
+  next_k.fetch(first, 0, load_k);
+  next_v.fetch(0, first, load_v);
+  ROLLED for (int n0 = first, side = 0; n0 < keys.stop; n0 += KEYS, side ^= 1) {
     next_k.template put<Core>(k[side]);
     next_v.template put<Core>(v[side]);
     barrier();
-    if (n0 + KEYS < p.n()) {
+    if (n0 + KEYS < keys.stop) {
       next_k.fetch(n0 + KEYS, 0, load_k);
       next_v.fetch(0, n0 + KEYS, load_v);
     }
     if (m0 >= p.m()) continue;  // this wave has no query, and only helps with the loads
 
     Vec<float, RUN> scores[P::KEY_SLABS][RUNS];
-    float highest = peak;
+    float highest = softmax.running_max;
     UNROLL for (int slab = 0; slab < P::KEY_SLABS; ++slab) {
       typename Core::Accumulators products = {};
       UNROLL for (int at = 0; at < D_SLABS * STEPS; ++at)
         accumulate(products, q.fragment(at), k[side], slab * COLUMNS, at / STEPS, at % STEPS);
       UNROLL for (int r = 0; r < RUNS; ++r) {
-        scores[slab][r] = p.score(batch, m, u32(n0) / RUN + 4 * slab + Core::chunk(r), Core::run(products, r));
-        LANES(RUN) highest = maximum(highest, scores[slab][r][lane]);
+        scores[slab][r] = score_now(p, batch, m, u32(n0) / RUN + 4 * slab + Core::chunk(r), Core::run(products, r));
+        LANES(RUN) highest = max_number(highest, scores[slab][r][lane]);
       }
     }
-    highest = team_reduce<Max, WAVE / 16, 16, THREADS>(highest);
-    const float shift = highest == -infinity() ? 0 : highest, decay = exponential(peak - shift);
-    peak = highest;
-    weight *= decay;
+    const float decay = softmax.raise(team_reduce<MaxNumber, WAVE / 16, 16, THREADS>(highest));
     UNROLL for (int e = 0; e < E_SLABS; ++e)
-      UNROLL for (int part = 0; part < Core::PARTS; ++part) sums[e].parts[part] *= decay;
+      UNROLL for (int part = 0; part < Core::PARTS; ++part) acc[e].parts[part] *= decay;
 
     UNROLL for (int slab = 0; slab < P::KEY_SLABS; ++slab) {
       Vec<T, RUN> weights[RUNS];
       UNROLL for (int r = 0; r < RUNS; ++r) {
         Vec<float, RUN> x;
-        LANES(RUN) weight += x[lane] = exponential(scores[slab][r][lane] - shift);
+        LANES(RUN) x[lane] = softmax.weigh(scores[slab][r][lane]);
         if constexpr (sizeof(T) == 2) weights[r] = narrowed<T>(x);
         else weights[r] = x;
       }
       UNROLL for (int step = 0; step < STEPS; ++step) {
         const auto left = Core::left_of_runs(weights, step);
-        UNROLL for (int e = 0; e < E_SLABS; ++e) accumulate(sums[e], left, v[side], e * COLUMNS, slab, step);
+        UNROLL for (int e = 0; e < E_SLABS; ++e) accumulate(acc[e], left, v[side], e * COLUMNS, slab, step);
       }
     }
   }
-  weight = team_reduce<Add, WAVE / 16, 16, THREADS>(weight);
+  const float sum = team_reduce<Add, WAVE / 16, 16, THREADS>(softmax.sum);
   UNROLL for (int e = 0; e < E_SLABS; ++e)
-    UNROLL for (int r = 0; r < RUNS; ++r) p.finish(batch, m, 4 * e + Core::chunk(r), Core::run(sums[e], r), weight);
+    UNROLL for (int r = 0; r < RUNS; ++r) finish_attention(p, batch, m, 4 * e + Core::chunk(r), Core::run(acc[e], r), sum);
 }
 
 #endif

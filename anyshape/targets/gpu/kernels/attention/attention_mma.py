@@ -5,17 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim, Symbol
-from anyshape.targets.codegen import ir
-from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Attention, MatrixBatch
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
-from anyshape.targets.gpu.codegen.hoisting import fetch_hook
-from anyshape.targets.gpu.codegen.source import INT_MAX, Draft, Grid, Source
+from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
+from anyshape.targets.gpu.kernels.attention.softmax import add_softmax
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
 
@@ -63,7 +61,7 @@ class Block:
 
     @property
     def rates(self) -> tuple[int, ...]:
-        return RATES[str(self)]
+        return RATES[f"attention_mma/{self}"]
 
     def inbox(self, work: AttentionWork) -> int:
         """The bytes of shared memory that come before the inbox."""
@@ -78,7 +76,7 @@ class Block:
         return work.batch * sym.ceildiv(work.m, self.queries) * self.split
 
     def suits(self, work: AttentionWork, card: Card) -> bool:
-        if (self.grouped or self.split > 1) and card.matrix != "wgmma":
+        if (self.grouped or self.split > 1) and not card.wgmma:
             return False
         registers = self.slabs * (work.e // 2 + self.keys // 2 * (1 + bool(work.per_pair)))
         return registers <= (128 if self.warps_n == 1 else 256) and self.shared_bytes(work) <= card.shared
@@ -105,8 +103,9 @@ BLOCKS = [
 ]
 
 
-def _copyable(x: MatrixBatch, batch: Symbol) -> bool:
-    layout = x.layout
+def has_aligned_rows(x: MatrixBatch) -> bool:
+    """Whether its rows are runs of whole 16 bytes, as cp.async and TMA need."""
+    layout, batch = x.layout, Symbol("batch'", 0, INT_MAX, extent=x.batch)
     return bool(
         layout
         and layout.column_stride == 1
@@ -121,56 +120,41 @@ def shortlist(work: AttentionWork, card: Card) -> list[Block]:
         for n in costs.samples(work.n, [16, 64, 128, 256, 512, 2048])
         for m in ([n] if work.m == work.n else costs.samples(work.m, [1, n]))
     }
-    return costs.shortlist([block for block in BLOCKS if block.suits(work, card)], list(cases), _MOST_VARIANTS)
+    return costs.shortlist(
+        [block for block in BLOCKS if block.suits(work, card)], list(cases), _MOST_VARIANTS, card.units
+    )
 
 
-def _source(
-    name: str, problem: Attention, card: Card, headers: list[str], batch: Symbol
-) -> tuple[Source, AttentionWork]:
-    """A source with the hooks, which are the same for every block."""
-    source, (count, m, n, d, e) = Source(name, problem.group, card, headers), problem.sizes
+def _add_hooks(source: Source, problem: Attention) -> AttentionWork:
+    """They are the same for every block."""
+    count, m, n, d, e = problem.sizes
     assert isinstance(d, int) and isinstance(e, int)
-    source.define(T=problem.q.dtype, D=d, E=e)
-    source.sizes(m=m, n=n)
+    source.define(D=d, E=e)
+    printer, batch = source.printer, Symbol("batch'", 0, INT_MAX, extent=count)
     for word, x in (("key", problem.k), ("value", problem.v)):
         assert x.layout
-        printer, pointer = source.printer, problem.group.inputs[x.layout.input]
-        start = f"{printer.name(pointer)} + ({printer.dim(x.layout.start(batch))})"
-        source.member(f"DEVICE const T* {word}s({printer.declaration(batch)}) const {{ return {start}; }}")
+        start = f"{printer.name(problem.group.inputs[x.layout.input])} + ({printer.dim(x.layout.start(batch))})"
+        source.member(f"DEVICE const {x.dtype}* {word}s({printer.declaration(batch)}) const {{ return {start}; }}")
         source.member(f"DEVICE i64 {word}_stride() const {{ return {printer.dim(x.layout.row_stride)}; }}")
-    source.hook(hooks.load("load_q", problem.q, 8))
-    emit, product = Emitter(), ir.Value(DType.f32, 1, "product")
-    row, key = Symbol("row'", 0, INT_MAX), Symbol("column'")
-    emit.leave(result := problem.score(Lowering(emit, problem.group), batch, row, key, product))
-    body, per_key = fetch_hook(source, emit.body, "key", [batch, key], {row, product})
-    body, per_pair = fetch_hook(source, body, "pair", [batch, row, key], {product})
-    score = ir.Function("score", [batch, row, key, product], body, result)
-    source.hook(score, "const PerKey& key", "const PerPair& pair")
-    source.hook(hooks.finish_attention(problem, 8))
-    return source, AttentionWork(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair)
+    hooks.add_load(source, "load_q", problem.q, 8)
+    per_key, per_pair = hooks.add_score(source, problem, 1)
+    add_softmax(source, problem, 8)
+    return AttentionWork(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair)
 
 
-def variants(name: str, problem: Attention, card: Card) -> list[Draft]:
-    (batch, m, n, d, e), dtype = problem.sizes, problem.q.dtype
-    number = Symbol("batch'", 0, INT_MAX, extent=batch)
-    if card.matrix not in ("mma", "wgmma") or not (dtype.is_half and isinstance(d, int) and isinstance(e, int)):
-        return []
-    if not (_copyable(problem.k, number) and _copyable(problem.v, number)):
-        return []
-    drafts, work = [], _source(name, problem, card, [], number)[1]
-    for block in shortlist(work, card):
-        products = (
-            ["nvidia/swizzle", "kernels/attention/warpgroup_products"]
-            if block.grouped
-            else ["kernels/attention/warp_products"]
-        )
-        source, _ = _source(
-            f"{name}_{block}",
-            problem,
-            card,
-            ["nvidia/ampere", "nvidia/hopper", *products, "kernels/attention/attention_mma"],
-            number,
-        )
+@family("attention", tier=Tier.ASYNCHRONOUS)
+def attention_mma(request: Request) -> list[Kernel]:
+    problem, card = Attention(request.group), request.card
+    (_, m, n, d, e), dtype = problem.sizes, problem.q.dtype
+    if card.matrix != "mma" or not (dtype.is_half and isinstance(d, int) and isinstance(e, int)):
+        raise Declined("needs mma.sync, 16-bit floats and static heads")
+    if not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
+        raise Declined("needs keys and values in rows of whole 16 bytes")
+    drafts, work = [], _add_hooks(request.source(), problem)
+    for block in [x for x in BLOCKS if x.suits(work, card)] if request.options.all_variants else shortlist(work, card):
+        products = "warpgroup_products" if block.grouped else "warp_products"
+        source = request.source(str(block), f"kernels/attention/{products}", "kernels/attention/attention_mma")
+        _add_hooks(source, problem)
         source.define(WARPS_M=block.warps_m, WARPS_N=block.warps_n, SLABS=block.slabs, KEYS=block.keys)
         source.define(STAGES=block.stages, SPLIT=block.split, HAS_PER_KEY=work.per_key > 0, INBOX=block.inbox(work))
         if block.grouped:

@@ -2,6 +2,8 @@
 #ifndef ANYSHAPE_ATTENTION_WARP
 #define ANYSHAPE_ATTENTION_WARP
 
+#include "nvidia/ampere.hpp"
+
 template <class P>
 struct WarpProducts {
   typedef typename P::T T;

@@ -4,9 +4,12 @@
 // P gives the instructions multiply_keys and multiply_values, and has one slab and one warp along N.
 //
 // Q stays in shared memory. Were it in registers, NVRTC 13.0 would give those same registers to the weights, as it
-// takes a wgmma's register operand to be dead even when the next turn of a loop reads it.
+// takes a wgmma's register operand to be dead even when the next iteration of a loop reads it.
 #ifndef ANYSHAPE_ATTENTION_GROUP
 #define ANYSHAPE_ATTENTION_GROUP
+
+#include "nvidia/hopper.hpp"
+#include "nvidia/swizzle.hpp"
 
 template <class P>
 struct GroupProducts {

@@ -71,7 +71,7 @@ DEVICE void gemm_fma(const P p) {
   }
   UNROLL for (int i = 0; i < 4 * SQUARES; ++i)
     UNROLL for (int s = 0; s < SQUARES; ++s)
-      p.finish(batch, m0 + i / 4 * 64 + row + i % 4, (n0 + 64 * s + column) / 4, acc[i][s]);
+      finish_now(p, batch, m0 + i / 4 * 64 + row + i % 4, (n0 + 64 * s + column) / 4, acc[i][s]);
 }
 
 #endif

@@ -14,7 +14,7 @@ DEVICE void gemm_long(const P p) {
     LANES(4)
       acc[lane] += summand<Sum>(p.load_a(batch, m, k + 256 * lane)) * summand<Sum>(p.load_b(batch, n, k + 256 * lane));
   const Sum total = team_reduce<Add, 256, 1, 256>(Sum(acc[0] + acc[1] + (acc[2] + acc[3])));
-  if (thread_id() == 0) p.finish(batch, m, n, total);
+  if (thread_id() == 0) finish_now(p, batch, m, n, total);
 }
 
 #endif

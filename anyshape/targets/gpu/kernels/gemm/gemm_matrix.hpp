@@ -52,7 +52,7 @@ DEVICE void gemm_matrix(const P p) {
     UNROLL for (int j = 0; j < ACROSS; ++j)
       UNROLL for (int r = 0; r < Core::RUNS; ++r) {
         const int vector = u32(n0 + column) / Core::RUN + 4 * j + Core::chunk(r);
-        p.finish(batch, m0 + row + 16 * i + Core::row(r), vector, Core::run(acc[i][j], r));
+        finish_now(p, batch, m0 + row + 16 * i + Core::row(r), vector, Core::run(acc[i][j], r));
       }
 }
 

@@ -9,12 +9,12 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.scalar import SCALARS
-from anyshape.targets.base import Options
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import hooks
-from anyshape.targets.gpu.codegen.source import Draft, Grid, Source
+from anyshape.targets.gpu.codegen.source import Grid
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 
 CHUNK, SLAB = 16, 64  # in bytes; tiles.hpp explains them
 _FEW_BLOCKS = 24  # a larger tile that gives no more than this would leave most of any card idle
@@ -42,12 +42,13 @@ _TILINGS = {
 _LOAD_LATENCY = 400  # nanoseconds, which each step takes at least
 
 
-def atom_headers(card: Card, dtype: DType, options: Options) -> list[str]:
-    """The headers that define `Atom<T>`, or none if the card's matrix cores would not keep the type's arithmetic."""
-    family = "mma" if card.matrix == "wgmma" else card.matrix
-    takes_f32 = family == "mfma" or (family == "mma" and options.precision == "tf32")
-    headers = ["kernels/tiles", f"{'nvidia' if card.is_nvidia else 'amd'}/atom_{family}"]
-    return headers if family and (dtype.is_half or (dtype == DType.f32 and takes_f32)) else []
+def atom_header(request: Request, dtype: DType) -> str:
+    """The header that defines `Atom<T>`, if the card's matrix cores keep the type's arithmetic."""
+    card = request.card
+    takes_f32 = card.matrix == "mfma" or (card.matrix == "mma" and request.options.precision == "tf32")
+    if not (card.matrix and (dtype.is_half or (dtype == DType.f32 and takes_f32))):
+        raise Declined(f"needs matrix cores for {dtype}")
+    return f"{card.platform}/atom_{card.matrix}"
 
 
 def _length(group: Group) -> int:
@@ -63,18 +64,13 @@ def _is_useful(tiling: _Tiling, problem: Matmul) -> bool:
     return min(sym.upper(m), sym.upper(n)) > tiling.side // 2 and sym.upper(tiling.blocks(problem)) > _FEW_BLOCKS
 
 
-def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[Draft]:
+@family("dot", "conv", tier=Tier.TUNED)
+def gemm_matrix(request: Request) -> list[Kernel]:
+    problem, card = Matmul.of(request.group), request.card
     dtype, (_, m, n, k) = problem.a.dtype, problem.sizes
-    headers = atom_headers(card, dtype, options)
-    if not headers or problem.b.dtype != dtype:
-        return []
+    atom = atom_header(request, dtype)
     lanes, depth = CHUNK // dtype.size, sym.ceildiv(k, SLAB // dtype.size)
     transposed = [hooks.lies_along_rows(x) for x in (problem.a, problem.b)]
-    methods = [
-        hooks.load("load_a", problem.a, lanes, transposed[0]),
-        hooks.load("load_b", problem.b, lanes, transposed[1]),
-        hooks.finish_matmul(problem, lanes),
-    ]
     smallest, *larger = _TILINGS[card.wave]
     drafts = []
     for tiling in [smallest, *(x for x in larger if _is_useful(x, problem))]:
@@ -83,17 +79,13 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
             slabs = min(slabs, 2)
         while slabs > 1 and sym.upper(depth) <= slabs // 2:
             slabs //= 2
-        source = Source(
-            f"{name}_{headers[-1].rpartition('_')[2]}_{tiling.side}",
-            problem.group,
-            card,
-            [*headers, "kernels/gemm/gemm_matrix"],
-        )
+        source = request.source(f"{card.matrix}_{tiling.side}", atom, "kernels/gemm/gemm_matrix")
         source.define(T=dtype, TILE_M=tiling.side, TILE_N=tiling.side, SLABS=slabs, WAVES_M=waves_m, WAVES_N=waves_n)
         source.define(A_TRANSPOSED=transposed[0], B_TRANSPOSED=transposed[1])
         source.sizes(m=m, n=n, k=k)
-        for method in methods:
-            source.hook(method)
+        hooks.add_load(source, "load_a", problem.a, lanes, transposed[0])
+        hooks.add_load(source, "load_b", problem.b, lanes, transposed[1])
+        hooks.add_product_epilogue(source, problem, lanes)
         blocks = tiling.blocks(problem)
         step = sym.ceildiv(blocks, UNITS) * slabs * tiling.slab_time * (dtype.size // 2) + _LOAD_LATENCY
         grid = Grid(blocks, waves_m * waves_n * card.wave, resident=2)

@@ -10,6 +10,8 @@
 #ifndef ANYSHAPE_GEMM_NARROW
 #define ANYSHAPE_GEMM_NARROW
 
+#include "nvidia/ampere.hpp"
+
 template <class P>
 DEVICE void gemm_narrow(const P p) {
   typedef typename P::T T;
@@ -44,7 +46,7 @@ DEVICE void gemm_narrow(const P p) {
     UNROLL for (int i = 0; i < 4; ++i) {
       Vec<float, 2 * F> own;
       LANES(2 * F) own[lane] = acc[i / 2][lane / 2][i % 2 * 2 + lane % 2];
-      p.finish(batch, 32 * tile + 8 * i + line, part, own);
+      finish_now(p, batch, 32 * tile + 8 * i + line, part, own);
     }
   }
 }

@@ -5,14 +5,15 @@ from __future__ import annotations
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.shape import Dims, flatten, unflatten
 from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import hooks
-from anyshape.targets.gpu.codegen.source import INT_MAX, Draft, Grid, Source
+from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 
 _THREADS, _ROWS = 256, 32  # of a block, and of a warp's tile
 _WIDEST = 64
@@ -35,25 +36,27 @@ def _add_row_hooks(source: Source, problem: Matmul, extents: Dims) -> None:
     source.hook(emit.function("load_a", [batch, *place, vector], result))
 
 
-def variants(name: str, problem: Matmul, card: Card) -> list[Draft]:
+@family("dot", "conv", tier=Tier.SPECIAL)
+def gemm_narrow(request: Request) -> list[Kernel]:
+    problem, card = Matmul.of(request.group), request.card
     (batch, m, n, k), dtype, anchor = problem.sizes, problem.a.dtype, problem.group.anchor
-    if card.matrix not in ("mma", "wgmma") or not (dtype.is_half and isinstance(n, int) and isinstance(k, int)):
-        return []
+    if card.matrix != "mma" or not (dtype.is_half and isinstance(n, int) and isinstance(k, int)):
+        raise Declined("needs mma.sync, 16-bit floats and a static N and K")
     extents = anchor.dims[:-1] if problem.group.kind == "conv" else (m,)
     weights = problem.b.layout and problem.group.constant[problem.b.layout.input]
     fragments, chunks = 1 << (-(-n // 8) - 1).bit_length(), -(-k // 32)
     shared = 512 * fragments * chunks
     if not (weights and 0 < n <= _WIDEST and 0 < shared <= card.shared // 2 and len(extents) <= _COORDINATES):
-        return []
+        raise Declined("needs a few columns of weights that fit in shared memory")
     depth = anchor.inputs[1].dims[-1] if problem.group.kind == "conv" else k
-    if sym.upper(m) < _ROWS or hooks.lies_along_rows(problem.a) or (n > 32 and sym.upper(depth) >= 64):  # tiles fill
-        return []
-    source = Source(f"{name}_narrow", problem.group, card, ["nvidia/ampere", "kernels/gemm/gemm_narrow"])
+    if sym.upper(m) < _ROWS or hooks.lies_along_rows(problem.a) or (n > 32 and sym.upper(depth) >= 64):
+        raise Declined("gains nothing where wider tiles fill, or where A is transposed")
+    source = request.source("narrow", "kernels/gemm/gemm_narrow")
     source.define(T=dtype, THREADS=_THREADS, FRAGMENTS=fragments, CHUNKS=chunks)
     source.sizes(m=m)
     _add_row_hooks(source, problem, extents)
-    source.hook(hooks.load("load_b", problem.b, 8))
-    source.hook(hooks.finish_matmul(problem, 2 * fragments))
+    hooks.add_load(source, "load_b", problem.b, 8)
+    hooks.add_product_epilogue(source, problem, 2 * fragments)
     tiles, warps, resident = sym.ceildiv(m, _ROWS), _THREADS // 32, 2
     units: Dim = sym.maximum(UNITS // sym.maximum(batch, 1), 1)
     blocks = sym.minimum(sym.maximum(sym.ceildiv(tiles, warps), sym.minimum(tiles, units)), resident * units)

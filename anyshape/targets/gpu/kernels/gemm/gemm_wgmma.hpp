@@ -1,7 +1,7 @@
-// GEMM and implicit-GEMM convolution on Hopper. One thread feeds a ring of shared-memory stages through the copy
-// engine, and one or two warpgroups multiply. Blocks are persistent: each takes every grid_x()-th tile.
+// GEMM and implicit-GEMM convolution on Hopper. One thread feeds a ring of shared-memory stages through TMA,
+// and one or two warpgroups multiply. Blocks are persistent: each takes every grid_x()-th tile.
 //
-// P gives the sizes batches(), m() and n(); STEPS, the count of 128-byte steps along K; the hooks of epilogue.py,
+// P gives the sizes batches(), m() and n(); STEPS, the count of 128-byte steps along K; the epilogue,
 // with LANES_N lanes; the instruction, as multiply(); and:
 //   ROWS, COLUMNS  one warpgroup's share of a tile
 //   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
@@ -14,6 +14,10 @@
 #ifndef ANYSHAPE_GEMM_WGMMA
 #define ANYSHAPE_GEMM_WGMMA
 
+#include "nvidia/hopper.hpp"
+#include "nvidia/ring.hpp"
+#include "nvidia/swizzle.hpp"
+
 constexpr __device__ int between(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 
 template <class P>
@@ -23,22 +27,13 @@ struct WgmmaGemm {
   static constexpr int SLABS = P::ROWS / 64, V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V),
                        VECTORS = SLABS * 2 * ACROSS;
   static constexpr int INBOX_BYTES = P::SPLIT > 1 ? TILE_M * P::COLUMNS * 4 : 0, OWN_STEPS = P::STEPS / P::SPLIT;
-  static constexpr int CONSUMERS = 128 * P::GROUPS;
+  static constexpr int CONSUMERS = 128 * P::GROUPS, OWN = VECTORS / P::SPLIT;
 
   struct Tile {
     int batch, m, n;
   };
 
-  // A place in the ring, and the parity of its mbarriers' phase.
-  struct Cursor {
-    int stage = 0;
-    u32 phase = 0;
-    DEVICE void advance(int steps = 1) {
-      stage += steps % P::STAGES;
-      phase ^= steps / P::STAGES & 1;
-      if (stage >= P::STAGES) stage -= P::STAGES, phase ^= 1;
-    }
-  };
+  typedef RingCursor<P::STAGES> Cursor;
 
   const P& p;
   const u32 ring = shared_offset(dynamic_shared()), inbox = ring + P::STAGES * STAGE_BYTES;
@@ -110,9 +105,12 @@ struct WgmmaGemm {
     }
   }
 
-  DEVICE void multiply(float (&acc)[SLABS][P::COLUMNS / 8][4], Cursor& at, int row0) const {
+  typedef float Accumulators[SLABS][P::COLUMNS / 8][4];
+
+  // The last step's products are still under way when this returns.
+  DEVICE void main_loop(Accumulators& acc, Cursor& at, int row0) const {
     int previous = 0;
-    _Pragma("unroll 1") for (int step = 0; step < OWN_STEPS; ++step, at.advance()) {
+    ROLLED for (int step = 0; step < OWN_STEPS; ++step, at.advance()) {
       const u32 stage = ring + at.stage * STAGE_BYTES;
       const u64 a = Swizzle<128>::descriptor(stage + row0 * 128), b = Swizzle<128>::descriptor(stage + A_BYTES);
       full[at.stage].wait(at.phase);
@@ -126,67 +124,95 @@ struct WgmmaGemm {
     }
   }
 
+  // One of a thread's VECTORS vectors. They are numbered down each column first.
+  static DEVICE Vec<float, V> vector_of(const Accumulators& acc, int v) {
+    Vec<float, V> x;
+    LANES(V) x[lane] = acc[v / 2 % SLABS][v / (2 * SLABS) * V / 2 + lane / 2][v % 2 * 2 + lane % 2];
+    return x;
+  }
+
+  // Split K: each block of the cluster finishes every SPLIT-th vector, and gets the others' parts of it in its inbox.
+
+  static DEVICE u32 inbox_slot(int from, int i, int quad) { return (((from * OWN + i) * 2 + quad) * CONSUMERS + thread_id()) * 16; }
+
+  DEVICE void exchange_parts(const Accumulators& acc) const {
+    cluster_wait();
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      const Vec<float, V> x = vector_of(acc, v);
+      UNROLL for (int q = 0; q < V; q += 4)
+        store_async(v % P::SPLIT, inbox + inbox_slot(rank, v / P::SPLIT, q / 4), delivered, x[q], x[q + 1], x[q + 2], x[q + 3]);
+    }
+    delivered.wait(0);
+  }
+
+  static DEVICE Vec<float, V> sum_of_parts(int i) {
+    const char* const parts = dynamic_shared() + P::STAGES * STAGE_BYTES;
+    Vec<float, V> total = {};
+    UNROLL for (int from = 0; from < P::SPLIT; ++from)
+      UNROLL for (int q = 0; q < V; q += 4) {
+        const auto part = load<4>(reinterpret_cast<const float*>(parts + inbox_slot(from, i, q / 4)));
+        LANES(4) total[q + lane] += part[lane];
+      }
+    return total;
+  }
+
+  // A thread finishes OWN vectors of a tile, DOWN of them in each column. The epilogue's other operands are fetched
+  // ahead, into as many registers as are left for them.
+  struct Epilogue {
+    static constexpr int DOWN = P::SPLIT > 1 ? 1 : 2 * SLABS;
+    static constexpr int COLUMN_BYTES = sizeof(typename P::PerColumn), ELEMENT_BYTES = sizeof(typename P::PerElement);
+    static constexpr int COLUMNS_AHEAD = between(P::SPARE_BYTES / (ELEMENT_BYTES > 1 ? 2 : 1) / COLUMN_BYTES, 1, OWN / DOWN);
+    static constexpr int AHEAD = between((P::SPARE_BYTES - COLUMNS_AHEAD * COLUMN_BYTES) / ELEMENT_BYTES, 1, OWN);
+
+    const P& p;
+    const Tile t;
+    const int own_row, rank;
+    typename P::PerColumn columns[COLUMNS_AHEAD];
+    typename P::PerElement elements[AHEAD];
+
+    DEVICE Epilogue(const P& p, Tile t, int own_row, int rank) : p(p), t(t), own_row(own_row), rank(rank) {
+      UNROLL for (int c = 0; c < COLUMNS_AHEAD; ++c) fetch_column(c);
+      UNROLL for (int i = 0; i < AHEAD; ++i) fetch_element(i);
+    }
+
+    DEVICE int number(int i) const { return i * P::SPLIT + rank % P::SPLIT; }
+    DEVICE int row(int i) const { return t.m + own_row + number(i) / 2 % SLABS * 64 + number(i) % 2 * 8; }
+    DEVICE int vector(int i) const { return t.n / V + number(i) / (2 * SLABS) * 4 + thread_id() % 4; }
+    DEVICE int safe_row(int i) const { return minimum(row(i), p.m() - 1); }
+    DEVICE int safe_vector(int i) const { return P::WHOLE_TILES_N ? vector(i) : minimum(vector(i), (p.n() - 1) / V); }
+    DEVICE void fetch_column(int c) { p.fetch_column(t.batch, safe_vector(c * DOWN), columns[c % COLUMNS_AHEAD]); }
+    DEVICE void fetch_element(int i) { p.fetch_element(t.batch, safe_row(i), safe_vector(i), elements[i % AHEAD]); }
+
+    DEVICE void finish(int i, const Vec<float, V>& total) {
+      const bool live = row(i) < p.m() && vector(i) == safe_vector(i);
+      p.finish(t.batch, safe_row(i), safe_vector(i), total, live, columns[i / DOWN % COLUMNS_AHEAD], elements[i % AHEAD]);
+      if (i + AHEAD < OWN) fetch_element(i + AHEAD);
+      if (i % DOWN == DOWN - 1 && i / DOWN + COLUMNS_AHEAD < OWN / DOWN) fetch_column(i / DOWN + COLUMNS_AHEAD);
+    }
+  };
+
   DEVICE void consume() const {
+    constexpr int TEAMS = P::PING_PONG ? 2 : 1;  // of warpgroups, each with tiles of its own
     const int group = warpgroup(), row0 = P::PING_PONG ? 0 : group * P::ROWS;
-    const int own_row = row0 + thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4, turns = P::PING_PONG ? 2 : 1;
-    // A thread finishes OWN vectors, DOWN of them in each column. The epilogue's other operands are fetched ahead,
-    // into as many registers as are left for them.
-    constexpr int OWN = VECTORS / P::SPLIT, DOWN = P::SPLIT > 1 ? 1 : 2 * SLABS;
-    constexpr int COLUMN_BYTES = sizeof(typename P::PerColumn), ELEMENT_BYTES = sizeof(typename P::PerElement);
-    constexpr int COLUMNS_AHEAD = between(P::SPARE_BYTES / (ELEMENT_BYTES > 1 ? 2 : 1) / COLUMN_BYTES, 1, OWN / DOWN);
-    constexpr int AHEAD = between((P::SPARE_BYTES - COLUMNS_AHEAD * COLUMN_BYTES) / ELEMENT_BYTES, 1, OWN);
+    const int own_row = row0 + thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4;
     Cursor at;
     if (P::PING_PONG && group) at.advance(OWN_STEPS);
     wait_for_inputs();
-    for (int number = first + group % turns * stride; number < tiles; number += turns * stride) {
-      const Tile t = tile(number);
-      auto mine = [&](int i) { return i * P::SPLIT + rank % P::SPLIT; };
-      auto row = [&](int i) { return t.m + own_row + mine(i) / 2 % SLABS * 64 + mine(i) % 2 * 8; };
-      auto vector = [&](int i) { return t.n / V + mine(i) / (2 * SLABS) * 4 + thread_id() % 4; };
-      auto safe_row = [&](int i) { return minimum(row(i), p.m() - 1); };
-      auto safe_vector = [&](int i) { return P::WHOLE_TILES_N ? vector(i) : minimum(vector(i), (p.n() - 1) / V); };
-      typename P::PerColumn columns[COLUMNS_AHEAD];
-      typename P::PerElement elements[AHEAD];
-      auto fetch_column = [&](int c) { p.fetch_column(t.batch, safe_vector(c * DOWN), columns[c % COLUMNS_AHEAD]); };
-      auto fetch_element = [&](int i) { p.fetch_element(t.batch, safe_row(i), safe_vector(i), elements[i % AHEAD]); };
-      UNROLL for (int c = 0; c < COLUMNS_AHEAD; ++c) fetch_column(c);
-      UNROLL for (int i = 0; i < AHEAD; ++i) fetch_element(i);
-
-      float acc[SLABS][P::COLUMNS / 8][4];
+    for (int number = first + group % TEAMS * stride; number < tiles; number += TEAMS * stride) {
+      Epilogue epilogue(p, tile(number), own_row, rank);
+      Accumulators acc;
       if (P::PING_PONG && number != first) named_barrier_sync(group);
-      multiply(acc, at, row0);
+      main_loop(acc, at, row0);
       if (P::PING_PONG && number + stride < tiles) named_barrier_arrive(1 - group);
       wgmma_wait<0>();
       pin(acc);
       release(at.stage ? at.stage - 1 : P::STAGES - 1);
       if (P::PING_PONG) at.advance(OWN_STEPS);
 
-      auto sum = [&](int v, int lane) { return acc[v / 2 % SLABS][v / (2 * SLABS) * V / 2 + lane / 2][v % 2 * 2 + lane % 2]; };
-      auto slot = [&](int from, int i, int quad) { return (((from * OWN + i) * 2 + quad) * CONSUMERS + thread_id()) * 16; };
-      if constexpr (P::SPLIT > 1) {
-        cluster_wait();
-        UNROLL for (int v = 0; v < VECTORS; ++v)
-          UNROLL for (int q = 0; q < 2; ++q)
-            store_async(v % P::SPLIT, inbox + slot(rank, v / P::SPLIT, q), delivered,
-                 sum(v, 4 * q), sum(v, 4 * q + 1), sum(v, 4 * q + 2), sum(v, 4 * q + 3));
-        delivered.wait(0);
-      }
+      if constexpr (P::SPLIT > 1) exchange_parts(acc);
       UNROLL for (int i = 0; i < OWN; ++i) {
-        Vec<float, V> total = {};
-        if constexpr (P::SPLIT > 1) {
-          const char* parts = dynamic_shared() + P::STAGES * STAGE_BYTES;
-          UNROLL for (int from = 0; from < P::SPLIT; ++from)
-            UNROLL for (int q = 0; q < 2; ++q) {
-              const auto part = load<4>(reinterpret_cast<const float*>(parts + slot(from, i, q)));
-              LANES(4) total[4 * q + lane] += part[lane];
-            }
-        } else {
-          LANES(V) total[lane] = sum(i, lane);
-        }
-        const bool live = row(i) < p.m() && vector(i) == safe_vector(i);
-        p.finish(t.batch, safe_row(i), safe_vector(i), total, live, columns[i / DOWN % COLUMNS_AHEAD], elements[i % AHEAD]);
-        if (i + AHEAD < OWN) fetch_element(i + AHEAD);
-        if (i % DOWN == DOWN - 1 && i / DOWN + COLUMNS_AHEAD < OWN / DOWN) fetch_column(i / DOWN + COLUMNS_AHEAD);
+        if constexpr (P::SPLIT > 1) epilogue.finish(i, sum_of_parts(i));
+        else epilogue.finish(i, vector_of(acc, i));
       }
     }
   }

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
-from anyshape.targets.base import Options
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Matmul, MatrixBatch
-from anyshape.targets.gpu.cards import Card
-from anyshape.targets.gpu.codegen import costs, epilogue, hooks
-from anyshape.targets.gpu.codegen.source import Draft, Grid, Source
-from anyshape.targets.gpu.kernels.gemm import gemm_fma
-from anyshape.targets.gpu.kernels.gemm.wgmma_tiles import GemmWork, Tile, shortlist
+from anyshape.targets.gpu.codegen import costs, hooks
+from anyshape.targets.gpu.codegen.source import Grid, Source
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.kernels.gemm.wgmma_tiles import TILES, GemmWork, shortlist
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
 
@@ -125,28 +124,54 @@ def _aligned(dtype: DType, *amounts: Dim) -> bool:
     return all(sym.divides(16, amount * dtype.size) for amount in amounts)
 
 
-def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[Draft]:
-    (batch, m, n, k), dtype = problem.sizes, problem.a.dtype
-    if card.matrix != "wgmma" or not (dtype.is_half or (dtype == DType.f32 and options.precision == "tf32")):
-        return []
+def _operands(problem: Matmul) -> tuple[_TmaMatrices | _TmaWindows, _TmaMatrices]:
     a = _TmaWindows.of(problem) if problem.group.kind == "conv" else _TmaMatrices.of(problem.a)
-    if not (a and (b := _TmaMatrices.of(problem.b)) and isinstance(k, int) and k > 0):
-        return []
+    if not (a and (b := _TmaMatrices.of(problem.b))):
+        raise Declined("needs operands that TMA can read: K innermost, and strides of whole 16 bytes")
+    return a, b
+
+
+def _must_be_positive(problem: Matmul) -> Dims:
+    """A tensor map has no zero size or stride."""
+    a, b = _operands(problem)
+    return (*a.tiled(64).strides, *b.tiled(64).strides, *(a.dims if isinstance(a, _TmaWindows) else ()))
+
+
+def _is_total(request: Request) -> bool:
+    """Whether a tensor map is impossible only where the result is empty."""
+    problem = Matmul.of(request.group)
+    elements, amounts = sym.product(problem.sizes[:3]), _must_be_positive(problem)
+    implied = all(sym.divides(atom, elements) for x in amounts for atom in sym.atoms(x))
+    return implied and all(c > 0 for x in amounts for c in sym.terms(x).values())
+
+
+def _describe_windows(source: Source, a: _TmaWindows) -> None:
+    values = {"TAPS": a.taps, "STRIDE": a.steps, "DILATION": a.dilations, "PAD": [-c for c in a.corners[0]]}
+    for at, axis in enumerate("XY"):
+        source.define(**{f"{key}_{axis}": value[at] for key, value in values.items()})
+    source.sizes(width=a.positions[0], height=a.positions[1])
+
+
+@family("dot", "conv", tier=Tier.ASYNCHRONOUS, is_total=_is_total)
+def gemm_wgmma(request: Request) -> list[Kernel]:
+    problem, card = Matmul.of(request.group), request.card
+    (batch, m, n, k), dtype = problem.sizes, problem.a.dtype
+    if not (card.wgmma and (dtype.is_half or (dtype == DType.f32 and request.options.precision == "tf32"))):
+        raise Declined(f"needs wgmma for {dtype}")
+    if not (isinstance(k, int) and k > 0):
+        raise Declined("needs a static K")
+    a, b = _operands(problem)
     channels = int(sym.upper(a.dims[0])) if isinstance(a, _TmaWindows) else k
     step = _STEP_BYTES // dtype.size
     tap_steps = -(-channels // step)
     wide = b.batch_stride == 0 and sym.divides(32, n)
     work = GemmWork.of(problem, steps=k // channels * tap_steps, wide=wide)
-    strides = [x for side in (a, b) for x in side.tiled(64).strides]
-    extents = a.dims if isinstance(a, _TmaWindows) else ()
-    valid = sym.minimum(hooks.fit(batch, m, n), *(x - 1 for x in (*strides, *extents)))
+    valid = sym.minimum(hooks.fit(batch, m, n), *(x - 1 for x in _must_be_positive(problem)))
     large, drafts = sym.upper(n) * k * dtype.size > _CACHED_BYTES, []
-    for tile in shortlist(work):
-        source = Source(
-            f"{name}_{tile}", problem.group, card, ["nvidia/hopper", "nvidia/swizzle", "kernels/gemm/gemm_wgmma"]
-        )
+    for tile in [x for x in TILES if x.suits(work)] if request.options.all_variants else shortlist(work, card):
+        source = request.source(str(tile), "kernels/gemm/gemm_wgmma")
         source.define(ROWS=tile.rows, COLUMNS=tile.columns, GROUPS=tile.groups, PING_PONG=tile.ping_pong)
-        source.define(STAGES=tile.stages(work), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=8 if wide else 2)
+        source.define(STAGES=tile.stages(work, card), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=8 if wide else 2)
         source.define(MOVES_REGISTERS=tile.moves_registers, SPARE_BYTES=4 * tile.spare_registers)
         source.define(STEPS=work.steps, STEP_K=step, TAP_STEPS=tap_steps, CHANNELS=channels)
         source.define(BATCHED=batch != 1, B_BATCHED=b.batch_stride != 0, B_IS_WEIGHT=problem.group.constant[b.input])
@@ -154,32 +179,22 @@ def variants(name: str, problem: Matmul, card: Card, options: Options) -> list[D
         source.define(BAND=max(_BAND_ROWS // (tile.height * (1 + tile.paired)), 1) if large else 1)
         source.sizes(batches=batch, m=m, n=n)
         if isinstance(a, _TmaWindows):
-            for at, axis in enumerate("XY"):
-                values = {"TAPS": a.taps, "STRIDE": a.steps, "DILATION": a.dilations, "PAD": [-c for c in a.corners[0]]}
-                source.define(**{f"{key}_{axis}": value[at] for key, value in values.items()})
-            source.sizes(width=a.positions[0], height=a.positions[1])
+            _describe_windows(source, a)
         else:
             source.define(A_BATCHED=a.batch_stride != 0)
         source.member(instructions.from_shared("multiply", dtype, tile.columns))
-        epilogue.add_hooks(source, problem, 8 if wide else 2)
-        maps = [a.tiled(tile.height), b.shuffled(tile.columns // (1 + tile.paired)) if wide else b.tiled(tile.columns)]
+        hooks.add_product_epilogue(source, problem, 8 if wide else 2)
+        b_map = b.shuffled(tile.columns // (1 + tile.paired)) if wide else b.tiled(tile.columns)
+        grid = Grid(
+            tile.blocks(work, UNITS),
+            tile.threads,
+            shared=tile.shared_bytes(work, card),
+            cluster=tile.cluster,
+            resident=tile.resident,
+            maps={"a": a.tiled(tile.height).words, "b": b_map.words},
+        )
         cost = costs.cost(tile, work, UNITS)
-        cost = (
-            3 * cost // 2 if isinstance(a, _TmaWindows) and 4 * channels <= 3 * step else cost
-        )  # short rows copy slowly
-        drafts.append(source.draft("gemm_wgmma", _grid(tile, work, maps), valid=valid, cost=cost))
-    # A tensor map has no zero size or stride. Where those could come with an output that is not empty, add a way out.
-    implied = all(sym.divides(atom, batch * m * n) for x in (*strides, *extents) for atom in sym.atoms(x))
-    positive = all(c > 0 for x in strides for c in sym.terms(x).values())
-    return drafts if implied and positive else drafts + gemm_fma.gemm(name, problem, card)[:1]
-
-
-def _grid(tile: Tile, work: GemmWork, maps: list[TensorMap]) -> Grid:
-    return Grid(
-        tile.blocks(work, UNITS),
-        tile.threads,
-        shared=tile.shared_bytes(work),
-        cluster=tile.cluster,
-        resident=tile.resident,
-        maps={"a": maps[0].words, "b": maps[1].words},
-    )
+        if isinstance(a, _TmaWindows) and 4 * channels <= 3 * step:  # short rows copy slowly
+            cost = replace(cost, counts=tuple(3 * count // 2 for count in cost.counts))
+        drafts.append(source.draft("gemm_wgmma", grid, valid=valid, cost=cost))
+    return drafts

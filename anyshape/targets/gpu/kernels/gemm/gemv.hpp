@@ -1,7 +1,7 @@
 // GEMM for a few rows, as in decoding. The weights stream through once, and a team of threads shares each column.
 //
 // P gives the types A and B; ROWS, the rows that a block takes; K, which is static; LANES_K, the lanes of load_a and
-// load_b; TEAM and THREADS; B_IS_WEIGHT; the sizes m() and n(); and the hooks of epilogue.py, with one lane.
+// load_b; TEAM and THREADS; B_IS_WEIGHT; the sizes m() and n(); and the epilogue, with one lane.
 // With SHARES_ROWS, make_rows stands in for load_a: it waits for the inputs, and fills shared memory with rows of A.
 #ifndef ANYSHAPE_GEMV
 #define ANYSHAPE_GEMV

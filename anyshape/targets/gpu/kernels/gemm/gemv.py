@@ -6,6 +6,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.shape import unflatten
 from anyshape.compiler.symbolic import Symbol
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.emitter import Emitter
@@ -13,17 +14,17 @@ from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.gpu.cards import Card
-from anyshape.targets.gpu.codegen import costs, epilogue, hooks
+from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.hoisting import around_the_wait
-from anyshape.targets.gpu.codegen.source import INT_MAX, Draft, Grid, Source
+from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.rows import RowWriter
 from anyshape.targets.gpu.kernels.loops.teams import Team
 
 _ROWS = (1, 4)  # that a block takes, for each variant
 _STEPS = 6  # the most vectors of a weight's column that one thread holds
 _THREADS = 256
-_MOST_JOINT_WEIGHTS = 1 << 23  # beyond this, a launch is too small a part of the time to be worth more kernels
-_LAUNCH = 900  # nanoseconds that a joint variant saves
+_MOST_JOINED_WEIGHTS = 1 << 23  # beyond this, a launch is too small a part of the time to be worth more kernels
 
 
 def _lanes(problem: Matmul) -> int:
@@ -36,7 +37,7 @@ def _team(problem: Matmul) -> int | None:
     if not (b.dtype.accumulator == DType.f32 and isinstance(k, int) and b.layout and b.layout.column_stride == 1):
         return None
     team = max(1 << (-(-k // (_lanes(problem) * _STEPS)) - 1).bit_length(), 16)
-    return team if k >= 32 and team <= 256 and problem.group.kind == "dot" else None
+    return team if k >= 32 and team <= 256 else None
 
 
 def _shares_rows(problem: Matmul) -> bool:
@@ -45,9 +46,9 @@ def _shares_rows(problem: Matmul) -> bool:
 
 
 def can_make_rows(problem: Matmul) -> bool:
-    """Whether a product may have joint variants."""
+    """Whether the group that makes a product's rows may be joined to it."""
     batch, m, n, k = problem.sizes
-    small = batch == 1 and costs.fewest(m) <= _ROWS[-1] and sym.upper(n * k) <= _MOST_JOINT_WEIGHTS
+    small = batch == 1 and costs.fewest(m) <= _ROWS[-1] and sym.upper(n * k) <= _MOST_JOINED_WEIGHTS
     return small and _shares_rows(problem)
 
 
@@ -73,24 +74,31 @@ def _make_rows(problem: Matmul, rows: int, card: Card) -> ir.Function:
     return ir.Function("make_rows", [batch, m0, to], body)
 
 
-def variants(name: str, problem: Matmul, card: Card) -> list[Draft]:
-    (batch, m, n, k), joint, dtype = problem.sizes, problem.group.joint, problem.b.dtype
-    if not (team := _team(problem)) or not problem.b.layout or (joint and not can_make_rows(problem)):
-        return []
+@family("dot", "pointwise+dot", "reduce+dot", tier=Tier.SPECIAL)
+def gemv(request: Request) -> list[Kernel]:
+    problem = Matmul.of(request.group)
+    (batch, m, n, k), dtype = problem.sizes, problem.b.dtype
+    if not (team := _team(problem)) or not problem.b.layout:
+        raise Declined("needs floats, and a static K of moderate length that is innermost in B")
+    if request.group.kind != "dot" and not can_make_rows(problem):
+        raise Declined("makes only a few rows for itself")
     drafts, lanes, shares = [], _lanes(problem), _shares_rows(problem)
     for rows in _ROWS:
         if costs.fewest(m) > 2 * rows or (rows > 1 and m == 1):
             continue
-        source = Source(f"{name}_gemv{rows}", problem.group, card, ["kernels/gemm/gemv"])
+        source = request.source(f"gemv{rows}", "kernels/gemm/gemv")
         source.define(A=problem.a.dtype, B=dtype, ROWS=rows, K=k, LANES_K=lanes, TEAM=team, THREADS=_THREADS)
         source.define(B_IS_WEIGHT=problem.group.constant[problem.b.layout.input], SHARES_ROWS=shares)
         source.sizes(m=m, n=n)
-        source.hook(_make_rows(problem, rows, card) if shares else hooks.load("load_a", problem.a, lanes))
-        source.hook(hooks.load("load_b", problem.b, lanes))
-        epilogue.add_hooks(source, problem, 1)
+        if shares:
+            source.hook(_make_rows(problem, rows, request.card))
+        else:
+            hooks.add_load(source, "load_a", problem.a, lanes)
+        hooks.add_load(source, "load_b", problem.b, lanes)
+        hooks.add_product_epilogue(source, problem, 1)
         passes = sym.ceildiv(m, rows)
         grid = Grid(batch * sym.ceildiv(n, _THREADS // team), _THREADS, blocks_y=passes)
         work = sym.maximum(batch * n * k * (2 * dtype.size + rows - 1) // 62, 300 * grid.blocks)
         cost = 1000 + 130 * rows + passes * work // UNITS
-        drafts.append(source.draft("gemv", grid, valid=hooks.fit(m, n), cost=cost - _LAUNCH * joint))
+        drafts.append(source.draft("gemv", grid, valid=hooks.fit(m, n), cost=cost))
     return drafts

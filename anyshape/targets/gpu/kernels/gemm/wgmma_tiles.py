@@ -8,10 +8,11 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen.problems import Matmul
+from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs
 from anyshape.targets.gpu.nvidia.rates import RATES
 
-_SHARED_BYTES = 227 * 1024  # of a multiprocessor, less the 1 KiB that each block reserves
+_RESERVED_BYTES = 1024  # of shared memory, by each block on a multiprocessor
 _MOST_VARIANTS = 7
 
 
@@ -52,7 +53,7 @@ class Tile:
 
     @property
     def rates(self) -> tuple[int, ...]:
-        return RATES[str(self)]
+        return RATES[f"gemm_wgmma/{self}"]
 
     @property
     def height(self) -> int:
@@ -85,13 +86,13 @@ class Tile:
     def _inbox_bytes(self) -> int:
         return 4 * self.height * self.columns * (self.split > 1)
 
-    def stages(self, work: GemmWork) -> int:
-        room = (_SHARED_BYTES + 1024) // self.resident - 1024 - 256 - self._inbox_bytes
+    def stages(self, work: GemmWork, card: Card) -> int:
+        room = (card.shared + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES - 256 - self._inbox_bytes
         most = min(room // (128 * (self.height + self.columns)), 12)
         return max(min(most, work.steps // self.split * (1 if self.split > 1 else 3)), 2)
 
-    def shared_bytes(self, work: GemmWork) -> int:
-        return self.stages(work) * 128 * (self.height + self.columns) + self._inbox_bytes + 256
+    def shared_bytes(self, work: GemmWork, card: Card) -> int:
+        return self.stages(work, card) * 128 * (self.height + self.columns) + self._inbox_bytes + 256
 
     def suits(self, work: GemmWork) -> bool:
         fits = sym.upper(work.n) > self.columns // 2 or self.columns <= 64
@@ -133,7 +134,7 @@ TILES = [
 ]
 
 
-def shortlist(work: GemmWork) -> list[Tile]:
+def shortlist(work: GemmWork, card: Card) -> list[Tile]:
     heights = [size * 3 // 2**half for size in (32 << i for i in range(12)) for half in (1, 2)]
     cases = [
         replace(work, batch=batch, m=m, n=n)
@@ -141,4 +142,4 @@ def shortlist(work: GemmWork) -> list[Tile]:
         for m in costs.samples(work.m, heights)
         for n in costs.samples(work.n, [64, 512, 4096])
     ]
-    return costs.shortlist([tile for tile in TILES if tile.suits(work)], cases, _MOST_VARIANTS)
+    return costs.shortlist([tile for tile in TILES if tile.suits(work)], cases, _MOST_VARIANTS, card.units)

@@ -17,14 +17,15 @@ from anyshape.compiler.shape import Dims, Index, unflatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.reduction import identity
 from anyshape.ops.views import replaced
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.emitter import Emitter, Mask
-from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen.hoisting import around_the_wait
-from anyshape.targets.gpu.codegen.source import INT_MAX, Draft, Grid, Source
+from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
+from anyshape.targets.gpu.kernels.families import Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.teams import SPREAD, Team, teams
 
 
@@ -65,11 +66,12 @@ class _Vectors:
         return (*index[:-1], last), None if even else emit.below(last, self.dims[-1])
 
 
-def variants(name: str, group: Group, card: Card) -> list[Draft]:
-    domain, drafts = Domain(group), []
+@family("pointwise", "reduce", tier=Tier.PORTABLE)
+def rows(request: Request) -> list[Kernel]:
+    domain, card, drafts = Domain(request.group), request.card, []
     choices = teams(domain, card)
     for number, team in enumerate(choices):
-        source = Source(name if len(choices) == 1 else f"{name}_v{number}", group, card)
+        source = request.source("" if len(choices) == 1 else f"v{number}")
         source.printer.multiples = team.multiples
         writer = RowWriter(domain, team, Emitter())
         grid, cost = Grid(writer.blocks, team.threads), team.cost(writer.blocks, writer.columns.count)

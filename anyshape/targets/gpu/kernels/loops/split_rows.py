@@ -10,19 +10,21 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.symbolic import Dim
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.emitter import Emitter
-from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.lowering import Lowering
-from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs
-from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Draft, Grid, Source
+from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Grid
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.rows import RowWriter, combiner
-from anyshape.targets.gpu.kernels.loops.teams import Team, splitting_teams
+from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, Team, splitting_teams
 
 _RESIDENT = 4  # blocks of each multiprocessor that keep the memory busy
 _LONG_ALONG, _LONG_ACROSS = 12 * 1024, 384  # vectors, from which one block takes longer than the further phases
+_UNWANTED = 1 << 40  # nanoseconds, more than any other variant costs
 _PART_BYTES = 8  # enough for any type
 
 
@@ -62,12 +64,12 @@ def _write(writer: RowWriter, reductions: list[Instruction]) -> ir.Block:
     return emit.body
 
 
-def _variant(name: str, domain: Domain, team: Team, card: Card) -> list[Draft]:
+def _variant(request: Request, suffix: str, domain: Domain, team: Team) -> list[Kernel]:
     writer, reductions = RowWriter(domain, team, Emitter()), [ins for stage in domain.stages for ins in stage]
-    long, few = _wanted(writer, 2 * costs.TYPICAL_UNITS)
-    if sym.upper(long) < 0 or costs.fewest(few) < 0:
+    long, few = _wanted(writer, 2 * request.card.units)
+    if (sym.upper(long) < 0 or costs.fewest(few) < 0) and not request.options.all_variants:
         return []
-    source = Source(name, domain.group, card)
+    source = request.source(suffix)
     source.printer.multiples = team.multiples
     room = sym.ceildiv(_RESIDENT * UNITS, sym.maximum(writer.blocks, 1))
     chunks = sym.clamp(sym.minimum(room, writer.iterations), 1, int(CHUNKS.hi))
@@ -77,15 +79,16 @@ def _variant(name: str, domain: Domain, team: Team, card: Card) -> list[Draft]:
         for phase, height in enumerate(heights)
     ]
     workspace = len(reductions) * _PART_BYTES * writer.rows.lanes * chunks * writer.rows.count
-    valid, cost = sym.minimum(writer.valid, *_wanted(writer, UNITS)), 16 // team.lanes
-    return [source.draft(_write(writer, reductions), *grids, valid=valid, cost=cost, workspace=workspace)]
+    cost = LAUNCH - team.lanes + _UNWANTED * (1 - sym.is_nonnegative(sym.minimum(*_wanted(writer, UNITS))))
+    return [source.draft(_write(writer, reductions), *grids, valid=writer.valid, cost=cost, workspace=workspace)]
 
 
-def variants(name: str, group: Group, card: Card) -> list[Draft]:
-    """These are valid only where they are the best, so they cost less than any of a group's other variants."""
-    domain = Domain(group)
+@family("reduce", tier=Tier.SPECIAL)
+def split_rows(request: Request) -> list[Kernel]:
+    """Where these are wanted they are the best, so there they cost less than any of a group's other variants."""
+    domain = Domain(request.group)
     length, rows = sym.product(domain.column_dims), sym.product(domain.row_dims)
-    if not domain.stages or (not isinstance(length, int) and sym.divides(length, rows)):  # long rows are then many
-        return []
-    teams = splitting_teams(domain, card)
-    return [x for at, team in enumerate(teams) for x in _variant(f"{name}_split{at}", domain, team, card)]
+    if not domain.stages or (not isinstance(length, int) and sym.divides(length, rows)):
+        raise Declined("needs rows that can be both long and few")
+    teams = splitting_teams(domain, request.card)
+    return [x for at, team in enumerate(teams) for x in _variant(request, f"split{at}", domain, team)]

@@ -1,4 +1,4 @@
-"""The ways in which threads may share the rows of a pointwise or reduce group. loops.py writes a kernel for each."""
+"""The ways in which threads may share the rows of a pointwise or reduce group. rows.py writes a kernel for each."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _HELD = 4  # the 16-byte vectors of a row that one thread holds
 _WIDEST_WINDOW = 16  # taps that are unrolled
 _LARGEST_WINDOW = 64
 SPREAD = 4
+LAUNCH = 900  # nanoseconds, in a replayed graph
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,12 @@ class Team:
         return max(self.size, 128) if self.along or self.size == 1 else 256
 
     def cost(self, blocks: Dim, vectors: Dim) -> Dim:
-        """Only an order among one group's teams."""
-        if self.along and self.loops:
-            return (1 << 30) - self.lanes
+        """A launch, and what orders one group's teams. It leaves out the memory traffic, which they all share."""
         if self.along:
-            return self.size * self.steps
+            return LAUNCH + (32 - self.lanes if self.loops else (self.size * self.steps).bit_length())
         iterations = sym.ceildiv(vectors, self.size * self.steps)
         work = iterations * self.steps * (self.coarsening + 1) + 4 * self.size
-        return sym.ceildiv(blocks * self.threads, 128 * UNITS) * work + 40 * iterations
+        return LAUNCH + sym.ceildiv(blocks * self.threads, 128 * UNITS) * work + 40 * iterations
 
 
 def _lanes(group: Group) -> int:
@@ -72,7 +71,7 @@ def _along(domain: Domain) -> bool:
 def teams(domain: Domain, card: Card) -> list[Team]:
     if not _along(domain):
         return _across(domain, card)
-    most, full = 1024 if card.is_nvidia else 256, _lanes(domain.group)
+    most, full = card.most_threads, _lanes(domain.group)
     lanes = _dividing(full, domain.column_dims[-1])
     count = sym.product(domain.column_dims) // lanes
     if not isinstance(count, int):
@@ -81,7 +80,7 @@ def teams(domain: Domain, card: Card) -> list[Team]:
     size = min(max(_power_of_two(-(-count // held)), min(_power_of_two(count), 16)), most)
     if count > 2 * held * size:
         return [Team(size, 2, lanes, loops=True)]
-    return [Team(size, -(-count // size), lanes, early_weights=256 if card.matrix == "wgmma" and size <= 256 else 64)]
+    return [Team(size, -(-count // size), lanes, early_weights=256 if card.dependent_launch and size <= 256 else 64)]
 
 
 def _for_any_length(domain: Domain, card: Card, most: int) -> list[Team]:
@@ -108,7 +107,7 @@ def _for_any_length(domain: Domain, card: Card, most: int) -> list[Team]:
 
 def splitting_teams(domain: Domain, card: Card) -> list[Team]:
     """Teams for rows that several blocks share. Few vectors lie side by side, so the most threads go along a row."""
-    usual, steps = teams(domain, card), _HELD if card.is_nvidia else 2
+    usual, steps = teams(domain, card), _HELD if card.deep_unrolling else 2
     if _along(domain):
         return [Team(256, steps, x.lanes, loops=True, multiples=x.multiples) for x in usual if x.loops]
     side_by_side = sym.upper(sym.ceildiv(domain.row_dims[-1] if domain.row_dims else 1, usual[0].lanes))
@@ -143,12 +142,12 @@ def _across(domain: Domain, card: Card) -> list[Team]:
     if count <= _WIDEST_WINDOW:
         found = [Team(1, count, lanes, along=False)]
     else:
-        line = taps if isinstance(taps, int) and taps <= _WIDEST_WINDOW and card.is_nvidia else 2
+        line = taps if isinstance(taps, int) and taps <= _WIDEST_WINDOW and card.deep_unrolling else 2
         found = [Team(size, steps, lanes, along=False, loops=True) for size, steps in ((1, line), (16, 2))]
     overlap = any(
         isinstance(ins.op, ops.Window) and ins.op.dilation == 1 and sym.upper(ins.op.stride - ins.dims[-1]) < 0
         for ins in domain.group.body
     )
-    if overlap and card.is_nvidia and len(rows) > 1 and sym.upper(rows[-2]) >= 4 and len(domain.stages) == 1:
+    if overlap and card.deep_unrolling and len(rows) > 1 and sym.upper(rows[-2]) >= 4 and len(domain.stages) == 1:
         found.append(replace(found[0], coarsening=4))
     return found

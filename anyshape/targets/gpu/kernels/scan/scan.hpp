@@ -43,7 +43,7 @@ DEVICE void scan(const P p, int phase, int chunks) {
     const T before = Combine()(carried, scan_block<Combine>(total, p.nothing()));
     carried = Combine()(carried, total);
     LANES(4) x[lane] = Combine()(before, x[lane]);
-    if (phase) p.finish(0, row, 256 * tile + thread_id(), x);
+    if (phase) finish_now(p, 0, row, 256 * tile + thread_id(), x);
   }
   if (!phase && thread_id() == 0) totals[chunk] = carried;
 }

@@ -5,19 +5,19 @@ from __future__ import annotations
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.shape import unflatten
+from anyshape.compiler.shape import Index, unflatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.reduction import identity
-from anyshape.targets.codegen import ir
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.emitter import Emitter
-from anyshape.targets.codegen.group import UNITS, Group
-from anyshape.targets.gpu.cards import Card
+from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.gpu.codegen import hooks
-from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Draft, Grid, Source
+from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Grid, Source
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 
 _THREADS, _TILE = 256, 1024
 _RESIDENT = 4  # blocks that a multiprocessor runs at once
-MOST_BEST = 2048
+_MOST_BEST = 2048
 
 
 def _add_hooks(source: Source, loaded: DType, nothing: float, stored: DType, lanes: int) -> None:
@@ -25,21 +25,25 @@ def _add_hooks(source: Source, loaded: DType, nothing: float, stored: DType, lan
     anchor = source.group.anchor
     (x,), rows = anchor.inputs, sym.product(anchor.dims[:-1])
     source.sizes(n=x.dims[-1])
-    emit = hooks.Hook(source.group, (1, rows, x.dims[-1]), 4)
-    value = emit.lower.value(x, (*unflatten(emit.index[1], x.dims[:-1]), emit.index[2]), emit.mask)
-    source.hook(emit.returning("load_x", emit.masked(emit.mask, emit.cast(value, loaded), nothing)))
-    emit, result = hooks.Hook(source.group, (1, rows, anchor.dims[-1]), lanes), ir.Value(stored, lanes, "result")
-    emit.lower.store(0, (*unflatten(emit.index[1], x.dims[:-1]), emit.index[2]), result, emit.mask)
-    source.hook(emit.function("finish", [*emit.parameters, result]))
+    emit = hooks.Hook(source, (1, rows, x.dims[-1]), 4, in_range=False)
+
+    def place(_: Dim, row: Dim, column: Dim) -> Index:
+        return (*unflatten(row, x.dims[:-1]), column)
+
+    value = emit.cast(emit.lower.value(x, place(*emit.index), emit.mask), loaded)
+    source.hook(emit.function("load_x", emit.parameters, emit.returned(emit.masked(emit.mask, value, nothing))))
+    hooks.add_epilogue(source, (1, rows, anchor.dims[-1]), place, stored, lanes)
 
 
-def cumulative(name: str, group: Group, card: Card) -> list[Draft]:
+@family("cumulative", tier=Tier.TUNED)
+def scan(request: Request) -> list[Kernel]:
+    group = request.group
     op, dims, dtype = group.anchor.op, group.anchor.dims, group.anchor.dtype.arithmetic
     assert isinstance(op, ops.Cumulative)
     rows, tiles, nothing = sym.product(dims[:-1]), sym.ceildiv(dims[-1], _TILE), identity(op.combiner, dtype)
 
-    def variant(name: str, chunks: Dim, phases: tuple[int, ...]) -> Draft:
-        source, emit = Source(name, group, card, ["kernels/scan/scan"]), Emitter()
+    def variant(suffix: str, chunks: Dim, phases: tuple[int, ...]) -> Kernel:
+        source, emit = request.source(suffix, "kernels/scan/scan"), Emitter()
         source.define(T=dtype, Combine=op.combiner.title())
         emit.leave(start := emit.value(nothing, dtype))
         source.hook(emit.function("nothing", [], start))
@@ -50,25 +54,23 @@ def cumulative(name: str, group: Group, card: Card) -> list[Draft]:
         return source.draft("scan", *grids, valid=hooks.fit(dims[-1]), cost=cost, workspace=workspace)
 
     chunks = sym.clamp(sym.minimum(tiles, _RESIDENT * UNITS // sym.maximum(rows, 1)), 1, int(CHUNKS.hi))
-    split = [variant(f"{name}_split", chunks, (0, 1))] if sym.upper(tiles) > 4 else []
-    return [variant(f"{name}_block", 1, (1,)), *split]
+    split = [variant("split", chunks, (0, 1))] if sym.upper(tiles) > 4 else []
+    return [variant("block", 1, (1,)), *split]
 
 
-def top_k(name: str, group: Group, card: Card) -> list[Draft]:
-    op, (x,) = group.anchor.op, group.anchor.inputs
+@family("top_k", tier=Tier.TUNED, is_total=lambda request: sym.upper(request.group.anchor.dims[-1]) <= _MOST_BEST)
+def top_k(request: Request) -> list[Kernel]:
+    op, (x,) = request.group.anchor.op, request.group.anchor.inputs
     assert isinstance(op, ops.TopK)
-    if x.dtype.size > 4 or sym.lower(op.count) > MOST_BEST:
-        return []
-    source, rows = (
-        Source(f"{name}_radix", group, card, ["kernels/scan/scan", "kernels/scan/top_k"]),
-        sym.product(x.dims[:-1]),
-    )
-    source.define(MOST=int(max(min(sym.upper(op.count), MOST_BEST), 1)), LARGEST=op.largest)
+    if x.dtype.size > 4 or sym.lower(op.count) > _MOST_BEST:
+        raise Declined(f"needs a type of up to 32 bits, and a k of up to {_MOST_BEST}")
+    source, rows = request.source("radix", "kernels/scan/top_k"), sym.product(x.dims[:-1])
+    source.define(MOST=int(max(min(sym.upper(op.count), _MOST_BEST), 1)), LARGEST=op.largest)
     source.sizes(k=op.count)
     _add_hooks(
         source, DType.f32 if x.dtype.is_float else DType.i32 if x.dtype.is_signed else DType.u32, 0, DType.i64, 1
     )
     sweeps = 3000 + 1000 * sym.ceildiv(x.dims[-1], _TILE) + 10 * op.count * sym.ceildiv(op.count, _THREADS)
-    valid = sym.minimum(hooks.fit(x.dims[-1]), MOST_BEST - op.count)
+    valid = sym.minimum(hooks.fit(x.dims[-1]), _MOST_BEST - op.count)
     cost = sym.ceildiv(rows, _RESIDENT * UNITS) * sweeps
     return [source.draft("top_k", Grid(rows, _THREADS), valid=valid, cost=cost)]

@@ -11,21 +11,24 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.shape import Dims, Index, flatten, unflatten
 from anyshape.compiler.symbolic import Dim
+from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
-from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.lowering import Lowering
-from anyshape.targets.gpu.cards import Card
-from anyshape.targets.gpu.codegen.source import INT_MAX, PHASE, Draft, Grid, Source
+from anyshape.targets.gpu.codegen.source import INT_MAX, PHASE, Grid
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 
 _THREADS = 256
 
 
-def variants(name: str, group: Group, card: Card) -> list[Draft]:
+@family("scatter", tier=Tier.TUNED)
+def scatter_claims(request: Request) -> list[Kernel]:
+    group = request.group
     op, (data, updates, *indices) = group.anchor.op, group.anchor.inputs
     assert isinstance(op, ops.Scatter)
     if op.combiner:
-        return []
+        raise Declined("only replaces elements")
     end, leading = op.axis + len(indices), updates.dims[: op.axis + indices[0].shape.rank]
     lanes = 4 if end < data.shape.rank and sym.divides(4, data.dims[-1]) else 1
     count, copies, stores = sym.product(leading), data.shape.elements // lanes, updates.shape.elements // lanes
@@ -64,5 +67,5 @@ def variants(name: str, group: Group, card: Card) -> list[Draft]:
         Grid(sym.maximum(sym.ceildiv(x, _THREADS), 1), _THREADS, arguments={PHASE: at}) for at, x in enumerate(sizes)
     ]
     cost, workspace = 3000 + sym.total(sizes) // UNITS, 4 * sym.product(data.dims[:end])
-    source = Source(f"{name}_claims", group, card)
+    source = request.source("claims")
     return [source.draft(emit.body, *grids, valid=INT_MAX - count, cost=cost, workspace=workspace)]

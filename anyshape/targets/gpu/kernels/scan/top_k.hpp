@@ -6,6 +6,8 @@
 #ifndef ANYSHAPE_TOP_K
 #define ANYSHAPE_TOP_K
 
+#include "kernels/scan/scan.hpp"
+
 DEVICE u32 ascending(u32 x) { return x; }
 DEVICE u32 ascending(i32 x) { return u32(x) ^ 0x80000000u; }
 DEVICE u32 ascending(float x) {
@@ -58,7 +60,7 @@ DEVICE void top_k(const P p) {
   for (int i = thread_id(); i < p.k(); i += 256) {
     int place = 0;
     for (int j = 0; j < p.k(); ++j) place += best[j] < best[i];
-    p.finish(0, block_x(), place, i64(u32(best[i])));
+    finish_now(p, 0, block_x(), place, i64(u32(best[i])));
   }
 }
 
