@@ -1,135 +1,122 @@
-"""Check every node of the Graph API against PyTorch on the CPU in float64, with autograd for the gradients.
+"""Time the Graph API's CTC loss and an LSTM's backward pass beside PyTorch's, in fp32.
 
-    python bench/graph_torch.py TARGET [NAME...]
+    python bench/graph_torch.py TARGET [THREADS]
 
-It runs the cases of test/graph/cases.py whose names start with a NAME, or all of them. Each is built twice: with fixed
-dims, and with overrides, which it also runs at smaller dims. The exit status is 1 if any differs.
+TARGET is cpu or gpu. Both sides get the same tensors, where the target has them, and their results are compared first.
+A time is the median of calls that each wait for their result. PyTorch's is that of its fastest setting without TF32:
+its own kernels, or cuDNN's or oneDNN's. The exit status is 1 if any result differs.
 """
 
+import statistics
 import sys
-import traceback
-from pathlib import Path
+import time
 
 import torch
 from torch.nn import functional as F
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from graph import cases
+from anyshape.graph import Graph
+
+CTC = [(200, 32, 29, 40), (500, 16, 1024, 100)]  # time, batch, classes, label length
+LSTM = [(100, 32, 256), (50, 64, 1024)]  # time, batch, and the size of both the input and the state
+TOLERANCE = 5e-3  # a log-probability in the thousands is coarse in fp32
+SECONDS = 0.3  # for each timing, which has at least five calls
 
 
-def convolution(before, after, stride, dilation, flips):
-    def forward(x, w):
-        x = F.pad(x, [amount for pair in zip(before[::-1], after[::-1]) for amount in pair])
-        w = w.flip(list(range(2, w.ndim))) if flips else w
-        return getattr(F, f"conv{len(stride)}d")(x, w, None, stride, 0, dilation, x.shape[1] // w.shape[1])
+def executing(g, given, outputs, device):
+    results = [torch.empty(y.get_dim(), device=device) for y in outputs]
+    pack = {x: value.detach() for x, value in given.items()} | dict(zip(outputs, results))
 
-    return forward
+    def run():
+        g.execute(pack)
+        return results
 
-
-def attention(sees):
-    def forward(q, k, v, bias):
-        mask = bias.masked_fill(~torch.from_numpy(cases.visible(sees, q.shape[2], k.shape[2])), -torch.inf)
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.6, enable_gqa=True)
-
-    return forward
+    return run
 
 
-def batchnorm(x, scale, bias):
-    return F.batch_norm(x, None, None, scale.flatten().expand(x.shape[1]), bias.flatten(), training=True, eps=1e-3)
+def built(describe, values, device, **options):
+    g = Graph(target="gpu" if device == "cuda" else "cpu", threads=torch.get_num_threads(), **options)
+    inputs = [g.tensor(x.shape, data_type=x.dtype) for x in values]
+    outputs = [y.set_output(True) for y in describe(g, *inputs) if y]
+    g.build()
+    return executing(g, dict(zip(inputs, values)), outputs, device)
 
 
-def inference(x, mean, variance, scale, bias):
-    return F.batch_norm(x, mean.detach(), variance.detach().flatten(), scale.flatten(), bias.flatten(), eps=1e-3)
+def ctc(device, steps, batch, classes, length):
+    """The costs and the gradients, from activations. cuDNN takes its labels on the host, end to end."""
+    x = torch.randn(steps, batch, classes, device=device, requires_grad=True)
+    labels = torch.randint(1, classes, (batch, length), dtype=torch.int32)
+    frames, lengths = (torch.full([batch], size, dtype=torch.int32) for size in (steps, length))
+    ours = built(Graph.ctc_loss, [x, *(t.to(device) for t in (labels, frames, lengths))], device)
+
+    def peer(labels):
+        def run():
+            costs = F.ctc_loss(x.log_softmax(2), labels, frames, lengths, reduction="none")
+            return [costs, *torch.autograd.grad(costs.sum(), x)]
+
+        return run
+
+    libraries = {"cuDNN": peer(labels.flatten())} if device == "cuda" else {}
+    return ours, {"native": peer(labels.long().to(device))} | libraries
 
 
-AXES, POOL = {"dim": (0, 2), "keepdim": True}, ((3, 2), (2, 3), (1, 0))
-FORWARD = {
-    "matmul": torch.matmul,
-    **{f"conv_{name}": convolution(*row[2:]) for name, row in cases.CONVOLUTIONS.items()},
-    "reduction_ADD": lambda x: x.sum(**AXES),
-    "reduction_MUL": lambda x: x.prod(0, True).prod(2, True),
-    "reduction_MIN": lambda x: x.amin(**AXES),
-    "reduction_MAX": lambda x: x.amax(**AXES),
-    "reduction_AMAX": lambda x: torch.linalg.vector_norm(x, torch.inf, **AXES),
-    "reduction_AVG": lambda x: x.mean(**AXES),
-    "reduction_NORM1": lambda x: torch.linalg.vector_norm(x, 1, **AXES),
-    "reduction_NORM2": lambda x: torch.linalg.vector_norm(x, 2, **AXES),
-    "reduction_MUL_NO_ZEROS": lambda x: x.where(x > 0, 1).prod(0, True).prod(2, True),
-    "pooling_MAXPOOL": lambda x: F.max_pool2d(x, *POOL),
-    "pooling_AVGPOOL_INCLUDE_PADDING": lambda x: F.avg_pool2d(x, *POOL),
-    "pooling_AVGPOOL_EXCLUDE_PADDING": lambda x: F.avg_pool2d(x, *POOL, count_include_pad=False),
-    "softmax": lambda x: x.softmax(1),
-    "lrn_3": lambda x: F.local_response_norm(x, 3, 0.7, 0.6, 1.5),
-    # PyTorch puts the larger half of an even window behind a channel, and cuDNN puts it ahead.
-    "lrn_4": lambda x: F.local_response_norm(x.flip(1), 4, 0.7, 0.6, 1.5).flip(1),
-    **{f"batchnorm_{name}": batchnorm for name in ("full", "flat", "shared")},
-    "batchnorm_inference": lambda x, mean, log, *rest: inference(x, mean, (-2 * log).exp() - 1e-3, *rest),
-    "batchnorm_inference_variance": lambda x, mean, log, *rest: inference(x, mean, log.exp(), *rest),
-    "layernorm": lambda x, scale, bias: F.layer_norm(x, x.shape[1:], scale[0], bias[0], 1e-3),
-    "rmsnorm": lambda x, scale, bias: F.rms_norm(x, scale.shape, scale, 1e-3) + bias,
-    **{f"sdpa_{name}": attention(row[2]) for name, row in cases.ATTENTIONS.items()},
-}
-ACTIVATIONS = {
-    "RELU": lambda x: (F.leaky_relu(x + 0.5, 0.1) - 0.5).clamp(max=1),
-    "TANH": torch.tanh,
-    "SIGMOID": torch.sigmoid,
-    "ELU": lambda x: F.elu(x, 0.7),
-    "GELU": F.gelu,
-    "GELU_APPROX_TANH": lambda x: F.gelu(x, approximate="tanh"),
-    "SOFTPLUS": lambda x: F.softplus(x, 2.0),
-    "SWISH": lambda x: F.silu(1.5 * x) / 1.5,
-}
-MODES = {
-    **{f"{name}_FWD": f for name, f in ACTIVATIONS.items()},
-    **{
-        f"{name}_BWD": lambda dy, x, f=f: torch.func.vjp(f, x.expand_as(dy).clone())[1](dy)[0]
-        for name, f in ACTIVATIONS.items()
-    },
-    "IDENTITY": torch.clone,
-    "GEN_INDEX": lambda x: torch.arange(x.shape[1]).expand_as(x),
-    "ADD_SQUARE": lambda a, b: torch.addcmul(a, b, b),
-    "MOD": torch.fmod,
-    "CMP_NEQ": torch.ne,
-    "BINARY_SELECT": lambda a, b, mask: torch.where(mask.bool(), a, b),
-}
+def lstm(device, steps, batch, size):
+    """The gradients of the input and the weights, from what a forward pass has saved."""
+    module = torch.nn.LSTM(size, size, device=device)
+    x, dy = torch.randn(2, steps, batch, size, device=device)
+    operands = [x.requires_grad_(), *module.parameters()]
+
+    def forward(g, x, *weights):
+        return g.rnn(x, weights, "lstm", generate_reserve=True)[-1:]
+
+    def backward(g, dy, reserve, x, *weights):
+        dx, _, _, *dweights = g.rnn_backward(dy, x, weights, "lstm", reserve=reserve)
+        return [dx, *dweights]
+
+    def peer(uses_library):
+        torch.backends.cudnn.enabled = torch.backends.mkldnn.enabled = uses_library
+        y, _ = module(x)
+        return lambda: torch.autograd.grad(y, operands, dy, retain_graph=True)
+
+    (reserve,) = built(forward, operands, device)()
+    ours = built(backward, [dy, reserve, *operands], device)
+    return ours, {"native": peer(False), "cuDNN" if device == "cuda" else "oneDNN": peer(True)}
 
 
-def mode(name):
-    formula = MODES.get(name) or getattr(torch, name.removeprefix("CMP_").lower())
-    return lambda *xs: formula(*map(torch.from_numpy, xs)).numpy()
+def difference(ours, theirs):
+    """The largest in any result, as a share of that result's largest element."""
+    return max(((a - b).abs().max() / b.abs().max()).nan_to_num(1).item() for a, b in zip(ours, theirs, strict=True))
 
 
-def by_autograd(forward):
-    def reference(arrays):
-        xs = [torch.from_numpy(x).requires_grad_() for x in arrays]
-        y = forward(*xs)
-
-        def backward(dy, count):
-            return [x.numpy() for x in torch.autograd.grad(y, xs[:count], torch.from_numpy(dy))] if count else []
-
-        return y.detach().numpy(), backward
-
-    return reference
+def milliseconds(run, wait):
+    times = []
+    while len(times) < 5 or sum(times) < SECONDS:
+        start = time.perf_counter()
+        run()
+        wait()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
 
 
-def compare(name, target):
-    if name == "pointwise":
-        return f"{cases.check_modes(target, {x: mode(x) for x in cases.FORMULAS})} modes"
-    reference = by_autograd(FORWARD[name])
-    errors = [cases.check(cases.CASES[name], target, reference, overridden=flag) for flag in (False, True)]
-    return f"largest difference {max(errors):.1e}"
-
-
-def main(target, *prefixes):
-    names, failed = [name for name in ["pointwise", *cases.CASES] if name.startswith(prefixes or "")], 0
-    for name in names:
-        try:
-            print(f"{name:36} ok, {compare(name, target)}", flush=True)
-        except Exception:
-            failed += 1
-            print(f"{name:36} FAILED\n{traceback.format_exc(-3)}", flush=True)
-    print(f"{len(names) - failed} of {len(names)} agree with PyTorch {torch.__version__} on {target}")
-    return int(failed > 0 or not names)
+def main(target, threads=None):
+    device = {"cpu": "cpu", "gpu": "cuda"}[target]
+    wait = getattr(torch, device).synchronize
+    torch.backends.cudnn.allow_tf32 = False
+    torch.manual_seed(0)
+    torch.set_num_threads(int(threads or torch.get_num_threads()))
+    where = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads"
+    print(f"{where}, PyTorch {torch.__version__}: milliseconds")
+    errors = []
+    for case, sizes in [*((ctc, row) for row in CTC), *((lstm, row) for row in LSTM)]:
+        ours, peers = case(device, *sizes)
+        errors.append(max(difference(ours(), peer()) for peer in peers.values()))
+        own, times = milliseconds(ours, wait), {name: milliseconds(peer, wait) for name, peer in peers.items()}
+        listed = ", ".join(f"{name} {x:.2f}" for name, x in times.items())
+        ratio = min(times.values()) / own
+        print(
+            f"{case.__name__:5}{sizes!s:22} anyshape {own:.2f}, {listed}: {ratio:.2f}×, within {errors[-1]:.0e}",
+            flush=True,
+        )
+    return int(max(errors) > TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ hypothesis.settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--target", action="append", help="a target for the `target` fixture; may be given many times")
-    parser.addoption("--exhaustive", action="store_true", help="run every verify program on every emulated AMD card")
+    parser.addoption("--exhaustive", action="store_true", help="run the long form of the AMD and the Graph API checks")
 
 
 def pytest_configure(config):

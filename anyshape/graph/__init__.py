@@ -6,10 +6,13 @@ from anyshape.graph.enums import (
     DataType,
     DiagonalAlignment,
     HeuristicMode,
+    InterpolationMode,
     NanPropagation,
     NormFwdPhase,
+    PaddingMode,
     ReductionMode,
     ResampleMode,
+    RNNMode,
 )
 from anyshape.graph.graph import Graph
 from anyshape.graph.nodes.pointwise import PointwiseAttributes, PointwiseMode
@@ -22,10 +25,13 @@ __all__ = [
     "DiagonalAlignment",
     "Graph",
     "HeuristicMode",
+    "InterpolationMode",
     "NanPropagation",
     "NormFwdPhase",
+    "PaddingMode",
     "PointwiseAttributes",
     "PointwiseMode",
+    "RNNMode",
     "ReductionMode",
     "ResampleMode",
     "Tensor",

@@ -51,7 +51,7 @@ def host_buffer(array: Array) -> Buffer:
 
 
 def borrow(
-    value: Any, who: str, dtype: DType, layout: Layout | None, span: int, written: bool, gpu: Device | None
+    value: Any, who: str, dtype: DType, layout: Layout | None, span: int, written: bool, gpu: Device | None, stream: int
 ) -> Buffer:
     """The first `span` elements of a caller's buffer. An array with gaps must have the strides of `layout`."""
     here = (gpu.dlpack_type, gpu.index) if gpu else None
@@ -60,7 +60,7 @@ def borrow(
         if not 0 < address < 1 << 63 or address % dtype.size:
             raise InputError(f"the pointer for {who}, {address:#x}, is not the address of a {dtype.value}")
         return Buffer(None, address, dtype, here, (span,))
-    found, device = _described(value, who, written, gpu)
+    found, device = _described(value, who, written, gpu, stream)
     if found.dtype != dtype.numpy or found.dtype is None:
         raise InputError(f"the buffer for {who} must be {dtype.value}, but is {found.dtype or 'of an unknown type'}")
     if found.address % dtype.size:
@@ -82,7 +82,7 @@ def _covers(shape: tuple[int, ...], strides: tuple[int, ...], layout: Layout) ->
 
 
 def _described(
-    value: Any, who: str, written: bool, gpu: Device | None
+    value: Any, who: str, written: bool, gpu: Device | None, stream: int
 ) -> tuple[dlpack.Foreign, tuple[int, int] | None]:
     if isinstance(value, np.ndarray):
         if written and not value.flags.writeable:
@@ -97,7 +97,7 @@ def _described(
         on_host = kind in dlpack.HOST_DEVICES
         if not (on_host or (gpu and (kind, number) == (gpu.dlpack_type, gpu.index))):
             raise InputError(f"the buffer for {who} is on DLPack device {(kind, number)}, and the graph is not")
-        stream: Any = gpu.dlpack_default_stream if gpu and not on_host else None
-        return dlpack.read(value, stream), None if on_host else (kind, number)
+        consumer: Any = (stream or gpu.dlpack_default_stream) if gpu and not on_host else None
+        return dlpack.read(value, consumer), None if on_host else (kind, number)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"the buffer for {who} cannot be taken through DLPack: {error}") from None

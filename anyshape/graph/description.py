@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Any, Self
 from anyshape.errors import InputError
 from anyshape.graph import checking
 from anyshape.graph.enums import DataType, data_type_of
-from anyshape.graph.nodes import attention, contraction, dropouts, normalization, reductions
+from anyshape.graph.nodes import (
+    attention,
+    columns,
+    contraction,
+    ctc,
+    dropouts,
+    local_response,
+    normalization,
+    recurrent,
+    reductions,
+    resampling,
+)
 from anyshape.graph.nodes.operation import Node, Operation, checked
 from anyshape.graph.nodes.pointwise import METHODS, PointwiseAttributes, call_of
 from anyshape.graph.tensor import Tensor
@@ -148,7 +159,10 @@ class Description:
             for x in operation.parameters
         }
         name, compute = checking.text(given["name"], "a node's name"), data_type_of(given["compute_data_type"])
-        results = [self.tensor(is_virtual=True) if present else None for present in operation.results(arguments)]
+        results = [
+            self.tensor(data_type=operation.types.get(at), is_virtual=True) if present else None
+            for at, present in enumerate(operation.results(arguments))
+        ]
         written = [x if isinstance(x := arguments[key], Tensor) else None for key in operation.written]
         self._nodes.append(Node(operation, name, compute, arguments, (*results, *written)))
         self._changed()
@@ -167,6 +181,8 @@ class Description:
     conv_fprop = _method(contraction.conv_fprop)
     conv_dgrad = _method(contraction.conv_dgrad)
     conv_wgrad = _method(contraction.conv_wgrad)
+    im2col = _method(columns.im2col)
+    im2col_backward = _method(columns.im2col_backward)
     reduction = _method(reductions.reduction)
     pooling = _method(reductions.pooling)
     pooling_backward = _method(reductions.pooling_backward)
@@ -180,8 +196,23 @@ class Description:
     layernorm_backward = _method(normalization.layernorm_backward)
     rmsnorm = _method(normalization.rmsnorm)
     rmsnorm_backward = _method(normalization.rmsnorm_backward)
-    lrn = _method(normalization.lrn)
-    lrn_backward = _method(normalization.lrn_backward)
+    instancenorm = _method(normalization.instancenorm)
+    instancenorm_backward = _method(normalization.instancenorm_backward)
+    groupnorm = _method(normalization.groupnorm)
+    groupnorm_backward = _method(normalization.groupnorm_backward)
+    lrn = _method(local_response.lrn)
+    lrn_backward = _method(local_response.lrn_backward)
+    divisive_normalization = _method(local_response.divisive_normalization)
+    divisive_normalization_backward = _method(local_response.divisive_normalization_backward)
+    resample = _method(resampling.resample)
+    resample_backward = _method(resampling.resample_backward)
+    affine_grid = _method(resampling.affine_grid)
+    affine_grid_backward = _method(resampling.affine_grid_backward)
+    grid_sample = _method(resampling.grid_sample)
+    grid_sample_backward = _method(resampling.grid_sample_backward)
+    rnn = _method(recurrent.rnn)
+    rnn_backward = _method(recurrent.rnn_backward)
+    ctc_loss = _method(ctc.ctc_loss)
     dropout = _method(dropouts.dropout)
     dropout_backward = _method(dropouts.dropout_backward)
     sdpa = _method(attention.sdpa)

@@ -54,6 +54,24 @@ class ResampleMode(Enum):
     AVGPOOL_EXCLUDE_PADDING = auto()
 
 
+class InterpolationMode(Enum):
+    NEAREST = auto()
+    BILINEAR = auto()
+
+
+class PaddingMode(Enum):
+    ZEROS = auto()
+    BORDER = auto()
+    REFLECTION = auto()
+
+
+class RNNMode(Enum):
+    RELU = auto()
+    TANH = auto()
+    GRU = auto()
+    LSTM = auto()
+
+
 class NormFwdPhase(Enum):
     INFERENCE = auto()
     TRAINING = auto()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from anyshape.api.model import Model
+from anyshape.compiler.dtype import DType
 from anyshape.errors import InputError
 from anyshape.graph import checking
 from anyshape.graph.buffers import Buffer, borrow, host_buffer
@@ -17,6 +19,7 @@ from anyshape.graph.lowering import is_viewed, port_name
 from anyshape.graph.placement import Layout
 from anyshape.graph.repacking import Placement, Repacker
 from anyshape.graph.tensor import Tensor
+from anyshape.targets.gpu.runtime.executable import _stream_handle
 
 
 class Call:
@@ -29,21 +32,35 @@ class Call:
         repacker: Repacker,
         variant_pack: Mapping[Any, Any],
         overrides: Sequence[Any],
+        stream: Any = None,
     ) -> None:
         self._graph, self._repacker, self._by_uid = graph, repacker, graph.get_tensors_by_uid()
+        if stream is not None and not repacker.gpu:
+            raise InputError(f"the {ports.target} target has no streams: leave `stream` out")
+        self._stream, self._repacks = None if stream is None else _stream_handle(stream), False
         self._values = self._entries(variant_pack)
         self._layouts = self._overrides(*overrides)
         owners = {port_name(x, part): (x, part) for x in graph._tensors for part in ("", "lengths", "dims")}
         self._outputs = [self._place(owners[port.name][0], written=True) for port in ports.outputs]
-        self._inputs = [self._input(*owners[port.name]) for port in ports.inputs]
+        self._inputs = [self._input(*owners[port.name], len(port.dims)) for port in ports.inputs]
 
     def run(self, plan: Model) -> None:
         repacker = self._repacker
         outputs = [x.buffer.shaped(*x.port_dims) if x.is_direct else repacker.blank(x) for x in self._outputs]
-        plan.run([x.operand() for x in self._inputs], out=[y.operand() for y in outputs])
+        plan.run([x.operand() for x in self._inputs], out=[y.operand() for y in outputs], stream=self._stream)
+        if self._stream is not None and (self._repacks or not all(x.is_direct for x in self._outputs)):
+            plan.synchronize()  # the packed copies go back to a pool that knows nothing of the stream
         for packed, place in zip(outputs, self._outputs):
             if not place.is_direct:
                 repacker.scatter(packed, place)
+
+    def _ready(self, place: Placement) -> Placement:
+        """Wait until the repacker, which works on the default stream, may read what the caller's stream writes."""
+        if self._stream is not None and (gpu := self._repacker.gpu):
+            gpu.enter()
+            gpu.synchronize(self._stream)
+            self._repacks = True
+        return place
 
     def _tensor(self, key: object, where: str) -> Tensor:
         if isinstance(key, Tensor):
@@ -86,10 +103,10 @@ class Call:
     def _layout(self, tensor: Tensor) -> Layout:
         return self._layouts.get(tensor) or tensor._known.layout
 
-    def _input(self, tensor: Tensor, part: str) -> Buffer:
+    def _input(self, tensor: Tensor, part: str, rank: int) -> Buffer:
         known = tensor._known
-        if part == "dims":
-            return host_buffer(np.empty((0, *self._layout(tensor).dims[2:]), np.uint8))
+        if part == "dims":  # it has no elements, so it lies with an output, where a stream need not wait for it
+            return replace(self._outputs[0].buffer, dtype=DType.u8, shape=(0, *self._layout(tensor).dims[1 - rank :]))
         if part == "lengths":
             return host_buffer(np.array([length for _, length in self._sequences(tensor)], np.int32))
         if known.is_runtime and isinstance(value := self._values.get(tensor, known.value), int | float | np.generic):
@@ -97,7 +114,7 @@ class Call:
         place = self._place(tensor, written=False)
         if is_viewed(known, self._graph.is_override_shape_enabled()):
             return place.buffer
-        return place.buffer.shaped(*place.port_dims) if place.is_direct else self._repacker.gather(place)
+        return place.buffer.shaped(*place.port_dims) if place.is_direct else self._repacker.gather(self._ready(place))
 
     def _place(self, tensor: Tensor, *, written: bool) -> Placement:
         if tensor not in self._values:
@@ -110,7 +127,7 @@ class Call:
             sequences = self._sequences(tensor)
             span = max((start + layout.sequence(length).span for start, length in sequences if length), default=0)
         value, gpu = self._values[tensor], self._repacker.gpu
-        buffer = borrow(value, who, known.dtype, None if sequences else layout, span, written, gpu)
+        buffer = borrow(value, who, known.dtype, None if sequences else layout, span, written, gpu, self._stream or 0)
         if buffer.address % (known.alignment or 1):
             raise InputError(f"the buffer for {who} is not aligned to {known.alignment} bytes")
         return Placement(buffer, layout, known.layout.order, sequences)
@@ -120,7 +137,8 @@ class Call:
         known, layout = tensor._known, self._layout(tensor)
         assert known.ragged_offset
         layout.check(str(tensor), written=False, ragged=True)
-        table = self._repacker.read(self._place(known.ragged_offset, written=False))[: layout.dims[0] + 1].tolist()
+        offsets = self._ready(self._place(known.ragged_offset, written=False))
+        table = self._repacker.read(offsets)[: layout.dims[0] + 1].tolist()
         starts, step = [offset * known.ragged_offset_multiplier for offset in table], layout.strides[2]
         lengths = [-((start - end) // step) for start, end in pairwise(starts)]
         rising = starts == sorted(starts) and 0 <= starts[0] <= starts[-1] < 1 << 56

@@ -192,10 +192,12 @@ class Graph(Description):
 
     # Execution
 
-    def _call(self, plans: Plans, index: int, pack: VariantPack, workspace: Any, *overrides: Any) -> tuple[Call, Model]:
+    def _call(
+        self, plans: Plans, index: int, pack: VariantPack, workspace: Any, overrides: Sequence[Any], stream: Any = None
+    ) -> tuple[Call, Model]:
         if (size := getattr(workspace, "nbytes", None)) is not None and size < (needed := plans.workspace_size(index)):
             raise InputError(f"the workspace is too small: it has {size} bytes, and the plan needs {needed}")
-        return Call(self, plans.built[index], plans.repacker, pack, overrides), plans.built[index]
+        return Call(self, plans.built[index], plans.repacker, pack, overrides, stream), plans.built[index]
 
     def execute(
         self,
@@ -205,10 +207,14 @@ class Graph(Description):
         override_uids: Uids = None,
         override_shapes: Sizes = None,
         override_strides: Sizes = None,
+        stream: Any = None,
     ) -> None:
-        """Run the selected plan and wait. The pack maps a uid or tensor to an array, DLPack tensor or pointer."""
+        """Run the selected plan. The pack maps a uid or tensor to an array, DLPack tensor or pointer.
+
+        It waits, unless it is given a `stream`: see `synchronize`.
+        """
         overrides = (override_uids, override_shapes, override_strides)
-        Call.run(*self._call(*self._built("execute"), variant_pack, workspace, *overrides))
+        Call.run(*self._call(*self._built("execute"), variant_pack, workspace, overrides, stream))
 
     def execute_plan_at_index(
         self,
@@ -219,9 +225,15 @@ class Graph(Description):
         override_uids: Uids = None,
         override_shapes: Sizes = None,
         override_strides: Sizes = None,
+        stream: Any = None,
     ) -> None:
         overrides = (override_uids, override_shapes, override_strides)
-        Call.run(*self._call(*self._built("execute_plan_at_index", index), variant_pack, workspace, *overrides))
+        Call.run(*self._call(*self._built("execute_plan_at_index", index), variant_pack, workspace, overrides, stream))
+
+    def synchronize(self) -> None:
+        """Wait for the executions that were given a stream, and raise any fault that a kernel found in them."""
+        for model in self._built("synchronize")[0].built.values():
+            model.synchronize()
 
     def autotune(
         self,
@@ -234,7 +246,7 @@ class Graph(Description):
     ) -> dict[int, float]:
         """Execute each built plan several times and select the fastest. Gives each one's best seconds, by index."""
         (plans, _), overrides = self._built("autotune"), (override_uids, override_shapes, override_strides)
-        calls = {index: self._call(plans, index, variant_pack, workspace, *overrides) for index in sorted(plans.built)}
+        calls = {index: self._call(plans, index, variant_pack, workspace, overrides) for index in sorted(plans.built)}
         seconds = dict.fromkeys(calls, math.inf)
         for _, (index, (call, model)) in itertools.product(range(7), calls.items()):  # in turns, so drift is shared
             start = time.perf_counter()

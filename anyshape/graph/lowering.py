@@ -26,7 +26,7 @@ from anyshape.ops.views import Window
 
 
 def port_name(tensor: Tensor, part: str = "") -> str:
-    """`part` is "lengths" for those of a ragged input, or "dims" for an empty array that only carries sizes."""
+    """`part` is "lengths" for those of a ragged input, or "dims" for an empty array that only carries the last dims."""
     return f"{tensor.get_name() or 'tensor'}#{tensor._number}{part and '.'}{part}"
 
 
@@ -74,7 +74,8 @@ class _Lowering:
     def node(self, node: Node) -> None:
         written = node.operation.written
         arguments = {key: x if key in written else self.argument(x) for key, x in node.arguments.items()}
-        if node.operation not in (sdpa, sdpa_backward) and any(isinstance(x, Ragged) for x in arguments.values()):
+        operands = [item for x in arguments.values() for item in (x if isinstance(x, tuple) else [x])]
+        if node.operation not in (sdpa, sdpa_backward) and any(isinstance(x, Ragged) for x in operands):
             raise ModelError("only attention takes a ragged tensor")
         compute = node.compute_data_type.value or self.graph._compute.value
         assert compute
@@ -103,11 +104,12 @@ class _Lowering:
             for axis, dim in enumerate(tensor._stated.dim)
         )
 
-    def carried(self, tensor: Tensor | None) -> Dims:
+    def carried(self, tensor: Tensor | None, first: int) -> Dims:
         assert tensor
+        dims = self.symbols(tensor)[first:]
         if self.overridable:
-            self.tracer.parameter(port_name(tensor, "dims"), DType.u8, (0, *self.symbols(tensor)[2:]))
-        return self.symbols(tensor)
+            self.tracer.parameter(port_name(tensor, "dims"), DType.u8, (0, *dims))
+        return dims
 
     def settle(self, tensor: Tensor, dims: tuple[int, ...], *, written: bool) -> Attributes:
         stated = tensor._stated

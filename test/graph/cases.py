@@ -1,72 +1,14 @@
-"""Each kind of node, forward and backward, with its meaning in NumPy. bench/graph_torch.py runs these against PyTorch.
-
-A case's `build` gets a graph, a tensor for the gradient of the result, and the inputs. It returns the result and then
-the gradients of the first inputs. `smaller` gives other dims for the inputs, to be reached through overrides.
-"""
+"""Each kind of node, forward and backward, with its meaning in NumPy. test_against_torch.py has them in PyTorch."""
 
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
+from graph.checking import Case
 
 from anyshape.graph import Graph, PointwiseAttributes, PointwiseMode, ReductionMode, ResampleMode
 
-
-@dataclass
-class Case:
-    dims: list
-    smaller: list
-    build: Callable
-    numpy: Callable
-
-
 CASES = {}
-
-
-def check(case, target, reference, *, overridden):
-    """`reference(inputs)` gives the result, and a function from its gradient to those of the first `count` inputs."""
-    rng = np.random.default_rng(0)
-    g = Graph(target=target, is_override_shape_enabled=overridden)
-    inputs = [g.tensor(dims) for dims in case.dims]
-    dy = g.tensor(case.numpy(*map(np.ones, case.dims)).shape)
-    outputs = [y.set_output(True) for y in case.build(g, dy, *inputs)]
-    g.build()
-    worst = 0.0
-    for all_dims in [case.dims, case.smaller][: 1 + overridden]:
-        xs = [rng.standard_normal(dims, np.float32) for dims in all_dims]
-        y, backward = reference([x.astype(np.float64) for x in xs])
-        loss = rng.standard_normal(y.shape, np.float32)
-        expected = [y, *backward(loss.astype(np.float64), len(outputs) - 1)]
-        actual = [np.full(x.shape, np.nan, np.float32) for x in expected]
-        pack = dict(zip([*inputs, *outputs], [*xs, *actual])) | ({dy: loss} if len(outputs) > 1 else {})
-        overrides = {"override_uids": list(pack), "override_shapes": [x.shape for x in pack.values()]}
-        g.execute(pack, **overrides if overridden else {})
-        for at, (got, wanted) in enumerate(zip(actual, expected)):
-            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=2e-5, err_msg=f"output {at} at {all_dims}")
-            worst = max(worst, np.abs(got - wanted).max())
-    return worst
-
-
-def by_differences(function):
-    """A reference whose gradients are central differences, in float64."""
-
-    def reference(xs):
-        def backward(dy, count):
-            for x in xs[:count]:
-                gradient = np.empty_like(x)
-                for index in np.ndindex(x.shape):
-                    middle, sides = x[index], []
-                    for x[index] in (middle + 1e-6, middle - 1e-6):
-                        sides.append((function(*xs) * dy).sum())
-                    x[index], gradient[index] = middle, (sides[0] - sides[1]) / 2e-6
-                yield gradient
-
-        return np.array(function(*xs)), backward
-
-    return reference
-
 
 # Products
 

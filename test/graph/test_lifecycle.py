@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from graph import cases
+from graph import cases, image_cases, sequence_cases
 
 import anyshape
 from anyshape.graph import BuildPlanPolicy, DataType, Graph, HeuristicMode
 from anyshape.graph.nodes.operation import OPERATIONS
+from anyshape.graph.nodes.pointwise import METHODS
 
 SAVED = Path(__file__).parent / "saved"
 STEPS = ["validate", "build_operation_graph", "create_execution_plans", "check_support", "build_plans"]
@@ -130,8 +131,9 @@ def test_scalars_of_every_type_as_constants_defaults_and_parameters():
 @pytest.mark.parametrize("form", ["json", "binary"])
 def test_every_node_survives_serialisation(form):
     g = Graph("all", "half", target="ref")
-    for case in cases.CASES.values():
-        case.build(g, g.tensor([2]), *map(g.tensor, case.dims))
+    for case in (cases.CASES | image_cases.CASES | sequence_cases.CASES).values():
+        case.describe(g)
+    assert {node.operation.name for node in g._nodes} | {"dropout", "dropout_backward", *METHODS} == set(OPERATIONS)
     x = g.tensor([1, 1, 2, 2], ragged_offset=g.tensor([2])).set_alignment(64)
     g.sdpa(x, x, x, attn_scale=g.tensor().set_value(math.nan), dropout=(0.5, x, 3), name="last")
     copy = Graph.deserialize(g.serialize(form))
@@ -171,6 +173,24 @@ def test_what_the_first_release_saved_still_opens(name):
     assert g.logically_equals(tiny())
     g.build()
     check_tiny(g)
+
+
+def before_new_options():
+    """What saved/plan-1-options.bin holds: nodes that have gained arguments since, and sizes that an output sets."""
+    g = Graph(target="ref", is_override_shape_enabled=True)
+    image = (
+        g.conv_dgrad(g.tensor([1, 1, 4], uid=1), g.tensor([1, 1, 2], uid=2), stride=[2]).set_dim([1, 1, 9]).set_uid(3)
+    )
+    g.reduction(g.softmax(image), "max").set_dim([1, 1, 1]).set_output(True).set_uid(4)
+    return g
+
+
+def test_a_plan_from_before_its_nodes_gained_arguments_still_runs():
+    g, y = Graph.from_compiled_plan_binary((SAVED / "plan-1-options.bin").read_bytes()), np.empty(1, np.float32)
+    assert g.logically_equals(before_new_options())
+    pack = {1: np.zeros(2, np.float32), 2: np.ones(2, np.float32), 4: y}
+    g.execute(pack, override_uids=[1, 3], override_shapes=[(1, 1, 2), (1, 1, 5)])
+    assert y[0] == np.float32(1 / 5)
 
 
 def test_damaged_data_is_refused():

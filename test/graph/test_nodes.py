@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from graph import cases
+from graph import cases, image_cases, sequence_cases
+from graph.checking import by_differences, check
 
 import anyshape
 from anyshape.graph import DataType, Graph, NanPropagation, PointwiseAttributes, PointwiseMode
@@ -29,13 +30,20 @@ def given(g, *arrays):
 @pytest.mark.parametrize(("where", "overridden"), [("ref", False), ("cpu", True)])
 def test_each_node_and_its_gradients(name, where, overridden):
     case = cases.CASES[name]
-    cases.check(case, where, cases.by_differences(case.numpy), overridden=overridden)
+    check(case, where, by_differences(case.numpy), overridden=overridden)
+
+
+@pytest.mark.parametrize("name", [*image_cases.CASES, *sequence_cases.CASES])
+def test_each_image_and_sequence_node_and_its_gradients(name):
+    """They take long to compile, so the other targets get them in test_against_torch.py."""
+    case = (image_cases.CASES | sequence_cases.CASES)[name]
+    check(case, "ref", by_differences(case.numpy), overridden=True)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_node_of_each_family_on_every_target(name, target):
     case = cases.CASES[name]
-    cases.check(case, target, cases.by_differences(case.numpy), overridden=False)
+    check(case, target, by_differences(case.numpy), overridden=False)
 
 
 def test_all_fifty_pointwise_modes(target):
@@ -128,6 +136,15 @@ def test_the_first_of_equal_maxima_takes_the_gradient():
     assert run(g, inputs, g.pooling_backward(*inputs, "maxpool", [2]))[0].tolist() == [[[1, 10, 100, 0]]]
 
 
+def test_the_index_is_that_of_the_first_extreme_or_the_first_nan():
+    g = Graph(target="cpu")
+    inputs = given(g, np.float32([[1, 5, 5], [9, np.nan, np.nan], [-np.inf] * 3]))
+    values, indices = g.reduction(*inputs, "max", generate_indices=True)
+    values.set_dim([3, 1])
+    (found,) = run(g, inputs, indices)
+    assert found.dtype == np.int64 and found.tolist() == [[1], [1], [0]]
+
+
 def test_dropout_follows_its_seed_and_offset(target):
     def draws(target, *keys):
         g = Graph(target=target)
@@ -149,8 +166,8 @@ def attention_with_gradients(g, q, k, v, do, **options):
 
 
 def expected_attention(function, q, k, v, do):
-    o, backward = cases.by_differences(function)([x.astype(np.float64) for x in (q, k, v)])
-    return [o, *backward(do, 3)]
+    (o,), backward = by_differences(function)([x.astype(np.float64) for x in (q, k, v)])
+    return [o, *backward([do], 3)]
 
 
 def test_attention_drops_the_same_weights_forward_and_backward():
@@ -223,6 +240,20 @@ REFUSED = {
     "must be a tensor": lambda g, t: g.add(t(3), 1.0),
     "another graph": lambda g, t: g.relu(Graph().tensor([3])),
     "must be a ReductionMode": lambda g, t: g.reduction(t(3), "sum"),
+    "only MIN, MAX and AMAX": lambda g, t: g.reduction(t(3), "add", generate_indices=True)[0].set_dim([1]),
+    "do not form 4 whole groups": lambda g, t: g.groupnorm("inference", t(1, 6, 2), 4, t(6))[0],
+    r"with \[1, 2\] and the spatial sizes": lambda g, t: g.resample(t(1, 2, 3), "nearest"),
+    "align_corners is for BILINEAR": lambda g, t: g.resample(t(1, 2, 3), "nearest", True).set_dim([1, 2, 6]),
+    "theta must be": lambda g, t: g.affine_grid(t(1, 2, 2)).set_dim([1, 4, 4, 2]),
+    "needs a grid": lambda g, t: g.grid_sample(t(1, 2, 3, 3), t(1, 4, 4, 3)),
+    r"loss must have dims \[1, 4, 3\]": lambda g, t: g.im2col_backward(t(1, 4, 2), [2]).set_dim([1, 2, 4]),
+    r"weights\[0\] must have dims \[8, 3\]": lambda g, t: g.rnn(t(5, 1, 3), [t(6, 3), t(6, 2)], "lstm")[0],
+    "each layer needs 4 weights": lambda g, t: g.rnn(t(5, 1, 3), [t(2, 3), t(2, 2)], "relu", bidirectional=True)[0],
+    "only an LSTM takes cx": lambda g, t: g.rnn(t(5, 1, 3), [t(6, 3), t(6, 2)], "gru", cx=t(1, 1, 2))[0],
+    "weights must be a list": lambda g, t: g.rnn(t(5, 1, 3), t(30), "gru")[0],
+    "seq_len must be integers": lambda g, t: g.rnn(t(5, 1, 3), [t(2, 3), t(2, 2)], "tanh", seq_len=t(1))[0],
+    "labels must be integers": lambda g, t: g.ctc_loss(t(5, 1, 3), t(1, 2), t(1), t(1))[0],
+    "there are 3 classes": lambda g, t: g.ctc_loss(t(5, 1, 3), *[t(1).set_data_type("int32")] * 3, blank=3)[0],
     "only attention": lambda g, t: g.relu(t(1, 1, 2, 2).set_ragged_offset(t(2).set_data_type("int32"))),
 }
 

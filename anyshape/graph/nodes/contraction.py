@@ -128,7 +128,7 @@ def conv_dgrad(
         least = [max(declared(size), 1) for size in spatial]
         most = [declared(size) + axis.stride - 1 for size, axis in zip(spatial, axes)]
         node.check(stated, f"the image's size is ambiguous, from {least} to {most}: call set_dim on the output")
-        spatial = node.chosen()[2:]
+        spatial = node.chosen(2)
     for size in spatial:
         node.tracer.require(1, "<=", size, "the image's size")
     w = _filter(filter, groups, convolution_mode)

@@ -1,13 +1,13 @@
-"""Batch, layer, RMS and local response norms. As in cuDNN, `inv_variance` is `1 / sqrt(variance + epsilon)`."""
+"""Batch, layer, RMS, instance and group norms. As in cuDNN, `inv_variance` is `1 / sqrt(variance + epsilon)`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from anyshape.compiler import symbolic as sym
 from anyshape.graph.enums import NormFwdPhase
 from anyshape.graph.nodes.operation import Arguments, Context, Value, operation, sizes, summed_to
-from anyshape.ops.decompositions.normalization import affine, channel_sums, inverse_rms, standardize
+from anyshape.ops.decompositions.normalization import affine, grouped, inverse_rms, standardize
 
 
 def _input_gradient(dy: Value, normal: Value, inverse: Value, axes: Sequence[int], centred: bool = True) -> Value:
@@ -42,6 +42,15 @@ def _as_stated(node: Context, output: int, x: Value, statistic: Value, otherwise
 
 def _batch_axes(x: Value) -> list[int]:
     return [0, *range(2, x.rank)]
+
+
+def _parameter_gradients(node: Context, dy: Value, normal: Value, scale: Value) -> list[Value]:
+    """Those of a per-channel scale and bias, which are the node's second and third results."""
+    results = []
+    for at, terms in enumerate((dy * normal, dy), 1):
+        shared = max(node.stated[at] or sizes(scale)) == 1
+        results.append(_as_stated(node, at, dy, terms.reduce("add", _batch_axes(dy) + [1] * shared), scale))
+    return results
 
 
 @operation(lambda arguments: [True] * 3 + [arguments["in_running_mean"] is not None] * 2)
@@ -97,11 +106,7 @@ def batchnorm_backward(
     gain, centre, inverse = _per_channel(node, input, scale=scale, mean=mean, inv_variance=inv_variance)
     dy, axes = node.real(node.like(grad, input.dims, "grad")), _batch_axes(input)
     normal = (node.real(input) - centre) * inverse
-    results = [_input_gradient(dy, normal, inverse * gain, axes)]
-    for at, terms in enumerate((dy * normal, dy), 1):
-        shared = max(node.stated[at] or sizes(scale)) == 1
-        results.append(_as_stated(node, at, input, terms.reduce("add", axes + [1] * shared), scale))
-    return results
+    return [_input_gradient(dy, normal, inverse * gain, axes), *_parameter_gradients(node, dy, normal, scale)]
 
 
 def _normalised(node: Context, x: Value, scale: Value) -> tuple[Value, list[int]]:
@@ -172,24 +177,78 @@ def rmsnorm_backward(
     return [dx, summed_to(dy * normal, dims), summed_to(dy, dims)]
 
 
-def _response(node: Context, x: Value, size: int, alpha: float, k: float) -> Value:
-    node.check(size > 0, f"its size must be positive, but is {size}")
-    return channel_sums(x * x, (size - 1) // 2, size // 2) * (alpha / size) + k
+def _grouped(node: Context, x: Value, groups: int) -> Value:
+    fits = groups > 0 and sizes(x)[1] % groups == 0
+    node.check(fits, f"{sizes(x)[1]} channels do not form {groups} whole groups")
+    return grouped(x, groups)
 
 
-@operation()
-def lrn(node: Context, input: Value, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 2.0) -> Value:
-    """`x / (k + alpha * mean(x²)) ** beta`, with the mean over `size` neighbouring channels."""
-    x = node.real(input)
-    return x * _response(node, x, size, alpha, k).apply("pow", -beta)
+def _instances(x: Value) -> Value:
+    return x.reshape([*x.dims[:2], sym.product(x.dims[2:])])
 
 
-@operation()
-def lrn_backward(
-    node: Context, loss: Value, input: Value, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 2.0
-) -> Value:
-    """The gradient of the input of `lrn`."""
-    x, dy = node.real(input), node.real(node.like(loss, input.dims, "loss"))
-    base = _response(node, x, size, alpha, k)
-    direct = dy * base.apply("pow", -beta)
-    return direct - x * channel_sums(direct * x / base, size // 2, (size - 1) // 2) * (2 * alpha * beta / size)
+def _norm_by_rows(
+    node: Context, rows: Callable[[Value], Value], x: Value, scale: Value, bias: Value | None, epsilon: Value | float
+) -> list[Value]:
+    """An instance or group norm, which standardises the last axis of `rows(x)`."""
+    (gain,), shift = _per_channel(node, x, scale=scale), bias and _per_channel(node, x, bias=bias)[0]
+    y, *statistics = standardize(rows(node.real(x)), [2], node.scalar(epsilon, "epsilon"))
+    statistics = [statistic.reshape(y.dims[:2] + (1,) * (x.rank - 2)) for statistic in statistics]
+    return [affine(y.reshape(x.dims), gain, shift), *statistics]
+
+
+def _norm_by_rows_backward(
+    node: Context, rows: Callable[[Value], Value], grad: Value, x: Value, scale: Value, mean: Value, inv_variance: Value
+) -> list[Value]:
+    (gain,), dy = _per_channel(node, x, scale=scale), node.real(node.like(grad, x.dims, "grad"))
+    lined = rows(node.real(x))
+    centre, inverse = (
+        node.real(node.like(value, lined.dims[:2] + (1,) * (x.rank - 2), what)).reshape([*lined.dims[:2], 1])
+        for value, what in ((mean, "mean"), (inv_variance, "inv_variance"))
+    )
+    normal = (lined - centre) * inverse
+    dx = _input_gradient(rows(dy * gain), normal, inverse, [2]).reshape(x.dims)
+    return [dx, *_parameter_gradients(node, dy, normal.reshape(x.dims), scale)]
+
+
+@operation(lambda arguments: [True] + [_training(arguments)] * 2)
+def instancenorm(
+    node: Context,
+    norm_forward_phase: NormFwdPhase,
+    input: Value,
+    scale: Value,
+    bias: Value | None = None,
+    epsilon: Value | float = 1e-5,
+) -> list[Value]:
+    """The result, and in training the mean and inv_variance of each channel of each sample."""
+    return _norm_by_rows(node, _instances, input, scale, bias, epsilon)
+
+
+@operation(3)
+def instancenorm_backward(
+    node: Context, grad: Value, input: Value, scale: Value, mean: Value, inv_variance: Value
+) -> list[Value]:
+    """The gradients of the input, scale and bias."""
+    return _norm_by_rows_backward(node, _instances, grad, input, scale, mean, inv_variance)
+
+
+@operation(lambda arguments: [True] + [_training(arguments)] * 2)
+def groupnorm(
+    node: Context,
+    norm_forward_phase: NormFwdPhase,
+    input: Value,
+    groups: int,
+    scale: Value,
+    bias: Value | None = None,
+    epsilon: Value | float = 1e-5,
+) -> list[Value]:
+    """The result, and in training the mean and inv_variance of each group of channels of each sample."""
+    return _norm_by_rows(node, lambda x: _grouped(node, x, groups), input, scale, bias, epsilon)
+
+
+@operation(3)
+def groupnorm_backward(
+    node: Context, grad: Value, input: Value, groups: int, scale: Value, mean: Value, inv_variance: Value
+) -> list[Value]:
+    """The gradients of the input, scale and bias."""
+    return _norm_by_rows_backward(node, lambda x: _grouped(node, x, groups), grad, input, scale, mean, inv_variance)

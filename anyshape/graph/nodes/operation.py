@@ -42,6 +42,7 @@ class Operation:
     parameters: tuple[inspect.Parameter, ...]
     lower: Callable[..., Any] = field(repr=False)
     results: Callable[[Arguments], Sequence[bool]]  # which of the method's results there are; the rest are None
+    types: Mapping[int, DataType] = field(default_factory=dict)  # of the results that do not take the graph's
 
     def __post_init__(self) -> None:
         OPERATIONS[self.name] = self
@@ -64,11 +65,12 @@ class Node:
 
 def operation(
     results: int | Callable[[Arguments], Sequence[bool]] = 1,
+    types: Mapping[int, DataType] | None = None,
 ) -> Callable[[Callable[..., Any]], Operation]:
     def define(lower: Callable[..., Any]) -> Operation:
         _, *parameters = inspect.signature(lower, eval_str=True).parameters.values()
         present = results if callable(results) else lambda arguments: [True] * results
-        return Operation(lower.__name__, tuple(parameters), lower, present)
+        return Operation(lower.__name__, tuple(parameters), lower, present, types or {})
 
     return define
 
@@ -77,6 +79,8 @@ def checked(hint: Any, value: object, what: str, own: Callable[[object, str], Te
     """An argument in its plain form. `own` vouches for a tensor."""
     if hint in _PLAIN:
         return _PLAIN[hint](value, what)
+    if hint == Sequence[Value]:
+        return tuple(own(item, f"each of {what}") for item in checking.items(value, what))
     if hint in (Value, Tensor):
         return own(value, what)
     if isinstance(hint, type) and issubclass(hint, Enum):
@@ -104,7 +108,7 @@ class Context:
     tracer: tracing.Tracer
     compute: DType
     stated: Sequence[tuple[int, ...]]  # the dims that the caller set on each output
-    chosen: Callable[[], Dims]  # the same for the first output, as sizes that an override of it sets
+    chosen: Callable[[int], Dims]  # the same for the first output from an axis on, as sizes that an override of it sets
 
     def check(self, condition: object, complaint: str) -> None:
         if not condition:
@@ -123,6 +127,11 @@ class Context:
             return self.tracer.constant(checking.scalar(x, dtype, what))
         self.check(x.elements == 1, f"{what} must be a scalar, but has dims {sizes(x)}")
         return x.reshape([]).cast(dtype)
+
+    def counts(self, x: Value, batch: Dim, what: str) -> Value:
+        """An integer for each sample, as `[batch]`."""
+        self.check(x.dtype.is_integer, f"{what} must be integers, but is {DataType(x.dtype).name}: set its data_type")
+        return self.like(x.reshape([x.elements]), (batch,), what).cast(DType.i64)
 
     def factors(self, *operands: Value) -> list[Value]:
         """Operands of a product. Narrow ones of one type stay as they are, which the matrix units need."""

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.operators.pooling import Pool
-from anyshape.graph.enums import ReductionMode, ResampleMode
+from anyshape.frontend.operators.reduction import arg_extreme
+from anyshape.graph.enums import DataType, ReductionMode, ResampleMode
 from anyshape.graph.nodes.contraction import positions, sliding
 from anyshape.graph.nodes.operation import Context, Value, declared, operation, sizes
+from anyshape.ops.decompositions.normalization import log_softmax
 
 _REDUCTIONS: dict[ReductionMode, Callable[[Value, list[int]], Value]] = {
     ReductionMode.ADD: lambda x, axes: x.reduce("add", axes),
@@ -24,27 +26,41 @@ _REDUCTIONS: dict[ReductionMode, Callable[[Value, list[int]], Value]] = {
 }
 
 
-@operation()
-def reduction(node: Context, input: Value, mode: ReductionMode) -> Value:
-    """Reduce the axes along which the result's dims, which the caller sets, are 1."""
+def _indices(node: Context, x: Value, axes: list[int], mode: ReductionMode) -> Value:
+    """Where each extreme is, counting through the reduced axes in row-major order."""
+    extreme = mode in (ReductionMode.MIN, ReductionMode.MAX, ReductionMode.AMAX)
+    node.check(extreme, f"only MIN, MAX and AMAX have indices, and not {mode.name}")
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    rows = x.transpose(kept + axes).reshape([*(x.dims[a] for a in kept), sym.product(x.dims[a] for a in axes)])
+    rows = rows.apply("abs") if mode is ReductionMode.AMAX else rows
+    found = arg_extreme(rows, len(kept), "min" if mode is ReductionMode.MIN else "max")
+    return found.reshape([1 if axis in axes else dim for axis, dim in enumerate(x.dims)])
+
+
+@operation(lambda arguments: [True] * (1 + arguments["generate_indices"]), types={1: DataType.INT64})
+def reduction(node: Context, input: Value, mode: ReductionMode, *, generate_indices: bool = False) -> list[Value]:
+    """Reduce the axes along which the result's dims, which the caller sets, are 1. Extremes may have indices too."""
     stated = node.stated[0]
     node.check(
         len(stated) == input.rank, f"call set_dim on its output, with {sizes(input)} but 1 on the axes to reduce"
     )
-    return _REDUCTIONS[mode](node.number(input), [axis for axis, dim in enumerate(stated) if dim == 1])
+    x, axes = node.number(input), [axis for axis, dim in enumerate(stated) if dim == 1]
+    y = _REDUCTIONS[mode](x, axes)
+    return [y, _indices(node, x, axes, mode)] if generate_indices else [y]
 
 
 @operation()
-def softmax(node: Context, input: Value, axis: int = -1) -> Value:
-    """The softmax along one axis."""
-    return node.real(input).softmax([axis])
+def softmax(node: Context, input: Value, axis: int = -1, *, log: bool = False) -> Value:
+    """The softmax along one axis, or its logarithm."""
+    x = node.real(input)
+    return log_softmax(x, [axis]) if log else x.softmax([axis])
 
 
 @operation()
-def softmax_backward(node: Context, loss: Value, output: Value, axis: int = -1) -> Value:
+def softmax_backward(node: Context, loss: Value, output: Value, axis: int = -1, *, log: bool = False) -> Value:
     """The gradient of the softmax's input, from its `output`."""
     dy, y = node.real(node.like(loss, output.dims, "loss")), node.real(output)
-    return y * (dy - (dy * y).reduce("add", [axis]))
+    return dy - y.apply("exp") * dy.reduce("add", [axis]) if log else y * (dy - (dy * y).reduce("add", [axis]))
 
 
 def _pool(node: Context, x: Value, window: Sequence[int], stride: Sequence[int], *pads: Sequence[int]) -> Pool:

@@ -37,12 +37,12 @@ class Weights:
 
 @dataclass(frozen=True)
 class Step:
-    """What a cell reads at one time step, or at all of them at once. `order` has a letter for each gate."""
+    """What a cell reads at one time step. `order` has a letter for each gate."""
 
     order: str
     weights: Weights
     projected: Tensor
-    capture: Capture = lambda x: x
+    capture: Capture
 
     def gate(self, x: Tensor, names: str) -> Tensor:
         """The columns of some adjacent gates."""
@@ -64,7 +64,7 @@ class Cell(ABC):
 
     @abstractmethod
     def advance(self, step: Step, states: Sequence[Tensor]) -> list[Tensor]:
-        """The next states. The first is the output too."""
+        """The next states, of which the first is the output too, and then the gates that a gradient needs."""
 
     def activate(self, which: int, x: Tensor) -> Tensor:
         return self.activations[which](x if self.clip is None else clamp(x, -self.clip, self.clip))
@@ -88,7 +88,8 @@ class Gru(Cell):
         shares = step.recur(h, self.order if self.resets_late else self.order[:2])
         update, reset = (self.activate(0, step.gate(step.projected, x) + step.gate(shares, x)) for x in "zr")
         share = reset * step.gate(shares, "n") if self.resets_late else step.recur(reset * h, "n")
-        return [(1 - update) * self.activate(1, step.gate(step.projected, "n") + share) + update * h]
+        new = self.activate(1, step.gate(step.projected, "n") + share)
+        return [(1 - update) * new + update * h, reset, update, new, share]
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,11 @@ class Lstm(Cell):
             total = step.gate(totals, name)
             return self.activate(0, total + step.gate(step.capture(peepholes), name) * seen if peepholes else total)
 
-        admit = opening("i", c)
+        admit, candidate = opening("i", c), self.activate(1, step.gate(totals, "g"))
         keep = 1 - admit if self.coupled else opening("f", c)
-        c = keep * c + admit * self.activate(1, step.gate(totals, "g"))
-        return [opening("o", c) * self.activations[2](c), c]
+        c = keep * c + admit * candidate
+        emit = opening("o", c)
+        return [emit * self.activations[2](c), c, admit, keep, candidate, emit]
 
 
 @dataclass(frozen=True)
@@ -126,12 +128,12 @@ class Sweep:
         return self.projected.dims[0]
 
     def round(self, capture: Capture, number: Dim, states: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The next states, and the same as outputs. Past a sequence's end its states stay, and its outputs are 0."""
+        """The next states, and all that the cell gives. Past a sequence's end its states stay, and the rest is 0."""
         time = self.steps - 1 - number if self.backwards else number
         step = Step(self.cell.order, self.weights, take(capture(self.projected), 0, time), capture)
         new = self.cell.advance(step, states)
         if self.lengths is None:
-            return new, new
+            return new[: len(states)], new
         live = capture(self.lengths) > time
         return [live.where(*pair) for pair in zip(new, states)], [live.where(x, 0) for x in new]
 
