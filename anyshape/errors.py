@@ -15,3 +15,11 @@ class InputError(Error):
 
 class TargetError(Error):
     """A compiler, a driver or a device is missing or has failed."""
+
+
+class BrokenGuard(InputError):
+    """A run's sizes break a guard of the program. `reason` is the guard's own."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason

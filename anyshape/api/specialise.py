@@ -1,23 +1,33 @@
-"""Models in which an input's value decides a rank or an axis. They are compiled once for each such value."""
+"""Models whose program depends on the kind of their inputs. They are compiled once for each kind, and never for a size.
+
+A kind settles what a symbol cannot stand for: which inputs are given, their ranks, which dims of one name differ, the
+values that decide a rank or an axis, and the choices that follow from sizes. A run is matched with the first four
+before it starts. The choices are guards of the program, so a run that breaks one moves on to another variant.
+"""
 
 from __future__ import annotations
 
 import logging
 import threading
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
-from anyshape.api.model import Model, ordered
-from anyshape.compiler.dtype import Array
+from anyshape.api.calls import Call
+from anyshape.api.model import Model
+from anyshape.api.origin import Origin
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Port, Program
-from anyshape.errors import InputError, ModelError
-from anyshape.frontend import NeedsValues, Source, import_model
-from anyshape.frontend.loading import ModelFile, load_model
-from anyshape.frontend.signature import DimBounds, InputDims, declared_outputs, input_shapes
-from anyshape.targets.signature import host_array
+from anyshape.compiler.kinds import Declared, Kind
+from anyshape.compiler.symbolic import Symbol
+from anyshape.errors import BrokenGuard, InputError, ModelError
+
+if TYPE_CHECKING:
+    from anyshape.frontend import Imported, Source
+    from anyshape.frontend.loading import ModelFile
+    from anyshape.frontend.signature import DimBounds, InputDims
 
 MAX_VARIANTS = 32
 
@@ -32,35 +42,104 @@ def compile_onnx(
     dims: DimBounds | None = None,
     input_dims: InputDims | None = None,
 ) -> Model:
-    """Import a model and compile it, now if it can be and otherwise when its deciding values are known."""
+    """Compile a model for the kind of input that it declares, or leave that to its runs if it declares too little."""
+    from anyshape.frontend import NeedsValues, import_kind  # not at the top, since a saved model must not import onnx
+    from anyshape.frontend.loading import load_model
+    from anyshape.frontend.signature import declared_inputs, declared_outputs
+
+    file = load_model(source, weights_in_place=True)
+    inputs = declared_inputs(file.proto, dims or {}, input_dims or {})
     try:
-        program = import_model(source, dims=dims, input_dims=input_dims)
+        imported = import_kind(file, Kind.declared(inputs))
     except NeedsValues as need:
-        _log.warning("%s, so the model is compiled once for each value", need)
-        return SpecialisingModel(load_model(source), need.names, compile_program, target, dims or {}, input_dims or {})
-    return compile_program(program)
+        _log.warning("%s, so the model is compiled when it runs, once for each kind of input", need)
+        imported = None
+    if imported and not imported.kind.choices and not _has_other_kinds(inputs):
+        del file  # its pages would count against the compile's peak memory
+        return compile_program(imported.program)
+    expects_more = imported is None or imported.is_contingent
+    family = Family(inputs, declared_outputs(file.proto.graph), Origin.of(file, copy=expects_more), expects_more)
+    del file
+    variants = [Variant(imported.kind, compile_program(imported.program))] if imported else []
+    return SpecialisingModel(family, variants, compile_program, target)
+
+
+def _has_other_kinds(inputs: Sequence[Declared]) -> bool:
+    uses = Counter(dim for port in inputs for dim in port.dims if isinstance(dim, Symbol))
+    return any(port.stored for port in inputs) or max(uses.values(), default=0) > 1
+
+
+def import_for(file: ModelFile, call: Call, earlier: Sequence[Kind] = (), known: Mapping[str, bool] = {}) -> Imported:
+    """The program for the kind of a run's inputs. `known` has the choices that the run has shown so far."""
+    from anyshape.frontend import NeedsValues, import_kind
+
+    kind = Kind(call.signature(earlier), choices=known)
+    sizes = call.sizes(kind)
+    while True:
+        try:
+            imported = import_kind(file, kind, sizes)
+            break
+        except NeedsValues as need:  # an import stops at the first node that needs one
+            if not need.names or not set(need.names) <= set(call.names):
+                raise
+            kind = replace(kind, values={**kind.values, **{name: call.value(name) for name in need.names}})
+        except ModelError as error:
+            raise InputError(f"with {_described(call, kind)}: {error}") from None
+    for guard in imported.program.main.guards:  # inputs that are plainly wrong are not worth a compile
+        if guard.symbols <= sizes.keys() and sym.evaluate(guard.slack, sizes) < 0:
+            raise InputError("\n  ".join([*call.peculiarities(), guard.complaint(sizes)]))
+    return imported
+
+
+def _described(call: Call, kind: Kind) -> str:
+    values = [f"{name} = {x.tolist()}" for name, x in kind.values.items()]
+    choices = [f"{reason} ({'yes' if answer else 'no'})" for reason, answer in kind.choices.items()]
+    facts = call.peculiarities() + ([", ".join(values)] if values else []) + choices
+    return "; ".join(facts[:4]) + "; ..." * (len(facts) > 4) or "these inputs"
+
+
+@dataclass(frozen=True)
+class Family:
+    """What all the variants of a model share."""
+
+    inputs: tuple[Declared, ...]
+    outputs: tuple[Declared, ...]
+    origin: Origin
+    expects_more: bool  # whether ordinary use is likely to bring kinds other than the first
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The model as compiled for one kind of input."""
+
+    kind: Kind
+    model: Model
+
+    @cached_property
+    def symbols(self) -> int:
+        """Of two variants that serve a run, the one with fewer symbols has the better kernels."""
+        return len(sym.symbols(*(dim for port in self.kind.inputs for dim in port.dims)))
 
 
 class SpecialisingModel(Model):
-    """Keeps the most recently used variants. `outputs` and `launches` describe the one that ran last."""
+    """Keeps the most recently used variants. `outputs`, `launches` and the like describe the one that ran last."""
 
     def __init__(
-        self,
-        file: ModelFile,
-        deciding: Sequence[str],
-        compile_program: Callable[[Program], Model],
-        target: str,
-        dims: DimBounds,
-        input_dims: InputDims,
+        self, family: Family, variants: Sequence[Variant], compile_program: Callable[[Program], Model], target: str
     ) -> None:
-        self._file, self._compile, self._dims, self._input_dims = file, compile_program, dims, input_dims
-        self._deciding = list(deciding)
-        self._variants: OrderedDict[tuple[object, ...], Model] = OrderedDict()
-        self._lock = threading.Lock()
-        shapes = input_shapes(file.proto.graph, dims, input_dims)
-        self.inputs = tuple(Port(name, shape.dtype.numpy, shape.dims) for name, shape in shapes.items())
-        self.outputs = declared_outputs(file.proto.graph)
-        self.target, self.launches, self.host_ops = target, (), ()
+        self._family, self._compile = family, compile_program
+        self._variants = list(variants)  # the most recently used first
+        self._lock, self._compiling = threading.Lock(), threading.Lock()
+        self._usual: Variant | None = None  # a variant that is tried before the inputs are even looked at
+        self.inputs: tuple[Port, ...] = Kind.declared(family.inputs).inputs
+        self.outputs, self.target, self.launches, self.host_ops = family.outputs, target, (), ()
+        if variants:
+            self._use(variants[0])
+
+    def __getattr__(self, name: str) -> Any:
+        if not (variants := self.__dict__.get("_variants")):
+            raise AttributeError(f"the model has no '{name}' until it has run")
+        return getattr(variants[0].model, name)
 
     def run(
         self,
@@ -69,55 +148,80 @@ class SpecialisingModel(Model):
         out: Mapping[str, Any] | Sequence[Any] | None = None,
         stream: Any = None,
     ) -> list[Any]:
-        given = ordered("input", [port.name for port in self.inputs], inputs)
-        with self._lock:
-            model = self._variant(given)
-            self.target, self.outputs, self.launches = model.target, model.outputs, model.launches
-        return model.run(given, out=out, stream=stream)
-
-    def _variant(self, given: Sequence[Any]) -> Model:
-        while True:
-            values = {port.name: _value(port, x) for port, x in zip(self.inputs, given) if port.name in self._deciding}
-            key = tuple((name, x.shape, x.tobytes()) for name, x in values.items())
-            if key in self._variants:
-                self._variants.move_to_end(key)
-                return self._variants[key]
+        refusal = None
+        if usual := self._usual:
             try:
-                program = import_model(self._file, dims=self._dims, input_dims=self._input_dims, values=values)
-                break
-            except NeedsValues as need:  # one that lay beyond the node at which the last import stopped
-                self._deciding += need.names
-            except ModelError as error:
-                raise InputError(f"with {_described(values)}: {error}") from None
-        _log.info("compiling for %s", _described(values))
-        self._variants[key] = model = self._compile(program)
-        if len(self._variants) > MAX_VARIANTS:
-            self._variants.popitem(last=False)[1].synchronize()
-        return model
+                return usual.model.run(inputs, out=out, stream=stream)
+            except InputError as error:
+                refusal = error
+        call, tried, known = Call(self._family.inputs, inputs), list[Variant](), dict[str, bool]()
+        while True:
+            tried.append(variant := self._existing(call, tried) or self._compiled(call, tried, known))
+            try:
+                if refusal and variant is usual:
+                    raise refusal
+                outputs = variant.model.run(call.given, out=out, stream=stream)
+            except BrokenGuard as broken:
+                if broken.reason not in variant.kind.choices:
+                    raise
+                known[broken.reason] = not variant.kind.choices[broken.reason]
+            else:
+                self._use(variant)
+                return outputs
+
+    def _existing(self, call: Call, tried: Sequence[Variant]) -> Variant | None:
+        ranked = sorted(self._variants, key=lambda variant: variant.symbols)
+        return next((variant for variant in ranked if variant not in tried and call.is_of(variant.kind)), None)
+
+    def _compiled(self, call: Call, tried: Sequence[Variant], known: Mapping[str, bool]) -> Variant:
+        origin = self._family.origin
+        with self._compiling:
+            if variant := self._existing(call, tried):  # another thread has just made it
+                return variant
+            if origin.fault:
+                call.sizes(Kind(call.signature([])))  # a wrong rank or size is the better explanation
+                wanted = _described(call, Kind((), choices=known))
+                raise InputError(f"the model must be compiled again for {wanted}, but {origin.fault}")
+            imported = import_for(origin.opened(), call, [variant.kind for variant in self._variants], known)
+            origin.release()
+            if any(imported.kind.choices == variant.kind.choices for variant in tried):
+                raise InputError(f"{[*known][-1]}: that decides a rank, so it must not change during a run")
+            level = logging.INFO if imported.kind.values or not self._variants else logging.WARNING
+            _log.log(level, "compiling for %s", _described(call, imported.kind))
+            variant = Variant(imported.kind, self._compile(imported.program))
+            with self._lock:
+                self._variants, evicted = (
+                    [variant, *self._variants[: MAX_VARIANTS - 1]],
+                    self._variants[MAX_VARIANTS - 1 :],
+                )
+        for old in evicted:
+            old.model.synchronize()
+        return variant
+
+    def _use(self, variant: Variant) -> None:
+        """Make a variant the latest. It becomes the usual one if it turns away all that another would serve better."""
+        model, kind = variant.model, variant.kind
+        with self._lock:
+            self._variants = sorted(self._variants, key=lambda other: other is not variant)
+            self.target, self.outputs, self.launches = model.target, model.outputs, model.launches
+            if not kind.values and kind.inputs == Kind.declared(self._family.inputs).inputs:
+                self._usual, self.inputs = variant, model.inputs
+            else:
+                self._usual = None
 
     def synchronize(self) -> None:
-        with self._lock:
-            for model in self._variants.values():
-                model.synchronize()
+        for variant in self._variants:
+            variant.model.synchronize()
 
-    def save(self, path: object) -> NoReturn:
-        self.__reduce__()
+    def save(self, path: Any) -> None:
+        if len(self._variants) != 1 or self._variants[0].kind.values:
+            self._refuse()
+        self._variants[0].model.save(path)
 
-    def __reduce__(self) -> NoReturn:
-        names = ", ".join(f"'{name}'" for name in self._deciding)
-        raise ModelError(f"the model cannot be saved, since it is compiled for each value of {names}")
+    def __reduce__(self) -> tuple[Any, ...]:
+        if len(self._variants) != 1 or self._variants[0].kind.values:
+            self._refuse()
+        return self._variants[0].model.__reduce__()
 
-
-def _value(port: Port, x: Any) -> Array:
-    if hasattr(x, "__dlpack_device__") and not isinstance(x, np.ndarray):
-        try:
-            x = np.from_dlpack(x, device="cpu")
-        except (TypeError, ValueError, BufferError, RuntimeError) as error:
-            raise InputError(
-                f"input '{port.name}' decides a rank or an axis, so the host must read it: {error}"
-            ) from None
-    return host_array(port, x)
-
-
-def _described(values: Mapping[str, Array]) -> str:
-    return ", ".join(f"{name} = {x.tolist()}" for name, x in values.items())
+    def _refuse(self) -> NoReturn:
+        raise ModelError("the model cannot be saved, since it is compiled for each kind of input")

@@ -13,18 +13,19 @@ import numpy as np
 
 from anyshape import targets
 from anyshape.api import container, options, saving
+from anyshape.api.calls import Call
 from anyshape.api.compilation import DimBounds, InputDims, OnnxSource
-from anyshape.api.model import Model
+from anyshape.api.model import Model, ordered
 from anyshape.api.quantization import quantize
 from anyshape.api.recipe import Recipe
-from anyshape.compiler.dtype import Array
-from anyshape.compiler.ir import Port, Program
+from anyshape.api.specialise import import_for
+from anyshape.compiler.ir import Program
+from anyshape.compiler.kinds import Kind
 from anyshape.compiler.pipeline import run_passes
 from anyshape.compiler.printer import Printer
 from anyshape.driver.flags import ModelFlags, TargetFlags
 from anyshape.driver.output import complain, progress
 from anyshape.errors import InputError, ModelError
-from anyshape.targets.signature import host_array
 from anyshape.verify.inputs import Feeds, read_inputs, with_bf16
 from anyshape.verify.sizes import SizeSpace
 
@@ -118,20 +119,21 @@ def _saved_source(path: Path) -> Source:
 
 
 def _imported(source: OnnxSource, dims: DimBounds, input_dims: InputDims, inputs: Sequence[str]) -> Program:
+    """The program for the kind of the inputs that are given in files. Any others will be generated."""
     from anyshape.frontend import NeedsValues, import_model
     from anyshape.frontend.loading import load_model
-    from anyshape.frontend.signature import input_shapes
+    from anyshape.frontend.signature import declared_inputs
 
-    file, values = load_model(source), dict[str, Array]()
-    while True:
-        try:
-            return import_model(file, dims=dims, input_dims=input_dims, values=values)
-        except NeedsValues as need:
-            shapes = input_shapes(file.proto.graph, dims or {}, input_dims or {})
-            ports = {name: Port(name, x.dtype.numpy, x.dims) for name, x in shapes.items()}
-            if not (given := read_inputs(ports.values(), inputs)).keys() >= set(need.names):
-                raise InputError(f"{need}: run, verify and perf take that from --input") from None
-            values |= {name: host_array(ports[name], given[name]) for name in need.names}
+    file = load_model(source, weights_in_place=True)
+    try:
+        if not inputs:
+            return import_model(file, dims=dims, input_dims=input_dims)
+        declared = declared_inputs(file.proto, dims or {}, input_dims or {})
+        given = read_inputs(Kind.declared(declared).inputs, inputs)
+        ordered("input", [port.name for port in declared], dict.fromkeys([*(x.name for x in declared), *given]))
+        return import_for(file, Call(declared, given, partial=True)).program
+    except NeedsValues as need:
+        raise InputError(f"{need}: run, verify and perf take that from --input") from None
 
 
 def check_not_the_model(output: Path | None, flags: ModelFlags) -> None:

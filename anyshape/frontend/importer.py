@@ -7,53 +7,94 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from anyshape.compiler.dtype import Array
+from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Parameter, Program
-from anyshape.errors import InputError, ModelError
+from anyshape.compiler.kinds import Kind
+from anyshape.compiler.symbolic import Symbol
+from anyshape.errors import ModelError
+from anyshape.frontend.choices import Choices
 from anyshape.frontend.functions import domain_of, has_standard_body, opset_versions, schema_of, standard_body
 from anyshape.frontend.limits import MAX_NESTING, MAX_NODES, MAX_RANK
 from anyshape.frontend.loading import ModelFile, Source, load_model
-from anyshape.frontend.node import Node
+from anyshape.frontend.node import NeedsValues, Node
 from anyshape.frontend.ordering import needed_nodes, node_name, subgraphs
 from anyshape.frontend.registry import OPERATORS, TensorList
-from anyshape.frontend.signature import DimBounds, InputDims, input_shapes
+from anyshape.frontend.signature import DimBounds, InputDims, declared_inputs
 from anyshape.frontend.tensors import code_of, dtype_of, is_narrow, stored_tensor, typed
 from anyshape.ops import folding
 from anyshape.ops.tracing import Tensor, Tracer
 
 OLDEST_OPSET = 7
+_GUESSES = 4  # the most imports that are tried for one kind
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A program, and the kind of input that it serves."""
+
+    program: Program
+    kind: Kind
+    is_contingent: bool  # it rests on a choice that ordinary inputs may well overturn
 
 
 def import_model(
-    source: Source | ModelFile,
-    *,
-    dims: DimBounds | None = None,
-    input_dims: InputDims | None = None,
-    values: Mapping[str, Array] | None = None,
+    source: Source | ModelFile, *, dims: DimBounds | None = None, input_dims: InputDims | None = None
 ) -> Program:
-    """An ONNX model as a Program.
+    """An ONNX model as a Program, for the kind of input that it declares.
 
-    `dims` bounds or fixes symbols and `input_dims` restates inputs' dims. The inputs in `values` are taken to have
-    those values, though they stay parameters; `NeedsValues` says when a model requires that.
+    `dims` bounds or fixes symbols and `input_dims` restates inputs' dims.
     """
-    model, tracer = Model(load_model(source, weights_in_place=True)), Tracer()
-    graph, values = model.file.proto.graph, values or {}
-    scope = Scope(model, tracer, opset_versions(model.file.proto.opset_import))
-    shapes = input_shapes(graph, dims or {}, input_dims or {})
-    nodes = needed_nodes(graph.node, [y.name for y in graph.output], shapes)
-    model.check_support(nodes, scope.opsets)
-    if unknown := [name for name in values if name not in shapes]:
-        raise InputError(f"values: the model has no input '{unknown[0]}'")
-    for name, shape in shapes.items():
-        x = scope.values[name] = tracer.parameter(name, shape.dtype, shape.dims)
-        if name in values:
-            scope.values[name] = tracer.constant(np.array(values[name]), shape.dtype)
+    file = load_model(source, weights_in_place=True)
+    return import_kind(file, Kind.declared(declared_inputs(file.proto, dims or {}, input_dims or {}))).program
+
+
+def import_kind(file: ModelFile, kind: Kind, sizes: Mapping[Symbol, int] | None = None) -> Imported:
+    """The program for a kind of input. `NeedsValues` says when the kind leaves too much open.
+
+    The inputs in the kind's `values` stay parameters. A choice that the kind lacks follows from `sizes`, those of a
+    run, or else is guessed. Where the model makes no sense under a guess, the latest guess is reversed.
+    """
+    known, errors = dict(kind.choices), list[ModelError]()
+    while len(errors) < _GUESSES:
+        choices = Choices(known, sizes or {})
+        try:
+            program = _traced(Model(file, choices), kind)
+        except NeedsValues:
+            raise
+        except ModelError as error:
+            if not (errors or choices.guessed):
+                raise
+            errors.append(error)
+            if not choices.guessed:
+                break
+            known[choices.guessed[-1]] = not choices.made[choices.guessed[-1]]
         else:
-            model.inputs[x.ins] = name
+            made = choices.guarded_in(program.main)
+            return Imported(program, replace(kind, choices=made), bool(made.keys() - choices.remote))
+    if sizes is None:
+        raise NeedsValues([], f"{errors[0]}, unless the inputs' sizes give other ranks")
+    raise errors[0]
+
+
+def _traced(model: Model, kind: Kind) -> Program:
+    graph, tracer = model.file.proto.graph, Tracer()
+    scope = Scope(model, tracer, opset_versions(model.file.proto.opset_import))
+    nodes = needed_nodes(graph.node, [y.name for y in graph.output], {port.name for port in kind.inputs})
+    model.check_support(nodes, scope.opsets)
+    for port in kind.inputs:
+        if not port.ranked:
+            hint = f"input_dims={{'{port.name}': [...]}} would state"
+            raise NeedsValues([], f"input '{port.name}' has no declared rank, which {hint}")
+        if len(port.dims) > MAX_RANK:
+            raise ModelError(f"input '{port.name}' has rank {len(port.dims)}, and the limit is {MAX_RANK}")
+        x = scope.values[port.name] = tracer.parameter(port.name, DType.of(port.dtype), port.dims)
+        if port.name in kind.values:
+            scope.values[port.name] = tracer.constant(kind.values[port.name], x.dtype)
+        else:
+            model.inputs[x.ins] = port.name
     outputs = scope.run_graph(graph, nodes)
     for declared, y in zip(graph.output, outputs):
         try:
@@ -82,8 +123,8 @@ def _unsupported(domain: str, op_type: str, opset: int | None) -> str | None:
 class Model:
     """What all the scopes of one import share."""
 
-    def __init__(self, file: ModelFile) -> None:
-        self.file = file
+    def __init__(self, file: ModelFile, choices: Choices | None = None) -> None:
+        self.file, self.choices = file, choices or Choices()
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in file.proto.functions}
         self.inputs: dict[Instruction, str] = {}  # the graph's inputs whose values are unknown
         self.captured: dict[Instruction, Instruction] = {}  # the outer value that a subgraph's parameter stands for

@@ -10,6 +10,7 @@ from onnx import AttributeProto, GraphProto
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.ir import Guard
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim
 from anyshape.errors import ModelError
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class NeedsValues(ModelError):
-    """The values of the inputs in `names` decide a rank or an axis, so the model can be imported only with them."""
+    """The model can be imported only for a run: for the values of the inputs in `names`, or else for its shapes."""
 
     def __init__(self, names: Iterable[str], message: str = "") -> None:
         super().__init__(message)
@@ -168,6 +169,12 @@ class Node:
     def sizes(self, x: Tensor, hint: str) -> Dims:
         """`read` for sizes."""
         return tuple(self.size(value, f"the {hint}") for value in self.read(x, hint))
+
+    def decide(self, left: Dim, relation: str, right: Dim, question: str, guess: bool, *, remote: bool = False) -> bool:
+        """Whether a relation holds, for an op that traces in one way if so and in another if not: see `Choices`."""
+        return self.scope.model.choices.decide(
+            self.tracer, Guard(left, relation, right, question), guess, remote=remote
+        )
 
     def static(self, dim: Dim, what: str) -> int:
         dim = self.tracer.equalities.resolve(dim)

@@ -9,47 +9,43 @@ from typing import TypeAlias
 
 import onnx
 
-from anyshape.compiler.ir import Port
-from anyshape.compiler.shape import Shape
+from anyshape.compiler.kinds import Declared
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import InputError, ModelError
-from anyshape.frontend.limits import MAX_RANK
 from anyshape.frontend.tensors import dtype_of
 
 DimBounds: TypeAlias = "Mapping[str, int | tuple[int | None, int | None]]"
 InputDims: TypeAlias = "Mapping[str, Sequence[int | str | None]]"
 
 
-def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """The inputs that a caller supplies. An initialiser is a constant even if it is listed among them."""
+def declared_inputs(model: onnx.ModelProto, dims: DimBounds, input_dims: InputDims) -> tuple[Declared, ...]:
+    """The inputs that a caller may give. From IR version 4 on, those include the initialisers that are listed."""
+    graph = model.graph
     stored = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
-    return [x for x in graph.input if x.name not in stored]
-
-
-def input_shapes(graph: onnx.GraphProto, dims: DimBounds, input_dims: InputDims) -> dict[str, Shape]:
-    inputs = {x.name: x for x in graph_inputs(graph)}
+    inputs = {x.name: x for x in graph.input if x.name not in stored or (model.ir_version >= 4 and _is_plain(x))}
     _check_names("input_dims", "input", input_dims, list(inputs))
     stated = {name: _stated_dims(x, input_dims.get(name)) for name, x in inputs.items()}
-    names = dict.fromkeys(dim for axes in stated.values() for dim in axes if _is_name(dim))
+    names = dict.fromkeys(dim for axes in stated.values() for dim in axes or () if _is_name(dim))
     for name, axes in stated.items():
-        for axis, dim in enumerate(axes):
-            if not _is_name(dim) and not (isinstance(dim, int) and dim >= 0):
+        for axis, dim in enumerate(axes or ()):
+            if axes and not _is_name(dim) and not (isinstance(dim, int) and dim >= 0):
                 fresh = f"{name}_{axis}"
                 while fresh in names:
                     fresh += "_"
                 names[fresh], axes[axis] = None, fresh
     _check_names("dims", "symbol", dims, [str(name) for name in names])
-    shapes = {}
+    ports = []
     for name, x in inputs.items():
         try:
-            dtype = dtype_of(x.type.tensor_type.elem_type)
+            dtype = dtype_of(x.type.tensor_type.elem_type).numpy
         except ModelError as error:
             raise ModelError(f"input '{name}': {error}") from None
-        shapes[name] = Shape.dense(dtype, [d if isinstance(d, int) else _bounded(d, dims) for d in stated[name]])
-    return shapes
+        sizes = tuple(d if isinstance(d, int) else _bounded(d, dims) for d in stated[name] or ())
+        ports.append(Declared(name, dtype, sizes, ranked=stated[name] is not None, stored=name in stored))
+    return tuple(ports)
 
 
-def declared_outputs(graph: onnx.GraphProto) -> tuple[Port, ...]:
+def declared_outputs(graph: onnx.GraphProto) -> tuple[Declared, ...]:
     """What the file says of the outputs, for when nothing better can be derived."""
     ports = []
     for y in graph.output:
@@ -58,8 +54,18 @@ def declared_outputs(graph: onnx.GraphProto) -> tuple[Port, ...]:
             d.dim_value if d.HasField("dim_value") else Symbol(d.dim_param or f"{y.name}_{axis}")
             for axis, d in enumerate(stated.shape.dim)
         ]
-        ports.append(Port(y.name, dtype_of(stated.elem_type or onnx.TensorProto.FLOAT).numpy, tuple(dims)))
+        dtype = dtype_of(stated.elem_type or onnx.TensorProto.FLOAT).numpy
+        ports.append(Declared(y.name, dtype, tuple(dims), ranked=stated.HasField("shape")))
     return tuple(ports)
+
+
+def _is_plain(x: onnx.ValueInfoProto) -> bool:
+    """Whether it is a tensor of a type that an input can have."""
+    try:
+        dtype_of(x.type.tensor_type.elem_type)
+    except ModelError:
+        return False
+    return True
 
 
 def _is_name(dim: int | str) -> bool:
@@ -75,7 +81,8 @@ def _check_names(option: str, kind: str, given: Mapping[str, object], real: list
             raise InputError(f"{option}: the model has no {kind} '{name}'; it has {listed}")
 
 
-def _stated_dims(x: onnx.ValueInfoProto, restated: Sequence[int | str | None] | None) -> list[int | str]:
+def _stated_dims(x: onnx.ValueInfoProto, restated: Sequence[int | str | None] | None) -> list[int | str] | None:
+    """None if the rank is unknown."""
     if (kind := x.type.WhichOneof("value")) != "tensor_type":
         what = f"a {kind.removesuffix('_type').replace('_', ' ')}" if kind else "of no type"
         raise ModelError(f"input '{x.name}' is {what}, and only tensors are supported")
@@ -89,9 +96,7 @@ def _stated_dims(x: onnx.ValueInfoProto, restated: Sequence[int | str | None] | 
             raise InputError(f"input_dims: '{x.name}' has rank {len(dims)}, but {len(restated)} dims were given")
         dims = ["" if d is None else d if isinstance(d, str) else int(d) for d in restated]
     elif not known:
-        raise ModelError(f"input '{x.name}' has no declared rank; state its dims: input_dims={{'{x.name}': [...]}}")
-    if len(dims) > MAX_RANK:
-        raise ModelError(f"input '{x.name}' has rank {len(dims)}, and the limit is {MAX_RANK}")
+        return None
     return dims
 
 

@@ -13,7 +13,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Guard, Instruction, Module, Op, Result
 from anyshape.compiler.symbolic import Expr, Symbol
-from anyshape.errors import InputError
+from anyshape.errors import BrokenGuard, InputError
 from anyshape.ops.sizes import Bind
 
 Observer: TypeAlias = Callable[[Instruction, list[Array], list[Array]], None]
@@ -82,5 +82,5 @@ def _check(guards: Sequence[Guard], sizes: dict[Symbol, int]) -> list[Guard]:
         if not guard.symbols <= sizes.keys():
             waiting.append(guard)
         elif sym.evaluate(guard.slack, sizes) < 0:
-            raise InputError(guard.complaint(sizes))
+            raise BrokenGuard(guard.complaint(sizes), guard.reason)
     return waiting

@@ -6,7 +6,7 @@ sizes must meet, and the folding of shape arithmetic.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +44,11 @@ class Tracer:
 
     def __call__(self, op: Op, *inputs: Tensor) -> Tensor:
         return Tensor(self, self.build(op, *(x.ins for x in inputs)))
+
+    def scopes(self) -> Iterator[Tracer]:
+        """This tracer, and those that enclose it from the inside out."""
+        yield self
+        yield from self.outer.scopes() if self.outer else ()
 
     def parameter(self, name: str, dtype: DType, dims: Sequence[Dim]) -> Tensor:
         self._names.update(symbol.name for symbol in sym.symbols(*dims))

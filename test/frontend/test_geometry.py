@@ -143,7 +143,6 @@ OUT_OF_REACH = {
     "negative repeats": ("(float[n] x, int64[1] k) => (y) {y = Tile(x, k)}", {"k": [-1]}),
     "a range that stands still": ("(int64 k) => (y) {y = Range(k, k, k)}", {"k": 0}),
     "a squeeze of a longer axis": ("(float[n] x) => (y) <int64[1] a = {0}> {y = Squeeze(x, a)}", {}),
-    "a squeeze that would change the rank": ("(float[n] x) => (y) {y = Squeeze(x)}", {"n": 1}),
     "the largest of nothing": ("(float[n] x) => (y) {y = ArgMax(x)}", {"n": 0}),
 }
 

@@ -187,13 +187,6 @@ def test_one_error_lists_every_unsupported_op():
         ("(float[2] x) => (y) {y = Softmax<axis = 1.0>(x)}", 21, "'axis' must be of type int"),
         ("(float[2] x) => (y) {y = Concat(x, x)}", 21, "the attribute 'axis' is missing"),
         ("(int64[2] x) => (y) {y = LpNormalization(x)}", 21, "inf is not a value of the type i64"),
-        (
-            """(float[2] x, bool[9,9] c) => (y) {s = SequenceConstruct(x) a = ReduceMax(c) y = If(a)
-               <then_branch = t () => (u) {u = ConcatFromSequence<axis = 0>(s)},
-                else_branch = e () => (v) {v = Neg(x)}>}""",
-            21,
-            "'s' is not a sequence that is known",
-        ),
         ("(string[2] x) => (x) {}", 21, "input 'x': the element type string"),
         ("(seq(float[2]) x) => (x) {}", 21, "input 'x' is a sequence"),
         ("(float[2] x) => (y) {y = Cast<to = 17>(x)}", 21, "output 'y': the element type float8e4m3fn"),

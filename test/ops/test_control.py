@@ -155,8 +155,6 @@ def test_a_known_condition_leaves_no_branch():
     }"""
     assert ops.If not in kinds(parse(graph))
     assert run(graph, n=4)[0].shape == (4,)
-    with pytest.raises(anyshape.Error, match=r"one branch gives f32\[n\] and the other f32\[n, m\]"):
-        anyshape.parse_onnx(parse(graph), input_dims={"x": ["n", "m"]})
 
 
 @pytest.mark.parametrize("name", ["branch_on_a_size_f32", "counted_loop_f32", "scan_f32", "recurrent_lstm_forward_f32"])

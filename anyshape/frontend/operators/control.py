@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Instruction, Op
+from anyshape.compiler.ir import Guard, Instruction, Op
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import ModelError
+from anyshape.frontend.choices import settled
 from anyshape.frontend.node import NeedsValues, Node
 from anyshape.frontend.operators.indexing import take
 from anyshape.frontend.registry import operator
@@ -63,10 +64,18 @@ def _flag(x: Tensor) -> Dim:
     return sym.minimum(x.tracer.read_size(x.reshape([1]), "condition"), 1)
 
 
-def _branches(node: Node, condition: Dim) -> list[Tensor]:
-    tracer, sides = node.tracer, [Subgraph(node.tracer), Subgraph(node.tracer)]
-    outputs = [node.subgraph(name, side, [], side.capture) for name, side in zip(("then_branch", "else_branch"), sides)]
-    node.check(len(outputs[0]) == len(outputs[1]), "its branches have different numbers of outputs")
+def _branch(node: Node, name: str) -> tuple[Subgraph, list[Tensor]] | ModelError:
+    side = Subgraph(node.tracer)
+    try:
+        return side, node.subgraph(name, side, [], side.capture)
+    except NeedsValues:
+        raise
+    except ModelError as error:
+        return error
+
+
+def _joined(node: Node, condition: Dim, sides: Sequence[Subgraph], outputs: Sequence[list[Tensor]]) -> list[Tensor]:
+    tracer = node.tracer
     symbols: list[Symbol] = []
 
     def common(a: Dim, b: Dim) -> Dim:
@@ -75,11 +84,7 @@ def _branches(node: Node, condition: Dim) -> list[Tensor]:
         symbols.append(tracer.fresh_symbol("size"))
         return symbols[-1]
 
-    names = ", ".join(sorted(symbol.name for symbol in sym.symbols(condition)))
-    dims, hint = [], f", and the choice depends on {names}, which is not fixed"
-    for a, b in zip(*outputs):
-        node.check((a.dtype, a.rank) == (b.dtype, b.rank), f"one branch gives {a} and the other {b}{hint}")
-        dims.append(tuple(map(common, a.dims, b.dims)))
+    dims = [tuple(map(common, a.dims, b.dims)) for a, b in zip(*outputs)]
     operands = list(sides[0].captured | sides[1].captured)
     for side in sides:
         taken = [side.capture(Tensor(tracer, x)).ins for x in operands]
@@ -88,19 +93,21 @@ def _branches(node: Node, condition: Dim) -> list[Tensor]:
     return _results(tracer, If(condition, then, otherwise, tuple(dims), tuple(symbols)), operands)
 
 
-@operator("If", limits="branches whose results differ in rank need a condition that sizes or small inputs settle")
+@operator("If", limits="branches whose results differ in rank are compiled apart, so a loop must keep to one of them")
 def if_(node: Node, condition: Tensor) -> list[Tensor]:
+    """Both branches if one program can hold them. Otherwise the program is for one, and guards the condition."""
     flag = node.tracer.equalities.resolve(_flag(condition))
-    if isinstance(flag, int):
-        return node.subgraph("then_branch" if flag else "else_branch", node.tracer, [])
-    try:
-        return _branches(node, flag)
-    except NeedsValues:
-        raise
-    except ModelError as error:  # the branch that a run takes may be fine alone
-        if names := node.scope.model.deciding_inputs(condition):
-            raise NeedsValues(names, f"{error}, so the condition must be known at compile time") from None
-        raise
+    if (taken := settled(node.tracer, Guard(1, "<=", flag))) is None:
+        then, otherwise = _branch(node, "then_branch"), _branch(node, "else_branch")
+        if isinstance(then, ModelError) and isinstance(otherwise, ModelError):
+            raise then
+        if not isinstance(then, ModelError) and not isinstance(otherwise, ModelError):
+            sides, outputs = (then[0], otherwise[0]), (then[1], otherwise[1])
+            node.check(len(outputs[0]) == len(outputs[1]), "its branches have different numbers of outputs")
+            if all((a.dtype, a.rank) == (b.dtype, b.rank) for a, b in zip(*outputs)):
+                return _joined(node, flag, sides, outputs)
+        taken = node.decide(1, "<=", flag, "its condition holds", not isinstance(then, ModelError))
+    return node.subgraph("then_branch" if taken else "else_branch", node.tracer, [])
 
 
 @dataclass(frozen=True)

@@ -42,14 +42,30 @@ def merge_axes(x: Tensor, start: int, stop: int) -> Tensor:
 @operator("Reshape")
 def reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     copied = () if node.flag("allowzero") else x.dims
-    entries = enumerate(_reshape_target(node, x, shape, copied))
-    dims = [copied[axis] if dim == 0 and axis < len(copied) else dim for axis, dim in entries]
+    dims = [_entry(node, x, axis, dim, copied) for axis, dim in enumerate(_reshape_target(node, x, shape, copied))]
     node.check(dims.count(-1) <= 1, "the shape has more than one -1")
     dims = [dim if dim == -1 else node.size(dim, "the shape") for dim in dims]
     if -1 in dims:
         resolve = node.tracer.equalities.resolve
         dims[dims.index(-1)] = quotient(resolve(x.elements), resolve(-sym.product(dims)))
     return x.reshape(dims)
+
+
+def _entry(node: Node, x: Tensor, axis: int, stated: Dim, copied: Dims) -> Dim:
+    """An entry of a Reshape's target, as a size or -1. One that is computed from dims may come to 0 or -1 as well."""
+    may_copy, resolve = axis < len(copied), node.tracer.equalities.resolve
+    if isinstance(stated, int):
+        return copied[axis] if stated == 0 and may_copy else stated
+    if any(symbol.lo < 0 for symbol in stated.symbols):  # it is data, which `_reshape_target` has seen to
+        return stated
+    is_factor = sym.divides(resolve(stated), resolve(x.elements))  # so where it is 0, the result is empty either way
+    least = sym.minimum(x.elements, 1) if may_copy and not is_factor else 0
+    if node.decide(least, "<=", stated, f"entry {axis} of the shape is a size", True, remote=True):
+        return stated
+    if node.decide(stated, "==", -1, f"entry {axis} of the shape is -1", True):
+        return -1
+    node.tracer.require(0, "<=", stated, "the shape")
+    return copied[axis] if may_copy else stated
 
 
 def _reshape_target(node: Node, x: Tensor, shape: Tensor, copied: Dims) -> Dims:
@@ -77,17 +93,11 @@ def flatten(node: Node, x: Tensor) -> Tensor:
     return x.reshape([sym.product(x.dims[:axis]), sym.product(x.dims[axis:])])
 
 
-@operator("Squeeze", limits="with no axes, a symbolic dim must not be 1")
+@operator("Squeeze")
 def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
     chosen = node.axes(axes)
     if chosen is None or (axes is None and not chosen):
-        dims = [node.tracer.equalities.resolve(dim) for dim in x.dims]
-        for dim in dims:
-            if not isinstance(dim, int):
-                node.tracer.require(
-                    sym.is_zero(dim - 1), "==", 0, f"which has no axes and so needs {dim} fixed if it is 1"
-                )
-        chosen = tuple(axis for axis, dim in enumerate(dims) if dim == 1)
+        chosen = tuple(at for at, dim in enumerate(x.dims) if node.decide(dim, "==", 1, f"axis {at} is 1", False))
     return x.squeeze(*chosen)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Protocol
 
-from anyshape.errors import Error, InputError, TargetError
+from anyshape.errors import BrokenGuard, Error, InputError, TargetError
 from anyshape.targets import signature
 from anyshape.targets.base import Build
 from anyshape.targets.codegen import native
@@ -105,7 +105,8 @@ class Runner:
         given = ", ".join(f"'{port.name}' {list(shape)}" for port, shape in zip(self.inputs[:4], shapes))
         if status >= abi.FIRST_GUARD:
             sizes = dict(zip(plan.symbols, frame.words[plan.symbols_at :]))
-            return InputError(f"{plan.guards[status - abi.FIRST_GUARD].complaint(sizes)}; the inputs are {given}")
+            guard = plan.guards[status - abi.FIRST_GUARD]
+            return BrokenGuard(f"{guard.complaint(sizes)}; the inputs are {given}", guard.reason)
         if status != abi.HOST_FAILED:
             return InputError(f"a tensor would be too large, or of a negative size, for the inputs {given}")
         failure, self.arena.failure = self.arena.failure, None
