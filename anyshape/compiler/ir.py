@@ -148,12 +148,15 @@ class Instruction:
         return f"<{self.op.mnemonic}: {self.shape}>"
 
 
+RELATIONS = {"==": "equal", "!=": "not be", "<=": "be at most", "~": "be 1 or equal"}
+
+
 @dataclass(frozen=True)
 class Guard:
     """A condition on sizes, checked as soon as its symbols have values. `reason` says who needs it."""
 
     left: Dim
-    relation: str  # "==", "<=", or "~" for "broadcasts to"
+    relation: str  # one of RELATIONS
     right: Dim
     reason: str = dataclasses.field(default="", compare=False)
 
@@ -163,6 +166,8 @@ class Guard:
         gap = self.right - self.left
         if self.relation == "<=":
             return gap
+        if self.relation == "!=":
+            return sym.maximum(gap, -gap) - 1
         equal = sym.minimum(gap, -gap)
         return equal if self.relation == "==" else sym.maximum(equal, sym.minimum(self.left - 1, 1 - self.left))
 
@@ -171,11 +176,15 @@ class Guard:
         return sym.symbols(self.left, self.right)
 
     def complaint(self, sizes: Mapping[Symbol, int]) -> str:
-        """What to tell someone whose sizes break the guard."""
-        left, right = (f"{x} = {sym.evaluate(x, sizes)}" if isinstance(x, Expr) else x for x in (self.left, self.right))
-        wanted = {"==": "equal", "<=": "be at most", "~": "be 1 or equal"}[self.relation]
+        """What to tell someone whose sizes break the guard. A size shows its formula only if that is easy to read."""
+
+        def side(x: Dim) -> str:
+            plain = isinstance(x, Expr) and len(x.terms) <= 3 and all(isinstance(a, Symbol) for a in sym.atoms(x))
+            return f"{x} = " * plain + str(sym.evaluate(x, sizes))
+
         known = ", ".join(sorted(f"{symbol} = {sizes[symbol]}" for symbol in self.symbols))
-        return f"{self.reason or 'the model'}: {left} must {wanted} {right}" + (f" (with {known})" if known else "")
+        demand = f"{side(self.left)} must {RELATIONS[self.relation]} {side(self.right)}"
+        return f"{self.reason or 'the model'}: {demand}" + (f" (with {known})" if known else "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,7 +267,8 @@ class Program:
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        return tuple(Port(name, x.dtype.numpy, x.dims) for name, x in zip(self.output_names, self.main.outputs))
+        named = zip(self.output_names, self.main.outputs)
+        return tuple(Port(name, x.dtype.numpy, tuple(map(sym.unnested, x.dims))) for name, x in named)
 
     def with_main(self, main: Module) -> Program:
         return dataclasses.replace(self, main=main)

@@ -17,7 +17,18 @@ import numpy as np
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
-from anyshape.compiler.ir import Constant, Guard, Instruction, Module, Op, Parameter, Program, Result, parameter_name
+from anyshape.compiler.ir import (
+    RELATIONS,
+    Constant,
+    Guard,
+    Instruction,
+    Module,
+    Op,
+    Parameter,
+    Program,
+    Result,
+    parameter_name,
+)
 from anyshape.compiler.pipeline import validate
 from anyshape.compiler.shape import Dims, Shape
 from anyshape.compiler.symbolic import Expr, Symbol
@@ -48,6 +59,9 @@ class Parser(Tokens):
         self.blank_lines()
         while self.accept("symbol"):
             self.bounds()
+            self.end_of_statement()
+        while self.accept("let"):
+            self.definition()
             self.end_of_statement()
         declared: dict[str, Dims] = {}
         while self.accept("declare"):
@@ -122,8 +136,8 @@ class Parser(Tokens):
 
     def guard(self) -> Guard:
         left = self.dim()
-        if self.peek() not in ("==", "<=", "~"):
-            self.unexpected("==, <= or ~")
+        if self.peek() not in RELATIONS:
+            self.unexpected(f"a relation ({', '.join(RELATIONS)})")
         return Guard(left, self.take(), self.dim(), self.name() if self.accept("for") else "")
 
     def instruction(self, value: Callable[[], Instruction]) -> Instruction:

@@ -10,14 +10,15 @@ import numpy as np
 
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Constant, Instruction, Module, Op, Program, parameter_name
+from anyshape.compiler.notation import Notation, quoted
 from anyshape.compiler.shape import Shape
-from anyshape.compiler.symbolic import Expr, Symbol, quoted
+from anyshape.compiler.symbolic import Expr, Symbol
 
 INLINE_ELEMENTS = 16  # a larger constant is only named in the text
 
 
 class Printer:
-    """Prints modules, and gathers the large constants and the symbols that they mention.
+    """Prints modules, and gathers the large constants, the symbols and the long expressions that they mention.
 
     `origins` adds the ONNX nodes of the main module's instructions. `stored` is the form for files, which no person
     reads: it has the nodes of every instruction, and leaves out the shapes that follow from the rules.
@@ -27,10 +28,15 @@ class Printer:
         self.origins, self.stored = origins, stored
         self.symbols: set[Symbol] = set()
         self._constants: dict[Constant, str] = {}
+        self._dim = Notation()
 
     @property
     def constants(self) -> dict[str, Array]:
         return {name: op.value for op, name in self._constants.items()}
+
+    @property
+    def definitions(self) -> list[str]:
+        return [f"let {name} = {text}" for name, text in self._dim.definitions.items()]
 
     def program(self, program: Program) -> str:
         lines = []
@@ -39,7 +45,7 @@ class Printer:
                 lines.append(f"declare {quoted(parameter_name(x))}{self._attribute(dims, '')}")
         lines.append(f"main{self.module(program.main, '', program.output_names)}")
         bounded = sorted((s for s in self.symbols if (s.lo, s.hi) != (0, math.inf)), key=lambda s: s.name)
-        return "\n".join([*(f"symbol {s} in {s.lo}:{s.hi}" for s in bounded), *lines]) + "\n"
+        return "\n".join([*(f"symbol {s} in {s.lo}:{s.hi}" for s in bounded), *self.definitions, *lines]) + "\n"
 
     def module(self, module: Module, indent: str = "", output_names: tuple[str, ...] = ()) -> str:
         names = {x: quoted(parameter_name(x)) for x in module.parameters}
@@ -48,7 +54,7 @@ class Printer:
         for guard in module.guards:
             self.symbols |= guard.symbols
             reason = f" for {json.dumps(guard.reason)}" if guard.reason else ""
-            lines.append(f"{inner}guard {guard.left} {guard.relation} {guard.right}{reason}")
+            lines.append(f"{inner}guard {self._dim(guard.left)} {guard.relation} {self._dim(guard.right)}{reason}")
         for number, ins in enumerate(module.instructions):
             names[ins] = f"%{number}"
             lines.append(f"{inner}{names[ins]} = {self._instruction(ins, names, inner)}")
@@ -96,11 +102,14 @@ class Printer:
                 return str(value).lower()
             case Expr() | Shape():
                 self.symbols |= value.symbols
+                return value.text(self._dim) if isinstance(value, Shape) else self._dim(value)
         return str(value)
 
 
 def module_text(module: Module) -> str:
-    return Printer(origins=False).module(module)
+    printer = Printer(origins=False)
+    text = printer.module(module)
+    return "\n".join([*printer.definitions, text])
 
 
 def program_text(program: Program) -> str:

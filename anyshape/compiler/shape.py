@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
@@ -119,8 +119,12 @@ class Shape:
                 runs.pop()
         return self.strided(dims, strides[::-1]) if len(runs) <= 1 else None
 
-    def __repr__(self) -> str:
-        text = f"{self.dtype}[{', '.join(map(str, self.dims))}]"
+    def text(self, write: Callable[[Dim], str] = str) -> str:
+        text = f"{self.dtype}[{', '.join(map(write, self.dims))}]"
         if self.is_dense:
             return text
-        return f"{text}{{{', '.join(map(str, self.strides))}{f'; {self.offset}' if self.offset != 0 else ''}}}"
+        offset = f"; {write(self.offset)}" if self.offset != 0 else ""
+        return f"{text}{{{', '.join(map(write, self.strides))}{offset}}}"
+
+    def __repr__(self) -> str:
+        return self.text()

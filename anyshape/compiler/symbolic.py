@@ -4,23 +4,30 @@ A `Dim` is a Python int or an `Expr`, and an expression that turns out constant 
 interned, so `==` asks whether two have the same canonical form. Orderings are questions for `provably_nonnegative`
 and its kin, whose False means "unknown".
 
+An expression is a graph, and written out as a tree it may be exponentially larger. Walk one with `subexpressions`.
+
+Saved IR text states shapes, which are checked against the shape rules. So a new simplification that merges two forms
+belongs in a function that front ends call, such as `rejoined`, and not in the constructors.
+
 Division floors, as Python's does. Dividing by zero gives an unspecified value and never fails: it happens only in
 the sizes and indices of empty tensors.
 """
 
 from __future__ import annotations
 
-import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import TypeAlias
 
 Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 Bound: TypeAlias = "int | float"  # a float is an infinity
+
+_MANY_TERMS = 16  # past this a proof gets one step, since each costs as much as the expression is long
 
 _interned: dict[object, Expr] = {}
 _remembered = lru_cache(maxsize=1 << 16)
@@ -71,7 +78,9 @@ class Expr:
         raise TypeError(f"the truth of '{self}' is not known until run time")
 
     def __repr__(self) -> str:
-        return _text(self)
+        from anyshape.compiler.notation import expression_text
+
+        return expression_text(self)
 
 
 class Atom(Expr):
@@ -211,10 +220,11 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 0
+    parts: Terms = {}
     for dim in dims:
-        result = result + dim
-    return result
+        for monomial, c in terms(dim).items():
+            parts[monomial] = parts.get(monomial, 0) + c
+    return polynomial(parts)
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -230,6 +240,11 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 def _split(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Long division: `a` as `b * quotient + rest`, taking out only whole multiples that `a` visibly holds."""
     lead, scale = next(iter(terms(b).items()))
+    if len(terms(b)) == 1:  # each term is a multiple or is not, whatever the others are
+        factors = {monomial: _without(monomial, lead) for monomial, c in terms(a).items() if c % scale == 0}
+        whole = {factor: terms(a)[monomial] // scale for monomial, factor in factors.items() if factor is not None}
+        others = {monomial: c for monomial, c in terms(a).items() if factors.get(monomial) is None}
+        return (polynomial(whole), polynomial(others)) if whole else (0, a)
     quotient: Dim = 0
     for monomial in terms(a):
         c, factor = terms(a).get(monomial, 0), _without(monomial, lead)
@@ -411,6 +426,18 @@ def maximum(*args: Dim) -> Dim:
     return _extreme("max", args)
 
 
+def rejoined(x: Dim) -> Dim:
+    """Undo the cutting of an axis in two: `min(k, n) + max(0, n - k)` is `n`."""
+    for atom in atoms(x):
+        if isinstance(atom, Apply) and atom.function == "min" and len(atom.args) == 2:
+            for k, n in (atom.args, atom.args[::-1]):
+                if isinstance(tail := maximum(n - k, 0), Apply) and (tail,) in terms(x):
+                    joined = x + terms(x).get((atom,), 0) * (n - tail - atom)
+                    if len(terms(joined)) < len(terms(x)) and (tail,) not in terms(joined):
+                        return rejoined(joined)
+    return x
+
+
 def clamp(x: Dim, lo: Dim, hi: Dim) -> Dim:
     return minimum(maximum(x, lo), hi)
 
@@ -480,7 +507,13 @@ def _prove(x: Dim, fuel: int) -> bool:
     """Eliminate atoms from the outside in, each by the value that makes `x` smallest."""
     if lower(x) >= 0 or upper(x) < 0 or fuel == 0:
         return lower(x) >= 0
+    if len(terms(x)) > _MANY_TERMS:
+        fuel = min(fuel, 1)
+    unlimited = {m[0] for m, c in terms(x).items() if len(m) == 1 and c < 0 and _is_unlimited(m[0])}
+    unlimited -= {atom for monomial in terms(x) if len(monomial) > 1 for atom in monomial}
     for atom in atoms(x):
+        if atom in unlimited:  # no value of it makes `x` smallest
+            continue
         slope, rest = _split(x, atom)
         if atom in atoms(slope) or lower(slope) < 0 < upper(slope):
             continue
@@ -489,7 +522,11 @@ def _prove(x: Dim, fuel: int) -> bool:
     return False
 
 
-def _sufficient(atom: Atom, slope: Dim, rest: Dim) -> Iterator[list[Dim]]:
+def _is_unlimited(atom: Atom) -> bool:
+    return isinstance(atom, Symbol) and atom.extent is None and atom.hi == math.inf
+
+
+def _sufficient(atom: Atom, slope: Dim, rest: Dim) -> Iterator[Iterable[Dim]]:
     """Lists of expressions such that `slope * atom + rest` is nonnegative if all in one list are."""
     rising = lower(slope) >= 0
     match atom:
@@ -506,30 +543,83 @@ def _sufficient(atom: Atom, slope: Dim, rest: Dim) -> Iterator[list[Dim]]:
             if provably_nonnegative(spare):
                 yield [a + b * whole if rising else b * whole + b - 1 - a]
         case Apply("min" | "max" | "broadcast" as function, args):
-            goals = [slope * arg + rest for arg in args]
+            goals = (slope * arg + rest for arg in args)  # lazily, since the first that fails settles it
             yield from ([goal] for goal in goals) if function == ("max" if rising else "min") else [goals]
     if isinstance(bound := atom.lo if rising else atom.hi, int):
         yield [slope * bound + rest]
 
 
-# Substitution
+# Traversal
+
+
+def operands(x: Expr) -> Iterable[Dim]:
+    """What `x` is made of: a function's arguments, or the factors of a polynomial's terms."""
+    if isinstance(x, Atom):
+        return x.args if isinstance(x, Apply) else ()
+    return (atom for monomial in x.terms for atom in monomial)
+
+
+def subexpressions(x: Dim, known: Container[Dim] = ()) -> list[Expr]:
+    """Each expression within `x` once, after its operands, leaving out the `known` ones and what only they hold."""
+    order: dict[Expr, None] = {}
+    stack: list[tuple[Expr | None, Iterator[Dim]]] = [(None, iter([x]))]
+    while stack:
+        parent, pending = stack[-1]
+        for y in pending:
+            if isinstance(y, Expr) and y not in order and y not in known:
+                stack.append((y, iter(operands(y))))
+                break
+        else:
+            stack.pop()
+            if parent is not None:
+                order[parent] = None
+    return list(order)
+
+
+def _rebuilt(x: Expr, parts: list[Dim]) -> Dim:
+    """`x` with `parts` in place of its operands."""
+    if parts == list(operands(x)):
+        return x
+    if isinstance(x, Apply):
+        return FUNCTIONS[x.function](*parts)
+    factors = iter(parts)
+    return total(c * product(islice(factors, len(monomial))) for monomial, c in x.terms.items())
+
+
+class Substitution:
+    """Replaces atoms and simplifies what results. It remembers its work, for expressions that have parts in common."""
+
+    def __init__(self, values: Mapping[Atom, Dim] | Mapping[Symbol, Dim]) -> None:
+        self._done: dict[Dim, Dim] = dict(values.items())
+
+    def __call__(self, x: Dim) -> Dim:
+        done = self._done
+        for y in subexpressions(x, done):
+            result = _rebuilt(y, [done.get(operand, operand) for operand in operands(y)])
+            done[y] = done.get(result, result) if isinstance(result, Apply) else result
+        return done.get(x, x)
 
 
 def substitute(x: Dim, values: Mapping[Atom, Dim] | Mapping[Symbol, Dim]) -> Dim:
     """Replace atoms, and simplify what results."""
-    done: dict[Dim, Dim] = dict(values.items())
+    return Substitution(values)(x)
 
-    def visit(y: Dim) -> Dim:
-        if y in done or isinstance(y, int | Symbol):
-            return done.get(y, y)
-        if isinstance(y, Apply):
-            result = FUNCTIONS[y.function](*map(visit, y.args))
-        else:
-            result = total(c * product(map(visit, monomial)) for monomial, c in y.terms.items())
-        done[y] = result = done.get(result, result) if isinstance(result, Apply) else result
-        return result
 
-    return visit(x)
+@_remembered
+def unnested(x: Dim) -> Dim:
+    """The same value in the form that people would write: `max(0, max(0, n - 2) - 2)` is `max(0, n - 4)`."""
+    done: dict[Dim, Dim] = {}
+
+    def lifted(function: str, arg: Dim) -> Sequence[Dim]:
+        inner = arg - (shift := terms(arg).get((), 0))
+        return [y + shift for y in inner.args] if isinstance(inner, Apply) and inner.function == function else [arg]
+
+    for y in subexpressions(x):
+        parts = [done.get(operand, operand) for operand in operands(y)]
+        if isinstance(y, Apply) and y.function in ("min", "max"):
+            parts = [z for part in parts for z in lifted(y.function, part)]
+        done[y] = _rebuilt(y, parts)
+    return done.get(x, x)
 
 
 def evaluate(x: Dim, sizes: Mapping[Symbol, int]) -> int:
@@ -539,30 +629,3 @@ def evaluate(x: Dim, sizes: Mapping[Symbol, int]) -> int:
     result = substitute(x, {symbol: sizes[symbol] for symbol in x.symbols})
     assert isinstance(result, int)
     return result
-
-
-# Text
-
-
-def quoted(name: str) -> str:
-    """A name from a model, as IR text writes it."""
-    return name if name.isascii() and name.isidentifier() else json.dumps(name)
-
-
-def _text(x: Dim, tight: bool = False) -> str:
-    match x:
-        case int():
-            return str(x)
-        case Symbol():
-            return quoted(x.name)
-        case Apply("floordiv" | "mod" as function, (a, b)):
-            text = f"{_text(a, True)} {'//' if function == 'floordiv' else '%'} {_text(b, True)}"
-        case Apply(function, args):
-            return f"{function}({', '.join(map(_text, args))})"
-        case _:
-            text = ""
-            for monomial, c in x.terms.items():
-                factors = [str(abs(c))] * (abs(c) != 1 or not monomial) + [_text(atom, True) for atom in monomial]
-                text += (" - " if c < 0 else " + ") if text else "-" * (c < 0)
-                text += "*".join(factors)
-    return f"({text})" if tight else text

@@ -23,10 +23,14 @@ MAX_DIGITS = 100
 
 _TOKEN = re.compile(
     r"""(?:[ \t\r]|\#[^\n]*)*+
-    ( [A-Za-z_]\w* | \d+(?:\.\d*)?(?:e[-+]?\d+)? | "(?:[^"\\\n]|\\.)*+" | // | == | <= | [\s\S] | \Z )""",
+    ( [A-Za-z_]\w* | \d+(?:\.\d*)?(?:e[-+]?\d+)? | "(?:[^"\\\n]|\\.)*+" | \$\d+ | // | [=<!]= | [\s\S] | \Z )""",
     re.VERBOSE | re.ASCII,
 )
 _END = ""
+
+
+def _is_defined_name(token: str) -> bool:
+    return token.startswith("$") and token != "$"
 
 
 class Tokens:
@@ -35,6 +39,7 @@ class Tokens:
     def __init__(self, text: str) -> None:
         self.text = text
         self.symbols: dict[str, Symbol] = {}  # those met so far; one that is not declared is any size
+        self._definitions: dict[str, Dim] = {}
         self._tokens: list[str] = [*_TOKEN.findall(text), _END]
         self._at = 0
         self._nesting = 0
@@ -151,12 +156,20 @@ class Tokens:
         name = self.name()
         return self.symbols[name] if name in self.symbols else self.symbols.setdefault(name, Symbol(name))
 
+    def definition(self) -> None:
+        """`$0 = dim`, after which `$0` stands for that expression."""
+        if not _is_defined_name(name := self.peek()) or name in self._definitions:
+            self.unexpected("a new name such as $0")
+        self.take()
+        self.expect("=")
+        self._definitions[name] = self.dim()
+
     def dim(self) -> Dim:
         """An expression, with Python's operators and precedence."""
-        value = self._term()
+        terms = [self._term()]
         while self.peek() in ("+", "-"):
-            value = value + self._term() if self.take() == "+" else value - self._term()
-        return value
+            terms.append(self._term() if self.take() == "+" else -self._term())
+        return sym.total(terms)
 
     def _term(self) -> Dim:
         value = self._factor()
@@ -171,6 +184,10 @@ class Tokens:
         token = self.peek()
         if token[:1].isdigit():
             return self.integer()
+        if _is_defined_name(token):
+            return (
+                self._definitions[self.take()] if token in self._definitions else self.fail(f"{token} is not defined")
+            )
         if token not in ("-", "(") and self.peek(1) != "(":
             return self.symbol() if token.isidentifier() or token.startswith('"') else self.unexpected("a size")
         with self.nested():

@@ -18,8 +18,10 @@ from anyshape.ops.pointwise import Cast, Pointwise
 from anyshape.ops.reduction import Reduce
 from anyshape.ops.sizes import Sizes
 from anyshape.ops.views import Broadcast, View, Window, is_alias, view_chain
+from anyshape.ops.widths import fits, overflow_guards
 
 SMALL = 64  # the most elements that a tensor of symbolic integers has
+_MOST_TERMS = 256  # in one of them: each choice or product can double the count, where a kernel's code only adds
 _GROWTH = 1 << 20  # the most elements that folding may make beyond those that it was given
 
 
@@ -52,7 +54,7 @@ def symbolic_value(ins: Instruction) -> Array | None:
     match ins:
         case Instruction(Sizes(values, dims)):
             return np.array(values, object).reshape(dims)
-        case Instruction(Cast(), [Instruction(Sizes()) as sizes]):
+        case Instruction(Cast(to), [Instruction(Sizes(values)) as sizes]) if all(fits(x, to) for x in values):
             return symbolic_value(sizes)
         case Instruction(Broadcast() as op, [x]) if (inner := symbolic_value(x)) is not None:
             return op.evaluate(inner)
@@ -117,7 +119,7 @@ def _fold_symbolic(ins: Instruction, operands: list[Array]) -> Array | None:
             return op.evaluate(operands[0], *(index.astype(np.int64) for index in operands[1:]))
         case Cast(to) if not isinstance(ins.inputs[0].op, Sizes):
             function = (lambda a: 1 - sym.is_zero(a)) if to == DType.bool else (lambda a: a)
-        case Cast(DType.bool) if any(sym.lower(x) < 0 or sym.upper(x) > 1 for x in operands[0].flat):
+        case Cast(DType.bool) if not all(fits(x, DType.bool) for x in operands[0].flat):
             function = lambda a: 1 - sym.is_zero(a)  # noqa: E731
         case Pointwise(name):
             table = _BY_TYPE["float" if dtype.is_float else "integer" if dtype.is_integer else "bool"]
@@ -159,6 +161,13 @@ def _rounded_ratio(ins: Instruction) -> Array | None:
     return np.array([divide(size * up, down) for size in sizes.flat], object).reshape(sizes.shape)
 
 
+def _if_it_fits(build: Builder, values: Array, dtype: DType) -> Instruction | None:
+    """A bool is 0 or 1 by construction, though its bounds may not show it."""
+    if any(len(sym.terms(x)) > _MOST_TERMS or not (dtype == DType.bool or fits(x, dtype)) for x in values.flat):
+        return None
+    return build_symbolic(build, values, dtype)
+
+
 def fold(ins: Instruction, build: Builder) -> Instruction | None:
     """What `ins` comes to, where its operands are known. A broadcast stays a view, so constants stay small."""
     op = ins.op
@@ -167,7 +176,10 @@ def fold(ins: Instruction, build: Builder) -> Instruction | None:
     if ins.shape.symbols or op.mapped(Expr, lambda _: 0) is not op:
         return None
     if (rounded := _rounded_ratio(ins)) is not None:
-        return build_symbolic(build, rounded, ins.dtype)
+        return _if_it_fits(build, rounded, ins.dtype)
+    match ins:
+        case Instruction(Cast(to), [Instruction(Sizes(sizes))]) if all(fits(x, to) for x in sizes):
+            build.guards.update({guard: None for x in sizes for guard in overflow_guards(x, to, ins.nodes)})
     bases = [view_chain(x)[0] for x in ins.inputs]
     if not all(isinstance(x.op, Constant | Sizes | Cast) for x in bases):
         return None
@@ -187,4 +199,4 @@ def fold(ins: Instruction, build: Builder) -> Instruction | None:
         folded = _fold_symbolic(ins, values) if len(values) == len(ins.inputs) else None
     except InputError:  # a bad index or a zero divisor is an error of the run that reaches it
         return None
-    return None if folded is None else build_symbolic(build, folded, ins.dtype)
+    return None if folded is None else _if_it_fits(build, folded, ins.dtype)

@@ -13,7 +13,7 @@ import numpy as np
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
-from anyshape.compiler.ir import Guard, Instruction, Module, Op, Program
+from anyshape.compiler.ir import RELATIONS, Guard, Instruction, Module, Op, Program
 from anyshape.compiler.rewrite import Rewriter, Rule
 from anyshape.compiler.shape import Dims, Shape
 from anyshape.compiler.symbolic import Dim, Expr, Symbol
@@ -82,8 +82,7 @@ class Tracer:
         if sym.provably_nonnegative(known.slack):
             return
         if sym.provably_nonnegative(-known.slack - 1):
-            wanted = {"==": "equal", "<=": "be at most", "~": "be 1 or equal"}[relation]
-            raise ModelError(f"{what + ': ' if what else ''}{known.left} must {wanted} {known.right}")
+            raise ModelError(f"{what + ': ' if what else ''}{known.left} must {RELATIONS[relation]} {known.right}")
         self.build.guards.setdefault(guard)
         if relation == "==" and self.outer is None:
             self.equalities.learn(known.left, known.right)
@@ -140,7 +139,9 @@ class Tracer:
         if any(x.rank != first.rank for x in parts):
             raise ModelError(f"cannot join tensors of ranks {[x.rank for x in parts]}")
         parts = [x.assume(replaced(first.dims, axis, x.dims[axis])) for x in parts]
-        return self(Concat(axis), *parts) if len(parts) > 1 else first
+        joined = self(Concat(axis), *parts) if len(parts) > 1 else first
+        dims = replaced(joined.dims, axis, sym.rejoined(joined.dims[axis]))
+        return joined if dims == joined.dims else self(Reshape(dims), joined)
 
     def read(self, x: Tensor, hint: str = "size") -> Dims:
         """The elements of a small integer tensor as symbolic integers. Unknown ones become new symbols."""

@@ -17,7 +17,7 @@ class Equalities:
 
     def __init__(self) -> None:
         self._values: dict[Atom, Dim] = {}
-        self._resolved: dict[Dim, Dim] = {}
+        self._resolved = sym.Substitution({})
         self._declared: dict[Symbol, int] = {}  # the inputs' symbols, numbered in order
 
     def declare(self, dims: Sequence[Dim]) -> None:
@@ -26,11 +26,7 @@ class Equalities:
                 self._declared.setdefault(symbol, len(self._declared))
 
     def resolve(self, x: Dim) -> Dim:
-        if isinstance(x, int) or not self._values:
-            return x
-        if x not in self._resolved:
-            self._resolved[x] = sym.substitute(x, self._values)
-        return self._resolved[x]
+        return self._resolved(x) if self._values else x
 
     def learn(self, left: Dim, right: Dim) -> None:
         """Solve `left == right` for its most complicated atom, or else for the symbol that was declared last."""
@@ -42,9 +38,9 @@ class Equalities:
             if (parts := sym.linear_in(gap, atom)) and parts[0] in (1, -1):
                 value = -parts[0] * parts[1]
                 if self._may_replace(atom, value):
-                    step: dict[Atom, Dim] = {atom: value}
-                    self._values = {key: sym.substitute(old, step) for key, old in self._values.items()} | step
-                    self._resolved.clear()
+                    step = sym.Substitution({atom: value})
+                    self._values = {key: step(old) for key, old in self._values.items()} | {atom: value}
+                    self._resolved = sym.Substitution(self._values)
                     return
 
     def _may_replace(self, atom: Atom, value: Dim) -> bool:

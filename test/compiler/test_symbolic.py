@@ -8,6 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from anyshape.compiler import symbolic as sym
+from anyshape.compiler.notation import Notation
 from anyshape.compiler.symbolic import Symbol
 from anyshape.compiler.tokens import Tokens
 
@@ -151,9 +152,22 @@ def test_broadcast_is_the_size_that_is_not_one(sizes, rng):
 @given(trees())
 def test_text_reads_back_as_the_same_expression(tree):
     x = build(tree)
-    tokens = Tokens(str(x))
+    text = (notation := Notation())(x)
+    tokens = Tokens("".join(f"{name} = {part} " for name, part in notation.definitions.items()) + ";" + text)
     tokens.symbols = {symbol.name: symbol for symbol in SYMBOLS}
+    while not tokens.accept(";"):
+        tokens.definition()
     assert tokens.dim() == x
+
+
+@many
+@given(trees(), trees(leaves=3), trees(leaves=3), rngs)
+def test_tidier_forms_keep_the_value(tree, size, cut, rng):
+    nested = ("max", ("-", ("max", ("min", ("+", ("min", tree, cut), 1), size), cut), 2), 0)
+    halves = ("+", ("+", ("min", size, cut), ("max", ("-", size, cut), 0)), tree)
+    x, y = sym.unnested(build(nested)), sym.rejoined(build(halves))
+    for values, *expected in samples(rng, nested, halves):
+        assert [sym.evaluate(x, values), sym.evaluate(y, values)] == expected
 
 
 @given(trees())
@@ -176,6 +190,7 @@ def test_dividing_by_zero_never_fails(tree):
         (sym.recombine(a * (b // a) + b % a), b),
         (sym.minimum(a, a + b), a),
         (sym.broadcast(a, 1, a), a),
+        (sym.rejoined(sym.minimum(a, 3) + sym.maximum(a - 3, 0)), a),
     ],
 )
 def test_simplifications_that_the_passes_rely_on(x, simplest):

@@ -52,8 +52,10 @@ def _slice_axis(node: Node, x: Tensor, axis: int, start: Dim, stop: Dim, step: D
     last = _position(stop, extent, -backwards, extent - backwards)
     if step == 1 and last == extent and sym.upper(start) < 0 and not _is_endless(start):
         size = sym.minimum(extent, -start)  # the same as below, in the form that guards can use
+    elif backwards == 0:  # the clamps that only matter to an empty slice are left out, as a convolution leaves them
+        size = steps_between(node, _position(start, extent, 0, None), _position(stop, extent, None, extent), step)
     else:
-        size = steps_between(node, first, last, step)
+        size = steps_between(node, first, _position(stop, extent, -1, None) if backwards == 1 else last, step)
     return x if (first, size, step) == (0, extent, 1) else x.slice(axis, first, size, step)
 
 
@@ -62,15 +64,18 @@ def _is_endless(bound: Dim) -> bool:
     return isinstance(bound, int) and (abs(bound) >= 1 << 48 or bound in (2**31 - 1, 1 - 2**31, -(2**31)))
 
 
-def _position(bound: Dim, extent: Dim, lo: Dim, hi: Dim) -> Dim:
-    """A slice's bound, which may count from the end, as a position from `lo` to `hi`."""
+def _position(bound: Dim, extent: Dim, lo: Dim | None, hi: Dim | None) -> Dim:
+    """A slice's bound, which may count from the end, as a position that is held to those limits that are given."""
     if _is_endless(bound) and not isinstance(extent, int):
-        return hi if sym.lower(bound) > 0 else sym.minimum(lo, hi)
-    if sym.provably_nonnegative(bound):
-        return sym.minimum(bound, hi)
-    if any(symbol.lo < 0 for symbol in sym.symbols(bound)):
-        bound = sym.clamp(bound, -extent - 1, extent)  # a value read back may be near the ends of int64
-    return sym.clamp(bound + extent * (1 - sym.is_nonnegative(bound)), lo, hi)
+        position = extent if sym.lower(bound) > 0 else -1
+    elif sym.provably_nonnegative(bound):
+        position = bound
+    else:
+        if any(symbol.lo < 0 for symbol in sym.symbols(bound)):
+            bound = sym.clamp(bound, -extent - 1, extent)  # a value read back may be near the ends of int64
+        position = bound + extent * (1 - sym.is_nonnegative(bound))
+    position = position if lo is None else sym.maximum(position, lo)
+    return position if hi is None else sym.minimum(position, hi)
 
 
 @operator("Split")
