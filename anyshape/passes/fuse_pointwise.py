@@ -32,8 +32,10 @@ from anyshape.ops.views import view_chain
 from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, outline
 
 _MAX_OPERANDS = 160  # of all members together; this bounds a kernel's code and its arguments
+_MAX_PARTS = 16  # of all concats together, since a kernel tests each part for each element
 _MAX_DEPTH = 60  # lowering recurses along a chain
 _RESHAPE_DEPTH = 12  # what a reshape counts for where it must divide the index, whose size it then multiplies
+_STRETCH_DEPTH = 6  # and a broadcast of a size that may or may not be 1, which adds a factor to the index
 _MAX_COPIES = 4  # how many different elements of one value a kernel may compute for each of its own
 
 Rows: TypeAlias = tuple[Dims, tuple[int, ...]]  # dims, and the axes among them that are reduced
@@ -86,6 +88,8 @@ class _Read:
     def through(self, ins: Instruction, operand: int) -> _Read:
         """The read of an operand that reading `ins` comes to."""
         role, depth = self.role, self.depth + 1
+        if isinstance(ins.op, Broadcast) and sym.symbols(*ins.op.steps(ins.inputs[0].dims)):
+            depth += _STRETCH_DEPTH
         match ins.op:
             case Reshape() if role in (_OTHER, _REPEATED) and ins.op.regroups(ins.inputs[0].dims):
                 depth += _RESHAPE_DEPTH
@@ -109,6 +113,10 @@ class _Read:
         return replace(self, role=role, depth=depth)
 
 
+def _parts(members: list[Instruction]) -> int:
+    return sum(len(x.inputs) for x in members if isinstance(x.op, Concat))
+
+
 def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:
     """How the earliest reader's kernel would read the operands of `ins`, if `ins` may join it."""
     first = min(reads, key=lambda read: read.position)
@@ -120,6 +128,8 @@ def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:
     copies = sum(read.copies for read in inside) if role in (_OTHER, _REPEATED) else 1
     depth = max(read.depth for read in inside)
     if copies > _MAX_COPIES or depth > _MAX_DEPTH or kernel.operands + len(ins.inputs) > _MAX_OPERANDS:
+        return None
+    if isinstance(ins.op, Concat) and kernel.members and _parts([ins, *kernel.members]) > _MAX_PARTS:
         return None
     in_step = role == _ROOT or (role.rows is not None and role.rows == kernel.root.rows)
     if len(inside) < len(reads) and not in_step:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeAlias
@@ -16,8 +16,9 @@ from anyshape.ops.views import view_chain
 from anyshape.targets.base import Build, Kernel, Launch, Options
 from anyshape.targets.codegen.group import Group, is_small
 from anyshape.targets.plan.abi import host_instructions
-from anyshape.targets.plan.choices import Choice, Step
+from anyshape.targets.plan.choices import Arguments, Choice, Step
 from anyshape.targets.plan.writer import Site, compile_plan
+from anyshape.targets.sharing import share_kernels
 
 Generate: TypeAlias = Callable[[dict[str, Group]], dict[str, Sequence[Kernel]]]
 
@@ -65,11 +66,22 @@ class _Groups:
         return self.distinct.setdefault(group.key, group)
 
 
+def _sharing(sequences: _Sequences, shared: Mapping[Group, tuple[Group, Arguments]]) -> tuple[_Sequences, Arguments]:
+    """The same on shared kernels. A region's arguments are set once, so not if two of its groups would share one."""
+    arguments = tuple(dict.fromkeys(pair for own in sequences for use in own for pair in shared[use.group][1]))
+    if len(dict(arguments)) < len(arguments):
+        return sequences, ()
+    return tuple(tuple(replace(use, group=shared[use.group][0]) for use in own) for own in sequences), arguments
+
+
 def build_program(target: str, program: Program, options: Options, alignment: int, generate: Generate) -> Build:
     """`generate` gets all the distinct groups at once, each under a unique name, and returns their variants."""
     groups = _Groups(alignment)
-    ways = {x: groups.sequences(x) for x in host_instructions(program.main) if isinstance(x.op, Fused | Region)}
-    names = {group: f"{group.name}_{number}" for number, group in enumerate(groups.distinct.values())}
+    found = {x: groups.sequences(x) for x in host_instructions(program.main) if isinstance(x.op, Fused | Region)}
+    shared = share_kernels(groups.distinct.values())
+    ways = {ins: _sharing(sequences, shared) for ins, sequences in found.items()}
+    needed = dict.fromkeys(use.group for sequences, _ in ways.values() for own in sequences for use in own)
+    names = {group: f"{group.name}_{number}" for number, group in enumerate(needed)}
     generated = generate({name: group for group, name in names.items()})
     variants = {group: tuple(generated[name]) for group, name in names.items()}
 
@@ -93,10 +105,10 @@ def build_program(target: str, program: Program, options: Options, alignment: in
 
     launches: list[Launch] = []
     sites: dict[Instruction, Site] = {}
-    for ins, sequences in ways.items():
+    for ins, (sequences, arguments) in ways.items():
         plain, *others = sequences
         is_region = isinstance(ins.op, Region)
-        sites[ins] = Site(len(launches), of_region(sequences) if is_region else of_group(plain[0].group))
+        sites[ins] = Site(len(launches), of_region(sequences) if is_region else of_group(plain[0].group), arguments)
         members = [x for x, _ in groups_of(ins.op.modules[0])] if is_region else [ins]
         launches += [Launch(use.group.name, x.nodes, variants[use.group]) for use, x in zip(plain, members)]
         rivals = [kernel for own in others for use in own for kernel in variants[use.group]]

@@ -185,6 +185,9 @@ def chosen_kernels(model: Model, sizes: Sizes) -> frozenset[Kernel]:
     executable, plan = executable_of(model), build_of(model).plan
     if not plan:
         return frozenset()
-    value = partial(estimate, sizes=sizes | {UNITS: executable.units})
+    known, chosen = sizes | {UNITS: executable.units}, set[Kernel]()
+    for choice, arguments in plan.uses:
+        here = known | {symbol: estimate(value, known) for symbol, value in arguments}
+        chosen.update(choice.pick(executable.costs, partial(estimate, sizes=here))[1])
     rivalled = {kernel for site in model.launches if len(site.kernels) > 1 for kernel in site.kernels}
-    return frozenset(x for choice in plan.choices for x in choice.pick(executable.costs, value)[1] if x in rivalled)
+    return frozenset(chosen & rivalled)

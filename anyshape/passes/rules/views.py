@@ -10,7 +10,7 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.ops import Broadcast, Concat, Pad, Reshape, Slice, Transpose, View
 from anyshape.ops.views import replaced, view_chain
 
-_WIDEST_CONCAT = 32  # a kernel tests each part for each element, and takes each as an argument
+_WIDEST_CONCAT = 16  # a kernel tests each part for each element, and takes each as an argument
 
 
 @rule(Reshape, Broadcast, Slice, Concat, Pad)

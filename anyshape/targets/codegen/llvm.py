@@ -31,6 +31,7 @@ _INSTRUCTIONS = ("floor", "ceil", "sqrt", "round")  # the rows of the maths libr
 _ZEROS = "@anyshape.zeros = private constant [1024 x i8] zeroinitializer, align 256"
 _CACHE_LINE = 64
 _NEAR = 1 << 30
+_DEEP = 32  # functions within one another
 _LONGEST_STRETCH = 4  # in vectors
 _I64 = (-1 << 63, (1 << 63) - 1)
 
@@ -266,6 +267,9 @@ class _Printer(Writer):
         if isinstance(x, int):
             return constant(min(max(x, _I64[0]), _I64[1]))
         if (known := self._dims.get(x)) is None:
+            if x.depth > _DEEP:  # from the inside out, so that no stack overflows
+                for part in sym.subexpressions(x, self._dims)[:-1]:
+                    self._dims[part] = self._evaluate(part)
             known = self._dims[x] = self._evaluate(x)
         return known
 

@@ -22,6 +22,8 @@ from anyshape.targets.codegen.group import SITE, Group
 from anyshape.targets.codegen.ir import Literal, Pointer, Value
 from anyshape.targets.plan.abi import BAD_INDEX, ZERO_DIVISOR
 
+_LONGEST_START = 3  # terms in the place where a part of a concat starts; a longer sum is computed once and named
+
 
 def located(group: Group, ins: Instruction, index: Index) -> tuple[int, Dim] | None:
     """The input and the offset in it at which an element lies, if only views stand between."""
@@ -114,10 +116,12 @@ class Lowering:
     def _concat(self, ins: Instruction, axis: int, parts: Sequence[Instruction], index: Index, mask: Mask) -> Value:
         emit, result = self.emit, None
         start: Dim = 0
-        for part in parts:
+        for number, part in enumerate(parts, 1):
+            if len(sym.terms(start)) > _LONGEST_START:
+                start = emit.define("start", emit.value(start))
             i, size = index[axis] - start, part.dims[axis]
             start = start + size
-            inside = emit.both(emit.below(-i, 1), emit.below(i, size) if start != ins.dims[axis] else None)
+            inside = emit.both(emit.below(-i, 1), emit.below(i, size) if number < len(parts) else None)
             if not isinstance(inside, Literal):
                 x = self.value(part, replaced(index, axis, i), emit.both(mask, inside))
                 result = x if result is None else emit.masked(inside, x, result)

@@ -20,7 +20,7 @@ from anyshape.compiler.ir import Constant, Guard, Instruction, Module
 from anyshape.compiler.symbolic import Symbol
 from anyshape.ops import Fused, Region
 from anyshape.ops.region import groups_of
-from anyshape.targets.plan.choices import Choice
+from anyshape.targets.plan.choices import Arguments, Choice
 
 # The words at the start of every frame.
 CONTEXT, LAUNCH, READ, COPY, GROW = range(5)
@@ -59,7 +59,7 @@ class Plan:
     symbols: tuple[Symbol, ...]
     guards: tuple[Guard, ...]
     blocks: int
-    choices: tuple[Choice, ...]
+    uses: tuple[tuple[Choice, Arguments], ...]  # the distinct ones among its sites
     reads_back: bool
 
     @property
@@ -77,6 +77,10 @@ class Plan:
     @property
     def offsets_at(self) -> int:
         return self.output_dims_at + sum(self.output_ranks)
+
+    @property
+    def choices(self) -> tuple[Choice, ...]:
+        return tuple(dict.fromkeys(choice for choice, _ in self.uses))
 
     @property
     def symbols_at(self) -> int:

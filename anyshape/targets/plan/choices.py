@@ -9,10 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.base import Kernel
 from anyshape.targets.plan.costs import CostTable
+
+Arguments: TypeAlias = "tuple[tuple[Symbol, Dim], ...]"  # a shared kernel's own symbols, and their values at one site
 
 
 @dataclass(frozen=True, eq=False)

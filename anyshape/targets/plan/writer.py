@@ -19,7 +19,7 @@ from anyshape.targets.codegen import ir, native
 from anyshape.targets.codegen.ir import Value
 from anyshape.targets.plan import abi, control
 from anyshape.targets.plan.abi import Plan, stored_constants
-from anyshape.targets.plan.choices import Choice
+from anyshape.targets.plan.choices import Arguments, Choice
 from anyshape.targets.plan.choosing import Chooser
 from anyshape.targets.plan.function import PlanFunction
 
@@ -32,6 +32,7 @@ class Site:
 
     number: int  # of its first launch, among a build's
     choice: Choice
+    arguments: Arguments = ()
 
 
 def compile_plan(build: Build, sites: Mapping[Instruction, Site]) -> Plan:
@@ -51,6 +52,7 @@ class _PlanWriter:
         if unbound := used - set(self.declared):
             raise ModelError(f"no input has the symbol {min(map(str, unbound))} as a whole dim, so nothing sets it")
         late = dict.fromkeys(symbol for ins in main.walk() for symbol in ins.op.binds)
+        passed = dict.fromkeys(symbol for site in sites.values() for symbol, _ in site.arguments)
         home = buffers(main)
         self.plan = Plan(
             source="",
@@ -58,10 +60,10 @@ class _PlanWriter:
             input_ranks=tuple(map(len, program.input_dims)),
             output_ranks=tuple(x.shape.rank for x in main.outputs),
             late=tuple(_slot(home[x]) is not None for x in main.outputs),
-            symbols=(*self.declared, *late),
+            symbols=(*self.declared, *late, *passed),
             guards=(),
             blocks=0,
-            choices=tuple(dict.fromkeys(site.choice for site in sites.values())),
+            uses=tuple(dict.fromkeys((site.choice, site.arguments) for site in sites.values())),
             reads_back=any(ins.op.binds or isinstance(ins.op, If) for ins in main.instructions),
         )
         self.constants = {op: number for number, op in enumerate(stored_constants(main))}
@@ -147,6 +149,7 @@ class _PlanWriter:
                         addresses[ins, 0] = emit.load(table, self.constants[ins.op])
                     case Fused() | Region():
                         site, results = self.sites[ins], [addresses[ins, at] for at in range(len(ins.shapes))]
+                        emit.save(dict(site.arguments))
                         self.chooser.launch(emit, site.choice, site.number, operands + results)
                     case Bind(symbols):
                         self._read(emit, symbols, operands[0])
