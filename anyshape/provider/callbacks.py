@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import logging
 import platform
 import subprocess
 from collections.abc import Callable
@@ -13,14 +12,12 @@ from functools import partial
 from typing import Any
 
 import anyshape
-from anyshape.api.model import Model
-from anyshape.errors import Error, InputError, TargetError
+from anyshape.errors import InputError, TargetError
 from anyshape.provider import capi, library, options, sessions
 from anyshape.provider.graph import Graph
 from anyshape.provider.kernel import Kernel, described
 from anyshape.provider.partition import claims
-
-_log = logging.getLogger("anyshape")
+from anyshape.provider.subgraph import Subgraph, cause_of
 
 _CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)
 _REQUESTS = ("create", "claim", "bind", "compute", "release")
@@ -45,7 +42,7 @@ class _Provider:
     """That of one session."""
 
     options: dict[str, Any]
-    claimed: dict[frozenset[str], Model] = field(default_factory=dict)  # by their outputs, until they are bound
+    claimed: dict[frozenset[str], Subgraph] = field(default_factory=dict)  # by their outputs, until they are bound
 
 
 class Plugin:
@@ -71,17 +68,15 @@ class Plugin:
         return capi.Api(self._python.api)
 
     def _answer(self, request: Callable[[int, int, int], None], reply: int, this: int, a: int, b: int) -> None:
-        """Turn an exception into a status. On EP_FAIL, onnxruntime's `run` starts again without this provider."""
+        """Turn an exception into a status, since none can cross into C."""
         try:
             request(this, a, b)
             status = 0
         except KeyboardInterrupt:
             return
-        except InputError as error:
-            status = self._api.status(capi.INVALID_ARGUMENT, f"anyshape: {error}")
         except BaseException as error:
-            _log.debug("a request of onnxruntime's failed", exc_info=True)
-            status = self._api.status(capi.EP_FAIL, f"anyshape: {error if isinstance(error, Error) else repr(error)}")
+            code = capi.INVALID_ARGUMENT if isinstance(error, InputError) else capi.FAIL
+            status = self._api.status(code, f"anyshape: {cause_of(error)}")
         _word_at(reply).value = status
 
     def _create(self, provider: int, session_options: int, _: int) -> None:
@@ -91,9 +86,9 @@ class Plugin:
     def _claim(self, provider: int, graph: int, support_info: int) -> None:
         state: _Provider = self._objects[provider]
         state.claimed = {}
-        for nodes, model in claims(Graph(self._api, graph), state.options):
+        for nodes, subgraph in claims(Graph(self._api, graph), state.options):
             self._api.fuse(support_info, [node.handle for node in nodes])
-            state.claimed[frozenset(port.name for port in model.outputs)] = model
+            state.claimed[frozenset(port.name for port in subgraph.model.outputs)] = subgraph
 
     def _bind(self, provider: int, fused_node: int, plan_pointer: int) -> None:
         api = self._api

@@ -30,6 +30,7 @@ _SLOTS = {
     "GetTensorSizeInBytes": 318,
     "ValueInfo_GetInitializerValue": 326,
     "ValueInfo_IsConstantInitializer": 331,
+    "Graph_GetOnnxIRVersion": 335,
     "Graph_GetNumOperatorSets": 336,
     "Graph_GetOperatorSets": 337,
     "Graph_GetNumInputs": 338,
@@ -66,7 +67,7 @@ _SLOTS = {
 _ADD_NODES_TO_FUSE = 2  # in the OrtEpApi table
 _VERSION = 24
 
-INVALID_ARGUMENT, EP_FAIL = 2, 11  # error codes
+FAIL, INVALID_ARGUMENT = 1, 2  # error codes
 
 
 class _FusionOptions(ctypes.Structure):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -60,17 +59,16 @@ class Graph:
         handle = self._api.get("Graph_GetParentNode", self._handle)
         return self._node(handle) if handle else None
 
-    def model(self, nodes: Sequence[Node], inputs: Iterable[str], outputs: Iterable[str]) -> bytes:
-        """Some of the nodes as the contents of an ONNX file, with the constants that they read."""
+    def serialised(self, nodes: Sequence[Node], inputs: Iterable[str], outputs: Iterable[str]) -> Iterator[bytes]:
+        """Some of the nodes, with the constants that they read, as the pieces of an ONNX file."""
         graph = GraphProto(name="subgraph", node=[node.proto for node in nodes])
         graph.input.extend(map(self._declared, inputs))
         graph.output.extend(map(self._declared, outputs))
-        file = io.BytesIO()
-        file.write(ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._opsets(), graph=graph).SerializeToString())
+        version = max(self._api.get("Graph_GetOnnxIRVersion", self._handle), 4)  # before 4, constants are inputs too
+        yield ModelProto(ir_version=version, opset_import=self._opsets(), graph=graph).SerializeToString()
         # Messages that are laid end to end merge. So no message holds all the weights, which may exceed 2 GB.
         for tensor in self._stored(name for node in nodes for name in node.reads):
-            file.write(ModelProto(graph=GraphProto(initializer=[tensor])).SerializeToString())
-        return file.getvalue()
+            yield ModelProto(graph=GraphProto(initializer=[tensor])).SerializeToString()
 
     def _opsets(self) -> list[onnx.OperatorSetIdProto]:
         count = self._api.get("Graph_GetNumOperatorSets", self._handle)

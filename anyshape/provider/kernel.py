@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import struct
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from anyshape.api.model import Model, executable_of
+from anyshape.api.model import executable_of
+from anyshape.api.specialise import SpecialisingModel
 from anyshape.compiler.dtype import Array
+from anyshape.provider.sessions import plain_session
+from anyshape.provider.subgraph import Subgraph, cause_of
 from anyshape.targets.cpu.memory import address_of
 from anyshape.targets.cpu.runtime.executable import CpuExecutable
 from anyshape.targets.gpu.runtime.executable import GpuExecutable
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.runner import Runner
+
+_log = logging.getLogger("anyshape")
 
 _word_at = ctypes.c_int64.from_address
 _memory_at: Any = (ctypes.c_char * (sys.maxsize & -8)).from_address  # one type for all sizes, as making one is slow
@@ -53,35 +60,50 @@ class Kernel:
     CPU it runs the plan too. Only what is left comes to `run`.
     """
 
-    def __init__(self, model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self._model, self._input_count = model, len(model.inputs)
+    def __init__(self, subgraph: Subgraph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self._subgraph, model = subgraph, subgraph.model
+        self._names = [port.name for port in model.inputs]
         self._dtypes = [port.dtype for port in (*model.inputs, *model.outputs)]
-        indices = [inputs.index(x.name) for x in model.inputs] + [outputs.index(y.name) for y in model.outputs]
+        indices = [*map(inputs.index, self._names), *(outputs.index(port.name) for port in model.outputs)]
         ports = [_Port(index, dtype.itemsize) for index, dtype in zip(indices, self._dtypes)]
         self._plan = _Plan(len(model.inputs), len(model.outputs), (_Port * len(ports))(*ports))
         self.address = ctypes.addressof(self._plan)
-        self._executable = executable_of(model) if type(model) is Model else None
-        if isinstance(self._executable, CpuExecutable):
-            self._caller = self._executable._take()  # for good, with its arena
-            self._lend(self._caller.runner)
-            self._plan.run = self._caller.runner.library.address("run")
-        elif isinstance(self._executable, GpuExecutable):
-            self._lend(self._executable.runner)
+        self._lock = threading.Lock()
+        self._lent: object = None  # what keeps the plan's code and memory alive
+        self._plain_session: Any = None
+        self._has_given_up = False
+        self._lend_plan()
 
-    def _lend(self, runner: Runner) -> None:
+    def _lend_plan(self) -> None:
+        """Give plugin.c the first plan that is compiled, and that its own guards keep from inputs of another kind."""
+        with self._lock:
+            model = self._subgraph.model
+            if isinstance(model, SpecialisingModel):
+                model = next((variant.model for variant in model._variants if not variant.kind.values), model)
+            if self._lent or isinstance(model, SpecialisingModel):
+                return
+            self._lent = executable = executable_of(model)
+            if isinstance(executable, CpuExecutable):
+                self._lent = executable, (caller := executable._take())  # for good, with its arena
+                self._plan.run = caller.runner.library.address("run")
+                self._describe(caller.runner)
+            elif isinstance(executable, GpuExecutable):
+                self._describe(executable.runner)
+
+    def _describe(self, runner: Runner) -> None:
         ours, plan = self._plan, runner.plan
-        ours.measure, ours.blank_frame = runner.library.address("measure"), runner._blank
+        ours.blank_frame, ours.fault = runner._blank, runner._blank[abi.FAULT]
         ours.frame_words, ours.addresses_at, ours.dims_at = plan.words, abi.HEADER, plan.input_dims_at
-        ours.fault = runner._blank[abi.FAULT]
         for at, rank in enumerate(plan.input_ranks + plan.output_ranks):
             ours.ports[at].rank = rank
-        for at, late in enumerate(plan.late, self._input_count):
+        for at, late in enumerate(plan.late, len(self._names)):
             ours.ports[at].is_late = late
+        ours.measure = runner.library.address("measure")  # last, as a call on another thread may then use the rest
 
     def run(self, tensors: int) -> list[Array]:
         """Run on the tensors described at an address: the inputs, and then the outputs' buffers if there are any yet.
 
-        If there are none, the outputs are returned.
+        It returns the outputs that remain to be copied: all of them or none.
         """
         words = struct.unpack_from(f"{_word_at(tensors).value}q", _memory_at(tensors), 8)
         arrays: list[Array] = []
@@ -90,10 +112,31 @@ class Kernel:
             end = at + 2 + words[at + 1]
             arrays.append(np.ndarray(words[at + 2 : end], self._dtypes[len(arrays)], _memory_at(words[at])))
             at = end
-        if len(arrays) == self._input_count:
-            return self._model.run(arrays)
-        self._model.run(arrays[: self._input_count], out=arrays[self._input_count :])
-        return []
+        inputs, buffers = arrays[: len(self._names)], arrays[len(self._names) :]
+        if self._has_given_up:
+            return self._run_plainly(inputs)
+        try:
+            outputs = self._subgraph.model.run(inputs, out=buffers or None)
+        except Exception as error:
+            return self._second_opinion(inputs, error)
+        if not self._lent:
+            self._lend_plan()
+        return [] if buffers else outputs
+
+    def _second_opinion(self, inputs: Sequence[Array], error: Exception) -> list[Array]:
+        """If onnxruntime fails too, the inputs are at fault. If not, we are, and it keeps the subgraph."""
+        try:
+            outputs = self._run_plainly(inputs)
+        except Exception:
+            raise error from None
+        self._plan.measure, self._has_given_up = None, True
+        _log.warning("anyshape leaves a subgraph to onnxruntime from now on: %s", cause_of(error))
+        return outputs
+
+    def _run_plainly(self, inputs: Sequence[Array]) -> list[Array]:
+        with self._lock:
+            self._plain_session = self._plain_session or plain_session(self._subgraph.source, self._subgraph.threads)
+        return list(self._plain_session.run(None, dict(zip(self._names, inputs))))
 
 
 def described(arrays: Sequence[Array]) -> bytes:

@@ -10,12 +10,10 @@ from typing import Any
 
 from onnx import TensorProto
 
-from anyshape.api.compilation import compile
-from anyshape.api.model import Model
-from anyshape.errors import Error
 from anyshape.frontend.ordering import node_name
 from anyshape.provider.graph import Graph, Node
 from anyshape.provider.sessions import local_functions
+from anyshape.provider.subgraph import Subgraph, cause_of
 
 _log = logging.getLogger("anyshape")
 
@@ -42,7 +40,7 @@ def convex_groups(nodes: Sequence[Node], refused: Container[Node]) -> list[list[
     return [groups[number][::-1] for number in sorted(groups)]
 
 
-def claims(graph: Graph, options: Mapping[str, Any]) -> Iterator[tuple[list[Node], Model]]:
+def claims(graph: Graph, options: Mapping[str, Any]) -> Iterator[tuple[list[Node], Subgraph]]:
     """The subgraphs that we take, compiled. One whose failure names a node is tried again without that node."""
     # onnxruntime offers a body before the graph around it, where we would rather take the whole node. Nor can it
     # inline an op such as SequenceMap once we have claimed a part of its body.
@@ -61,16 +59,15 @@ def claims(graph: Graph, options: Mapping[str, Any]) -> Iterator[tuple[list[Node
             pending += convex_groups(group, {x for x in group if not opaque.isdisjoint(x.reads + x.writes)})
         elif outputs:
             try:
-                model = compile(graph.model(group, inputs, outputs), **_narrowed(options, graph, inputs))
+                subgraph = Subgraph(graph.serialised(group, inputs, outputs), _narrowed(options, graph, inputs))
             except Exception as error:  # even a fault of our own must not cost the application its session
-                cause = str(error) if isinstance(error, Error) else repr(error)
+                cause = cause_of(error)
                 culprits = _named_in(cause, group) or set(group)
                 _log.warning("anyshape leaves %d of %d nodes to onnxruntime: %s", len(culprits), len(group), cause)
-                _log.debug("where it failed", exc_info=True)
                 pending += convex_groups(group, culprits)
             else:
-                _log.info("anyshape takes %d of %d nodes, on %s", len(group), len(graph.nodes), model.target)
-                yield group, model
+                _log.info("anyshape takes %d of %d nodes, on %s", len(group), len(graph.nodes), subgraph.model.target)
+                yield group, subgraph
 
 
 def _boundary(graph: Graph, group: Sequence[Node]) -> tuple[list[str], list[str]]:

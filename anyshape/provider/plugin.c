@@ -51,11 +51,12 @@ typedef struct {
   size_t rank, is_late;  // as the plan has them
 } Port;
 
+typedef int64_t (*Entry)(int64_t* frame);  // see targets/plan/abi.py
+
 typedef struct {
   size_t input_count, output_count;
-  const Port* ports;                   // the inputs, and then the outputs
-  int64_t (*measure)(int64_t* frame);  // the entry points of targets/plan/abi.py, where we may call them
-  int64_t (*run)(int64_t* frame);
+  const Port* ports;   // the inputs, and then the outputs
+  Entry measure, run;  // null where we may not call them. Python may change `measure` at any time
   const int64_t* blank_frame;
   size_t frame_words, addresses_at, dims_at;
   int32_t* fault;
@@ -173,8 +174,7 @@ static Status copy_output(Handle context, const Port* port, Tensor result) {
 }
 
 // Whether the plan takes inputs of these shapes. If so, the outputs get their dims, which lie in the frame.
-static bool measure(const Plan* plan, Tensor* tensors, int64_t* frame) {
-  if (!plan->measure) return false;
+static bool fits(const Plan* plan, Entry measure, Tensor* tensors, int64_t* frame) {
   memcpy(frame, plan->blank_frame, 8 * plan->frame_words);
   int64_t* dims = frame + plan->dims_at;
   for (size_t i = 0; i < plan->input_count + plan->output_count; dims += plan->ports[i++].rank) {
@@ -185,7 +185,7 @@ static bool measure(const Plan* plan, Tensor* tensors, int64_t* frame) {
     else if (tensors[i].rank)
       memcpy(dims, tensors[i].dims, 8 * tensors[i].rank);
   }
-  return plan->measure(frame) == 0;
+  return measure(frame) == 0;
 }
 
 // I/O binding lets an output share memory with another tensor, which kernels count on never happening.
@@ -237,9 +237,10 @@ static Status compute(Kernel* kernel, void* state, Handle context) {
   Plan* plan = kernel->plan;
   size_t inputs = plan->input_count, count = inputs + plan->output_count;
   Tensor tensors[count];
-  int64_t frame[1 + plan->frame_words];
   for (size_t i = 0; i < inputs; i++) TRY(get_input(context, &plan->ports[i], &tensors[i]));
-  if (!measure(plan, tensors, frame)) return run_in_python(plan, context, tensors, inputs);
+  Entry measure = __atomic_load_n(&plan->measure, __ATOMIC_ACQUIRE);
+  int64_t frame[measure ? plan->frame_words : 1];
+  if (!measure || !fits(plan, measure, tensors, frame)) return run_in_python(plan, context, tensors, inputs);
   bool any_late = false;
   for (size_t i = inputs; i < count; i++) {
     if (plan->ports[i].is_late)

@@ -14,6 +14,7 @@ from anyshape.provider.options import NAME
 everywhere = False  # as the last `register` said
 
 _log = logging.getLogger("anyshape")
+_CPU_ALONE = ["CPUExecutionProvider"]
 _being_made: ContextVar[Any] = ContextVar("the session being made", default=None)
 
 
@@ -28,7 +29,7 @@ def intercept(session_class: Any) -> None:
     @functools.wraps(create)
     def create_session(session: Any, providers: Any, provider_options: Any, *rest: Any, **named: Any) -> None:
         is_retry = providers is getattr(session, "_fallback_providers", object())  # after a provider has failed
-        if everywhere and not is_retry and _has_room(session._sess_options, providers):
+        if everywhere and not is_retry and providers is not _CPU_ALONE and _has_room(session._sess_options, providers):
             providers, provider_options = _with_ours_first(providers, provider_options)
         token = _being_made.set(session)
         try:
@@ -59,6 +60,15 @@ def _with_ours_first(providers: Any, provider_options: Any) -> tuple[Any, Any]:
         return [NAME, *entries], None if beside is None else [{}, *beside]
     at = names.index(NAME)
     return [entries.pop(at), *entries], beside and [*beside[at : at + 1], *beside[:at], *beside[at + 1 :]]
+
+
+def plain_session(source: str | bytes, threads: int | None) -> Any:
+    """A session without anyshape, even if that is wanted everywhere."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads or 0, 4
+    return onnxruntime.InferenceSession(source, options, _CPU_ALONE)
 
 
 def thread_count() -> int | None:

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import normal, onnx_model
 
-from anyshape.api.recipe import Recipe
-from anyshape.provider import partition
+import anyshape
+from anyshape.provider import partition, subgraph
 from anyshape.provider.graph import Node
 
 
@@ -23,9 +23,38 @@ def with_domains(model, *domains):
 @pytest.fixture
 def compiled(monkeypatch):
     """The models that the provider hands to the compiler."""
-    models, compile = [], partition.compile
-    monkeypatch.setattr(partition, "compile", lambda x, **k: models.append(onnx.load_from_string(x)) or compile(x, **k))
+    models, compile = [], subgraph.compile
+    monkeypatch.setattr(subgraph, "compile", lambda x, **k: models.append(onnx.load_from_string(x)) or compile(x, **k))
     return models
+
+
+def test_strings_and_classical_ops_are_left_to_onnxruntime(Session, caplog):
+    graph = """(string[n] words) => (string[n, 1] labels, float[n, 4] scores) {
+        ids = ai.onnx.ml.CategoryMapper<cats_strings = ["a", "b"], cats_int64s = [1, 2], default_int64 = 0>(words)
+        rows = Gather(table, ids)
+        squashed = Tanh(rows)
+        normed = ai.onnx.ml.Normalizer<norm = "L2">(squashed)
+        scores = Add(normed, rows)
+        best = ArgMax<axis = 1>(scores)
+        labels = Cast<to = 8>(best)
+    }"""
+    session = Session(with_domains(onnx_model(graph, table=normal(3, 4)), "ai.onnx.ml"))
+    assert session.ours == [["Add", "ArgMax"], ["Gather", "Tanh"]] and "leaves" not in caplog.text
+    for words in (["b", "?", "a"], ["a"]):
+        session.check(words=np.array(words, object))
+
+
+def test_a_weight_is_decoded_in_the_subgraph_that_uses_it(Session):
+    graph = """(float[n, 4] x) => (float[n, 4] y) {
+        weight = DequantizeLinear(stored, scale)
+        first = Relu(x)
+        normed = ai.onnx.ml.Normalizer<norm = "L1">(first)
+        y = Mul(normed, weight)
+    }"""
+    model = onnx_model(graph, stored=np.arange(4, dtype=np.int8), scale=np.float32(0.5))
+    session = Session(with_domains(model, "ai.onnx.ml"))
+    assert session.ours == [["DequantizeLinear", "Mul"], ["Relu"]]
+    session.check(x=normal(3, 4) + 1)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 11), max_size=3)), min_size=1, max_size=12))
@@ -44,8 +73,24 @@ def test_fusing_the_groups_makes_no_cycle_and_no_fewer_would_do(described):
     assert len(groups) <= 1 + nx.dag_longest_path_length(exits)
 
 
+def test_a_node_that_the_importer_refuses_is_left_alone_with_a_warning(Session, caplog):
+    graph = """(float[n, 4] x) => (float[n, 4] y) {
+        a = Relu(x)
+        row = ReduceMax<keepdims = 0>(a, first)
+        best = ArgMax(row)
+        axis = Mod(best, two)
+        column = ReduceSum(a, axis)
+        y = Sub(a, column)
+    }"""
+    session = Session(onnx_model(graph, first=np.array([0]), two=np.array([2])))
+    assert session.ours == [["ArgMax", "Mod", "ReduceMax", "Relu"], ["Sub"]]
+    assert "leaves 1 of 6 nodes to onnxruntime: node 'column' (ReduceSum): the axes must be known" in caplog.text
+    for seed in range(3):
+        session.check(x=normal(3, 4, seed=seed))
+
+
 def test_a_fault_in_the_compiler_leaves_the_subgraph_with_a_warning(Session, caplog, monkeypatch):
-    monkeypatch.setattr(Recipe, "build", lambda *_: 1 / 0)
+    monkeypatch.setattr(anyshape.Model, "__init__", lambda *_, **__: 1 / 0)
     session = Session(onnx_model("(float[n] x) => (float[n] y) { a = Asinh(x) y = Neg(a) }"))
     assert session.ours == [] and "leaves 2 of 2 nodes to onnxruntime: ZeroDivisionError" in caplog.text
     np.testing.assert_allclose(session.run(None, {"x": normal(3)})[0], -np.arcsinh(normal(3)), rtol=1e-5)
@@ -77,6 +122,19 @@ def test_control_flow_is_taken_whole_or_else_its_body_is_split(Session, op, expe
     assert session.ours == expected
     for flag, count in [(True, 3), (False, 1), (False, 0)]:
         session.check(x=normal(count + 1, 3), flag=np.array(flag), count=np.array(count))
+
+
+def test_sequences_pass_only_between_nodes_of_one_side(Session):
+    graph = """(float[2, n] x) => (seq(float[1, n]) mapped, float[1, n] y) {
+        a = Abs(x)
+        parts = SplitToSequence(a)
+        mapped = SequenceMap(parts) <body = each (float[1, n] p) => (float[1, n] q) { q = Neg(p) }>
+        second = SequenceAt(parts, one)
+        y = Exp(second)
+    }"""
+    session = Session(onnx_model(graph, one=np.array(1)))
+    assert {"Abs", "Exp"} <= {op for part in session.ours for op in part}
+    session.check(x=normal(2, 5))
 
 
 def test_a_models_own_functions_are_compiled_once_inlined(Session, compiled):

@@ -12,7 +12,7 @@ from models import check_tagger, tagger, tagger_inputs
 from onnxruntime import InferenceSession
 
 import anyshape
-from anyshape.provider import get_ep_name, partition, register
+from anyshape.provider import get_ep_name, register, subgraph
 
 NAME, CPU, TAGGER = get_ep_name(), "CPUExecutionProvider", tagger().SerializeToString()
 
@@ -20,8 +20,8 @@ NAME, CPU, TAGGER = get_ep_name(), "CPUExecutionProvider", tagger().SerializeToS
 @pytest.fixture
 def keywords(monkeypatch):
     """Those of each compile."""
-    seen, compile = [], partition.compile
-    monkeypatch.setattr(partition, "compile", lambda x, **k: seen.append(k) or compile(x, **k))
+    seen, compile = [], subgraph.compile
+    monkeypatch.setattr(subgraph, "compile", lambda x, **k: seen.append(k) or compile(x, **k))
     return seen
 
 
@@ -91,7 +91,7 @@ def test_a_bad_option_is_named():
 
 
 def test_ctrl_c_during_a_compile_reaches_the_application(monkeypatch):
-    monkeypatch.setattr(partition, "compile", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(subgraph, "compile", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         InferenceSession(TAGGER, providers=[NAME]).get_inputs()
 

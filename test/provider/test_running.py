@@ -12,7 +12,7 @@ from models import check_tagger, normal, onnx_model, tagger, tagger_inputs
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import anyshape
-from anyshape.provider import partition
+from anyshape.provider import subgraph
 
 SELECT = """(float[n] x) => (int64[1, ?] places, float[n] y) {
     y = Relu(x)
@@ -35,7 +35,7 @@ def calls(monkeypatch):
 
 def test_one_compile_serves_every_shape_and_writes_in_place(Session, target, calls, monkeypatch):
     session = Session(tagger(), target=target)
-    monkeypatch.delattr(anyshape.api.recipe.Recipe, "build")
+    monkeypatch.setattr(anyshape.Model, "__init__", lambda *_, **__: pytest.fail("compiled again"))
     for size in [(2, 5), (1, 33), (0, 3)]:
         check_tagger(session.run(None, tagger_inputs(*size)), tagger_inputs(*size))
     assert len(session.ours) == 1
@@ -49,13 +49,14 @@ def test_a_size_may_depend_on_data(Session, target):
         session.check(x=x)
 
 
-def test_bad_inputs_are_named_and_the_session_lives_on(Session, target):
+def test_bad_inputs_are_named_and_the_session_lives_on(Session, target, caplog):
     session = Session(tagger(), target=target)
     with pytest.raises(InvalidArgument, match=r"anyshape: .*index"):
         session.run(None, tagger_inputs() | {"ids": np.full((2, 5), 50)})
     with pytest.raises(InvalidArgument, match=r"anyshape: .*seq"):
         session.run(None, tagger_inputs() | {"gain": normal(2, 4, 1)})
     session.check(**tagger_inputs())
+    assert "leaves" not in caplog.text
 
 
 def test_an_index_into_an_empty_tensor_is_an_error(Session):
@@ -68,13 +69,37 @@ def test_an_index_into_an_empty_tensor_is_an_error(Session):
         session.run_with_iobinding(binding)
 
 
-def test_a_fault_of_ours_in_a_run_makes_onnxruntime_take_over(Session, monkeypatch, capsys):
+def test_a_fault_of_ours_in_a_run_gives_the_subgraph_back_with_a_warning(Session, monkeypatch, caplog):
+    monkeypatch.setattr(subgraph, "_SMALL", 100)  # as for a large model, whose source is kept in a file
+    session, failures = Session(tagger()), []
     anyshape.provider.register(everywhere=True, target="ref")
-    session = onnxruntime.InferenceSession(tagger().SerializeToString())
-    monkeypatch.setattr(anyshape.Model, "run", lambda *_, **__: 1 / 0)
-    check_tagger(session.run(None, tagger_inputs()), tagger_inputs())
-    assert "anyshape: ZeroDivisionError" in capsys.readouterr().out
-    assert session.get_providers() == ["CPUExecutionProvider"]
+    monkeypatch.setattr(anyshape.Model, "run", lambda *_, **__: failures.append(1) or 1 / 0)
+    for seq in (3, 4):
+        session.check(**tagger_inputs(2, seq))
+    assert len(failures) == 1 and caplog.text.count("to onnxruntime from now on: ZeroDivisionError") == 1
+
+
+def test_so_does_a_failure_to_compile_for_a_rank_that_only_a_run_shows(Session, caplog):
+    graph = """(float[] x) => (float[] y) {
+        best = ArgMax<keepdims = 0>(x)
+        flat = Reshape(best, all)
+        first = ReduceMin(flat)
+        axis = Mod(first, two)
+        y = ReduceSum(x, axis)
+    }"""
+    session = Session(onnx_model(graph, all=np.array([-1]), two=np.array([2])))
+    for seed in range(3):
+        session.check(x=normal(3, 40, seed=seed))
+    assert session.ours and "from now on: " in caplog.text and "node 'y' (ReduceSum): the axes" in caplog.text
+
+
+def test_inputs_of_several_kinds(Session, calls, caplog):
+    """The first kind that is compiled runs with no Python, and its plan turns the others away."""
+    graph = "(float[n] a, float[n] b, float[] c) => (float[?] x, float[] y) { x = Concat<axis = 0>(a, b) y = Neg(c) }"
+    session = Session(onnx_model(graph), target="cpu")
+    for a, b, c in [(2, 2, [3]), (5, 5, [1]), (2, 3, [3]), (4, 4, [2, 3]), (7, 7, [0])]:
+        session.check(a=normal(a), b=normal(b), c=normal(*c))
+    assert len(calls) == 3 and "leaves" not in caplog.text
 
 
 def test_io_binding_even_of_an_output_to_an_inputs_memory(Session, target):
@@ -122,8 +147,8 @@ def test_run_async(Session, target):
 
 
 def test_a_model_goes_with_its_session(Session, monkeypatch):
-    models, compile = weakref.WeakSet(), partition.compile
-    monkeypatch.setattr(partition, "compile", lambda *a, **k: models.add(model := compile(*a, **k)) or model)
+    models, compile = weakref.WeakSet(), subgraph.compile
+    monkeypatch.setattr(subgraph, "compile", lambda *a, **k: models.add(model := compile(*a, **k)) or model)
     session = Session(tagger(), target="cpu")
     gc.collect()
     assert len(models) == 1
