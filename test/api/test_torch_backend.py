@@ -63,6 +63,50 @@ def test_other_weights_give_other_results(compiles):
     assert len(compiles) == 3
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_no_write_leaves_a_weight_stale(compiles, inference):
+    with torch.inference_mode(inference), torch.no_grad():
+        linear, x = torch.nn.Linear(8, 8), torch.randn(5, 8)
+        first, graphs = copy.deepcopy(linear.state_dict()), [linear, lambda x: -linear(x)]
+        fast = list(map(compiled, graphs))
+        for write, count in [
+            (lambda: None, 2),
+            (lambda: linear.weight.data[3, 4].add_(1), 4),
+            (linear.weight.data_ptr, 4),  # which might have been a write
+            (lambda: linear.load_state_dict(first), 4),
+        ]:
+            write()
+            torch.testing.assert_close([f(x) for f in fast], [f(x) for f in graphs])
+            assert [len(model.inputs) for model in compiles] == [1] * count
+
+
+def test_a_weight_that_others_can_write_stays_an_input(compiles, caplog):
+    linear, x = torch.nn.Linear(8, 8), torch.randn(5, 8)
+    fast, view = compiled(linear), linear.weight.detach().numpy()
+    linear.bias.share_memory_()
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), linear(x))
+        view[0] += 1
+    assert [len(model.inputs) for model in compiles] == [3] and "2 weights share their memory" in caplog.text
+
+
+def test_a_weight_that_is_not_written_is_read_once(monkeypatch):
+    from anyshape.api import torch_weights
+
+    weight = torch.randn(4, 6).bfloat16().T
+    before = torch_weights.fingerprint(weight)
+    assert before == torch_weights.fingerprint(weight.contiguous()) != torch_weights.fingerprint(weight.flip(0))
+    monkeypatch.setattr(torch_weights, "hashlib", None)
+    weight @ weight.T
+    assert torch_weights.fingerprint(weight) == before
+
+
+def test_a_mode_is_accepted(compiles):
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(compiled(lambda x: x.relu() + 1, mode="reduce-overhead")(x), x.relu() + 1)
+    assert len(compiles) == 1
+
+
 def test_options_bf16_and_strided_inputs(compiles):
     x = torch.randn(6, 9).bfloat16().T
     torch.testing.assert_close(compiled(lambda x: x.relu() * 2, options={"target": "ref"})(x), x.relu() * 2)
