@@ -105,7 +105,7 @@ class Attention(Op):
 
     With `unmasked`, three more operands of the scores' dims follow, each the same along a row: `first`, `stop` and
     `solid`. They promise that the keys outside `first:stop` have no weight, and that in a `solid` row `unmasked` gives
-    the scores of the rest. A kernel may rely on that or not.
+    the scores of the rest. An empty range promises nothing. A kernel may rely on the promise or not.
     """
 
     score: Module
@@ -138,8 +138,8 @@ class Attention(Op):
         (scores,) = evaluate_module(self.score, arguments, {})
         if self.unmasked:
             (first, stop, solid), keys = key_range, np.arange(k.shape[-2])
-            scores = np.where(solid, evaluate_module(self.unmasked, arguments, {})[0], scores)
-            scores = np.where((first <= keys) & (keys < stop), scores, -np.inf)
+            inside = np.where(solid, evaluate_module(self.unmasked, arguments, {})[0], scores)
+            scores = np.where((first <= keys) & (keys < stop), inside, np.where(first < stop, -np.inf, scores))
         row_max = scores.max(-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - row_max)
         weights = weights / weights.sum(-1, keepdims=True)

@@ -1,10 +1,11 @@
 """Give attention the range of keys that its mask leaves each query, so that a kernel can skip the rest.
 
 The range is a reduction over the mask's own values, so it serves a causal, windowed or padding mask however it is
-spelled or supplied. It is the same for every head and every layer, so a model works it out once.
+spelled or supplied. It is the same for every head and every layer, so a model works it out once. A mask that is made
+of positions alone needs no reduction, since its bounds can be read off.
 
 A mask is seen through its bias: what it makes of a score of zero. A key is hidden where that is very low. A row with
-no key of bias zero, such as a fully masked one, keeps all its keys, since hidden ones may then have weight.
+no key of bias zero, such as a fully masked one, gets no range, since hidden ones may then have weight.
 """
 
 from __future__ import annotations
@@ -18,9 +19,12 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
 from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim
 from anyshape.ops import Attention, Broadcast, Cast, Iota, Pointwise, Reduce, Reshape, Sizes
 from anyshape.ops.folding import uniform_value
+from anyshape.ops.views import replaced
 from anyshape.passes.rules.algebra import splat
+from anyshape.passes.shared.mask_bounds import Line, key_bounds
 from anyshape.passes.simplify import RULES as SIMPLIFICATIONS
 
 _FEW_KEYS = 128  # up to which there is no tile to skip
@@ -106,31 +110,50 @@ def _bias(build: Builder, steps: list[_Step], extras: dict[Instruction, Instruct
     return bias
 
 
+def _apply(build: Builder, name: str, *operands: Instruction | float) -> Instruction:
+    """A number takes the type of the last instruction among the operands."""
+    like = [x for x in operands if isinstance(x, Instruction)][-1]
+    values = (x if isinstance(x, Instruction) else splat(build, x, like.dtype, like.dims) for x in operands)
+    return build(Pointwise(name), *values)
+
+
+def _filled(build: Builder, size: Dim, dims: Dims) -> Instruction:
+    return build(Broadcast(dims), build(Sizes((size,), (1,) * len(dims))))
+
+
+def _positions(build: Builder, dims: Dims, axis: int) -> Instruction:
+    along = replaced((1,) * len(dims), axis, dims[axis])
+    return build(Broadcast(dims), build(Reshape(along), build(Iota(dims[axis]))))
+
+
+def _range_by_bounds(build: Builder, dims: Dims, lower: list[Line], upper: list[Line]) -> list[Instruction]:
+    rows, keys = (*(1,) * (len(dims) - 2), dims[-2], 1), dims[-1]
+    queries = _positions(build, rows, len(rows) - 2)
+
+    def bound(combiner: str, lines: list[Line], start: Dim) -> Instruction:
+        found = _filled(build, start, rows)
+        for slope, intercept in lines:
+            line = _apply(build, "mul", queries, _filled(build, slope, rows))
+            found = _apply(build, combiner, found, _apply(build, "add", line, _filled(build, intercept, rows)))
+        return build(Cast(DType.i32), _apply(build, "min", _apply(build, "max", found, 0), _filled(build, keys, rows)))
+
+    return [bound("max", lower, 0), bound("min", upper, keys), splat(build, True, DType.bool, rows)]
+
+
+def _range_by_values(build: Builder, bias: Instruction, hidden_from: float) -> list[Instruction]:
+    last, hidden = bias.shape.rank - 1, _apply(build, "le", bias, hidden_from)
+    key = build(Cast(DType.i32), _positions(build, bias.dims, last))
+    first = build(Reduce("min", (last,)), _apply(build, "where", hidden, DType.i32.highest, key))
+    final = build(Reduce("max", (last,)), _apply(build, "where", hidden, -1, key))
+    plain = build(Reduce("add", (last,)), build(Cast(DType.i32), _apply(build, "eq", bias, 0)))
+    stop = _apply(build, "where", _apply(build, "lt", 0, plain), _apply(build, "add", final, 1), 0)
+    return [first, stop, _apply(build, "eq", plain, _apply(build, "sub", stop, first))]
+
+
 def _key_range(build: Builder, bias: Instruction, hidden_from: float) -> list[Instruction]:
     """`first`, `stop` and `solid`, for each row of the bias."""
-    *outer, keys = bias.dims
-    ones = (1,) * len(outer)
-
-    def apply(name: str, *operands: Instruction | float) -> Instruction:
-        like = [x for x in operands if isinstance(x, Instruction)][-1]
-        values = (x if isinstance(x, Instruction) else splat(build, x, like.dtype, like.dims) for x in operands)
-        return build(Pointwise(name), *values)
-
-    def along_rows(combiner: str, x: Instruction) -> Instruction:
-        return build(Reduce(combiner, (len(outer),)), x)
-
-    key = build(Broadcast(bias.dims), build(Cast(DType.i32), build(Reshape((*ones, keys)), build(Iota(keys)))))
-    hidden = apply("le", bias, hidden_from)
-    first = along_rows("min", apply("where", hidden, DType.i32.highest, key))
-    stop = apply("add", along_rows("max", apply("where", hidden, -1, key)), 1)
-    plain = along_rows("add", build(Cast(DType.i32), apply("eq", bias, 0)))
-    bounded = apply("lt", 0, plain)
-    count = build(Broadcast(stop.dims), build(Cast(DType.i32), build(Sizes((keys,), (*ones, 1)))))
-    first, stop = (
-        apply("where", bounded, first, splat(build, 0, DType.i32, first.dims)),
-        apply("where", bounded, stop, count),
-    )
-    return [first, stop, apply("eq", plain, apply("sub", stop, first))]
+    bounds = key_bounds(bias, hidden_from)
+    return _range_by_bounds(build, bias.dims, *bounds) if bounds else _range_by_values(build, bias, hidden_from)
 
 
 @rule(Attention)

@@ -149,13 +149,16 @@ def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:
 def _read_once(ins: Instruction) -> set[int]:
     """The operands of a dot, conv or attention kernel that are read once, so that making them inside costs nothing.
 
-    They are the epilogue's, and attention's queries.
+    They are the epilogue's, and attention's queries and key ranges.
     """
     if not (isinstance(ins.op, Fused) and ins.op.kind in ("dot", "conv", "attention") and len(ins.shapes) == 1):
         return set()
     body = ins.op.body
     anchor = next(x for x in body.instructions if isinstance(x.op, CONTRACTIONS))
-    reread = {view_chain(x)[0] for x in anchor.inputs[isinstance(anchor.op, Attention) :]}
+    operands = anchor.inputs
+    if isinstance(anchor.op, Attention):
+        operands = (*operands[1:3], *anchor.op.split(operands[3:])[0])
+    reread = {view_chain(x)[0] for x in operands}
     return {at for at, x in enumerate(body.parameters) if x not in reread and len(body.users[x]) == 1}
 
 

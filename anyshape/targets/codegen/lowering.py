@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Module, Op
 from anyshape.compiler.shape import Index, Shape, flatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.folding import uniform_value
+from anyshape.ops.positions import symbolic_element
 from anyshape.ops.views import replaced, view_chain
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import SITE, Group
@@ -91,27 +91,7 @@ class Lowering:
 
     def _symbolic(self, ins: Instruction, index: Index) -> Dim | None:
         """An i64 element as a symbolic integer, where it depends on nothing but its index and the sizes."""
-        return self.emit.once(("symbolic", ins, index), lambda: self._derive(ins, index))
-
-    def _derive(self, ins: Instruction, index: Index) -> Dim | None:
-        if ins.dtype != DType.i64:
-            return None
-        match ins:
-            case Instruction(ops.Iota()):
-                return index[0]
-            case Instruction(ops.Sizes(values)) if isinstance(position := flatten(index, ins.dims), int):
-                return values[min(max(position, 0), len(values) - 1)]
-            case Instruction(ops.Constant()) if abs(number := uniform_value(ins) or 0) < 1 << 31:
-                return int(number)
-            case Instruction(ops.View() as view, [x]):
-                return self._symbolic(x, view.source_index(index, x.dims))
-            case Instruction(ops.Pointwise("add" | "sub" | "mul" as name), [x, y]):
-                if (a := self._symbolic(x, index)) is not None and (b := self._symbolic(y, index)) is not None:
-                    if name != "mul":
-                        return a + b if name == "add" else a - b
-                    modest = len(sym.terms(a)) * len(sym.terms(b)) <= 8 and len(next(iter(sym.terms(a * b)), ())) <= 3
-                    return a * b if modest and all(abs(c) < 1 << 31 for c in sym.terms(a * b).values()) else None
-        return None
+        return self.emit.once(("symbolic", ins, index), lambda: symbolic_element(ins, index, self._symbolic))
 
     def _concat(self, ins: Instruction, axis: int, parts: Sequence[Instruction], index: Index, mask: Mask) -> Value:
         emit, result = self.emit, None

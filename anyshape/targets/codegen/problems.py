@@ -187,8 +187,9 @@ class Attention:
         """A query's `first`, `stop` and `solid`, if the problem is ranged and has a key. The range holds a key."""
         emit, index, keys = lower.emit, self.q.place(batch, m, 0), self.k.rows
         first, stop, solid = (lower.value(x, index) for x in self.group.anchor.inputs[-3:])
-        first = emit("max", emit("min", emit.cast(first, DType.i64), keys - 1), 0)
-        return first, emit("max", emit("min", emit.cast(stop, DType.i64), keys), emit("add", first, 1)), solid
+        first, stop = emit("max", emit.cast(first, DType.i64), 0), emit("min", emit.cast(stop, DType.i64), keys)
+        holds = emit("lt", first, stop)
+        return emit("where", holds, first, 0), emit("where", holds, stop, keys), emit("and", holds, solid)
 
     def score(self, lower: Lowering, batch: Dim, m: Dim, n: Dim, product: Value, mask: Mask = None) -> Value:
         """The score that goes into the softmax, given `q · k`. Minus infinity under a false mask."""

@@ -60,6 +60,10 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Mbarrier mbarrier, int x, int
                : "memory");
 }
 
+DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y), "r"(z));
+}
+
 // A tile of a five-axis map whose middle axes are taken whole. With `PAIR`, it lands in both blocks of the cluster.
 template <bool PAIR>
 DEVICE void tma_load_shuffled(u32 to, const TensorMap& map, Mbarrier mbarrier, int x, int y) {
@@ -84,10 +88,19 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier mbarrier, int
 // Warpgroups. The shuffle tells the compiler that a warp's threads agree.
 
 DEVICE int warpgroup() { return __shfl_sync(~0u, thread_id() / 128, 0); }
+DEVICE void warpgroup_barrier(int group) { asm volatile("bar.sync %0, 128;" ::"r"(8 + group) : "memory"); }
+
+// Ping-pong: one warpgroup waits at its own barrier until another has arrived there.
 DEVICE void named_barrier_sync(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 DEVICE void named_barrier_arrive(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
-DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+template <int COUNT>
+DEVICE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // Products. They see what a thread wrote to shared memory only once it has published that.
 

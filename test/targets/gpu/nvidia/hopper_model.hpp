@@ -34,7 +34,7 @@ struct Meeting {
 struct Block {
   std::vector<char> shared;
   std::map<u32, Phase> mbarriers;
-  Meeting barrier, turns[2], warps[32];
+  Meeting barrier, named[3], groups[3], warps[32];
   u32 lanes[32][32][6];
 };
 struct Thread {
@@ -147,6 +147,7 @@ struct TensorMap {
 };
 inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
 inline u32 swizzled(u32 at) { return at ^ (at >> 7 & 7) << 4; }
+inline void tma_prefetch(const TensorMap&, int, int, int) {}
 inline void prefetch_map(const TensorMap&) {}
 inline void fence_mbarrier_init() {}
 inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
@@ -216,10 +217,13 @@ inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int c
 }
 
 inline int warpgroup() { return thread_id() / 128; }
-inline void named_barrier_sync(int group) { meet(block().turns[group], 256); }
-inline void named_barrier_arrive(int group) { arrive(block().turns[group], 256); }
-inline void setmaxnreg_dec() {}
-inline void setmaxnreg_inc() {}
+inline void named_barrier_sync(int group) { meet(block().named[group], 256); }
+inline void named_barrier_arrive(int group) { arrive(block().named[group], 256); }
+inline void warpgroup_barrier(int group) { meet(block().groups[group], 128); }
+template <int>
+void setmaxnreg_dec() {}
+template <int>
+void setmaxnreg_inc() {}
 inline void fence_async_proxy() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() { commit(); }
@@ -273,7 +277,7 @@ struct Argument {
   template <class T> operator T() const { return __builtin_bit_cast(T, word); }
 };
 
-// `geometry` is as in gpu/source.py. Returns false on a deadlock.
+// `geometry` is as in gpu/abi.py. Returns false on a deadlock.
 inline bool simulate(const i64* geometry, std::function<void()> kernel) {
   constexpr size_t STACK = 64 << 10;
   const int cluster = geometry[4];

@@ -159,7 +159,15 @@ def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path):
     scores = q.dot(k.transpose((0, 1, 3, 2))) * d**-0.5 + tracer.parameter("bias", DType.f32, [B, 1, 1, N])
     p = hidden.where(-np.inf, scores).softmax([-1])
     y = p.apply("isnan").where(0, p).cast(DType.f16) @ v
-    check(tracer, y.transpose((0, 2, 1, 3)), [(1, 1, 400), (1, 37, 70), (2, 3, 0)], tmp_path, 8, every=True)
+    check(
+        tracer,
+        y.transpose((0, 2, 1, 3)),
+        [(1, 1, 400), (1, 37, 70), (2, 3, 0)],
+        tmp_path,
+        8,
+        "attention_mma",
+        every=True,
+    )
 
 
 def test_attention_that_makes_its_causal_mask(tmp_path):
@@ -168,3 +176,24 @@ def test_attention_that_makes_its_causal_mask(tmp_path):
     seen = (tracer.iota(N) <= tracer.iota(M).unsqueeze(1) + 40) & (tracer.parameter("mask", DType.f32, [B, 1, N]) > -1)
     p = (q.dot(k.transpose((0, 2, 1))) * 0.125 + seen.where(tracer.constant(0, DType.f32), -3e38)).softmax([-1])
     check(tracer, p.cast(DType.f16) @ k, [(1, 70, 150), (2, 1, 300)], tmp_path, 3, kind=r"(?s)struct PerPair {  }")
+
+
+@pytest.mark.parametrize(
+    ("d", "mask", "every"),
+    [(64, "causal", True), (40, "window", False), (80, "holes", False), (256, "causal", False), (128, "cap", False)],
+)
+def test_attention_by_warp_specialisation(d, mask, every, tmp_path):
+    """Each block takes several tiles. With holes, the queries are computed in the kernel too."""
+    tracer = Tracer()
+    q = tracer.parameter("q", DType.f16, [B, M, 2, d]).transpose((0, 2, 1, 3))
+    k, v = (tracer.parameter(name, DType.f16, [B, 1, N, d]) for name in "kv")
+    scores = (-q if mask == "holes" else q).dot(k.transpose((0, 1, 3, 2))) * d**-0.5
+    behind = tracer.iota(M).unsqueeze(1) - tracer.iota(N)
+    scores = {
+        "causal": lambda: (behind >= 0).where(scores, -np.inf),
+        "window": lambda: scores + (behind.apply("abs") <= 30).where(tracer.constant(0, DType.f32), -65504),
+        "holes": lambda: (tracer.parameter("mask", DType.f32, [B, 1, 1, N]) > -1).where(scores, -1e4),
+        "cap": lambda: scores.apply("tanh") * 30,
+    }[mask]()
+    y = (scores.softmax([-1]).cast(DType.f16) @ v).transpose((0, 2, 1, 3))
+    check(tracer, y, [(1, 200, 150), (1, 1, 1)], tmp_path, 1, "attention_wgmma", every)

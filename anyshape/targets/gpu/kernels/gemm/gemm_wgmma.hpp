@@ -239,10 +239,10 @@ DEVICE void gemm_wgmma(const P p, const TensorMap& a, const TensorMap& b) {
   if (Gemm::CLUSTER > 1) cluster_arrive();
   if (P::PAIRED) cluster_wait();
   if (thread_id() >= Gemm::CONSUMERS) {
-    if (P::MOVES_REGISTERS) setmaxnreg_dec();
+    if (P::MOVES_REGISTERS) setmaxnreg_dec<40>();
     if (thread_id() == Gemm::CONSUMERS) gemm.produce(a, b);
   } else {
-    if (P::MOVES_REGISTERS) setmaxnreg_inc();
+    if (P::MOVES_REGISTERS) setmaxnreg_inc<232>();
     gemm.consume();
   }
   if (P::PAIRED) {  // the other block may still signal this one's mbarriers

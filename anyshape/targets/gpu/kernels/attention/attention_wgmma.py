@@ -1,0 +1,204 @@
+"""The variants of warp-specialised flash attention on Hopper. See attention_wgmma.hpp."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.ops.folding import uniform_value
+from anyshape.targets.base import Kernel
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.group import UNITS
+from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.codegen.problems import Attention, MatrixBatch
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.codegen import costs, hooks
+from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
+from anyshape.targets.gpu.kernels.attention.attention_mma import has_aligned_rows
+from anyshape.targets.gpu.kernels.attention.softmax import add_softmax
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.nvidia import instructions
+from anyshape.targets.gpu.nvidia.rates import RATES
+from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
+
+_MOST_VARIANTS = 2
+_MOST_STAGES = 4
+_OTHER_REGISTERS = 32  # of a consumer, beside its scores, weights and accumulators
+_RANGE_BYTES, _MBARRIER_BYTES = 16, 256
+
+
+@dataclass(frozen=True)
+class SweepWork:
+    """What the choice of a tile depends on."""
+
+    batch: Dim
+    m: Dim
+    n: Dim
+    d: int
+    e: int
+    ranged: bool
+
+
+@dataclass(frozen=True)
+class SweepTile:
+    """The fields are explained in attention_wgmma.hpp."""
+
+    groups: int
+    keys: int
+    ping_pong: bool = True
+    prefetch: int = 0
+    q_most: int = 2
+
+    def __str__(self) -> str:
+        return f"{self.queries}x{self.keys}{'_pp' * self.ping_pong}_f{self.prefetch}q{self.q_most}"
+
+    @property
+    def queries(self) -> int:
+        return 64 * self.groups
+
+    @property
+    def rates(self) -> tuple[int, ...]:
+        return RATES.get(f"attention_wgmma/{self}", (2000, 300, 20, 50))
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Of a producer's thread and of a consumer's. Together they fill the register file."""
+        return {2: (40, 232), 3: (32, 160)}[self.groups]
+
+    def shared_bytes(self, work: SweepWork, q_stages: int, stages: int) -> int:
+        d, e = (128 * -(-size // 64) for size in (work.d, work.e))
+        queries = self.queries * d + work.ranged * (self.queries + 1) * _RANGE_BYTES
+        return q_stages * queries + stages * self.keys * (d + e) + _MBARRIER_BYTES
+
+    def stages(self, work: SweepWork, card: Card) -> tuple[int, int] | None:
+        """Of Q, and of K and V. A second of Q hides its load, which matters more than a third of K and V."""
+        choices = [(q, kv) for q in range(self.q_most, 0, -1) for kv in range(_MOST_STAGES, 1, -1)]
+        return next((x for x in choices if self.shared_bytes(work, *x) <= card.shared), None)
+
+    def suits(self, work: SweepWork, card: Card) -> bool:
+        registers = 3 * self.keys // 4 + work.e // 2 + _OTHER_REGISTERS
+        return registers <= self.registers[1] and self.stages(work, card) is not None
+
+    def count(self, work: SweepWork) -> Dim:
+        return work.batch * sym.ceildiv(work.m, self.queries)
+
+    def counts(self, work: SweepWork, units: Dim) -> list[Dim]:
+        """A start; then the busiest unit's tiles, its thousands of scores, and those times the heads' 64s."""
+        rounds = sym.ceildiv(self.count(work), units)
+        scores = rounds * sym.ceildiv(work.n, self.keys) * (self.queries * self.keys // 64)
+        return [16, 16 * rounds, scores, scores * (work.d + work.e) // 128]
+
+
+TILES = [
+    *(SweepTile(2, 64, False, f) for f in (0, 1, 2)),
+    *(SweepTile(2, 80, True, f) for f in (0, 2)),
+    *(SweepTile(2, 128, True, f, q) for f, q in ((0, 2), (2, 2), (1, 1), (2, 1))),
+    SweepTile(2, 128, False),
+    SweepTile(2, 176, True, 1),
+    SweepTile(2, 192, True, 1),
+    SweepTile(3, 128),
+]
+
+
+def _is_scaling(x: Instruction) -> bool:
+    """Whether a score is a positive multiple of the product. Roundings on the way are left out."""
+    match x:
+        case Instruction(ops.Cast(dtype), [source]):
+            return dtype.is_float and _is_scaling(source)
+        case Instruction(ops.Pointwise("mul" | "div" as name), [a, b]):
+            value, factor = (b, a) if name == "mul" and uniform_value(a) is not None else (a, b)
+            return 0 < (uniform_value(factor) or 0) < math.inf and _is_scaling(value)
+    return isinstance(x.op, ops.Parameter)
+
+
+def _add_unmasked(source: Source, function: Module) -> None:
+    emit, product, scaled = Emitter(), ir.Value(DType.f32, 1, "product"), _is_scaling(function.outputs[0])
+    lower, values = Lowering(emit, source.group), {function.parameters[0]: product}
+    for ins in function.instructions:
+        operands = [values[x] for x in ins.inputs]
+        if scaled and isinstance(ins.op, ops.Cast):
+            values[ins] = operands[0]
+        else:
+            values[ins] = lower.compute(ins, operands) if operands else lower.value(ins, ())
+    emit.leave(result := emit.cast(values[function.outputs[0]], DType.f32))
+    source.define(SCALED=scaled)
+    source.hook(emit.function("unmasked", [product], result))
+
+
+def _tensor_map(source: Source, word: str, x: MatrixBatch, rows: int) -> tuple[Dims, Dim]:
+    """The words of an operand's map, and its validity. It adds the hook `<word>_start`.
+
+    The map's outer axis steps through the buffer by 16 bytes, so it reaches a batch's start however the heads lie.
+    """
+    layout = x.layout
+    assert layout
+    batch, printer = Symbol("batch'", 0, INT_MAX, extent=x.batch), source.printer
+    start = printer.dim(layout.start(batch) // 8)
+    source.member(f"DEVICE int {word}_start({printer.declaration(batch)}) const {{ return {start}; }}")
+    whole = source.group.body.parameters[layout.input]
+    reach = whole.shape.address([dim - 1 for dim in whole.dims])
+    words = TensorMap(
+        layout.input, x.dtype, 0, (x.columns, x.rows, INT_MAX), (layout.row_stride, 8), (64, rows, 1)
+    ).words
+    return words, sym.minimum(x.rows - 1, layout.row_stride - 1, 8 * INT_MAX - 1 - reach)
+
+
+def _shortlist(work: SweepWork, tiles: list[SweepTile], card: Card) -> list[SweepTile]:
+    cases = {
+        replace(work, batch=batch, m=m, n=n): None
+        for batch in costs.samples(work.batch, [48, 384])
+        for n in costs.samples(work.n, [200, 384, 512, 1500, 4096])
+        for m in ([n] if work.m == work.n else costs.samples(work.m, [n]))
+    }
+    return costs.shortlist(tiles, list(cases), _MOST_VARIANTS, card.units)
+
+
+@family("attention", tier=Tier.SPECIAL)
+def attention_wgmma(request: Request) -> list[Kernel]:
+    problem, card = Attention(request.group), request.card
+    (batch, m, n, d, e), dtype = problem.sizes, problem.q.dtype
+    if not (card.wgmma and dtype.is_half and isinstance(d, int) and isinstance(e, int)):
+        raise Declined("needs wgmma, 16-bit floats and static heads")
+    if not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
+        raise Declined("needs keys and values in rows of whole 16 bytes")
+    if any(map(problem.unmasked.uses, problem.unmasked.parameters[1:])):
+        raise Declined("reads nothing for a score but its mask")
+    if sym.upper(m) <= 64 or sym.upper(n) <= 64:
+        raise Declined("needs many queries and keys")
+    work, by_tma, drafts = SweepWork(batch, m, n, d, e, problem.is_ranged), has_aligned_rows(problem.q), []
+    tiles = [tile for tile in TILES if tile.suits(work, card)]
+    for tile in tiles if request.options.all_variants else _shortlist(work, tiles, card):
+        source, stages = request.source(str(tile), "kernels/attention/attention_wgmma"), tile.stages(work, card)
+        assert stages
+        source.define(D=d, E=e, GROUPS=tile.groups, KEYS=tile.keys, PING_PONG=tile.ping_pong, Q_BY_TMA=by_tma)
+        source.define(PREFETCH=tile.prefetch, Q_STAGES=stages[0], STAGES=stages[1])
+        source.define(PRODUCER_REGISTERS=tile.registers[0], CONSUMER_REGISTERS=tile.registers[1])
+        source.sizes(batches=batch)
+        source.member(instructions.from_shared("multiply_keys", dtype, tile.keys))
+        source.member(instructions.from_registers("multiply_values", dtype, e))
+        maps = {"q": _tensor_map(source, "query", problem.q, tile.queries)} if by_tma else {}
+        maps |= {
+            word[0]: _tensor_map(source, word, x, tile.keys) for word, x in (("key", problem.k), ("value", problem.v))
+        }
+        if not by_tma:
+            hooks.add_load(source, "load_q", problem.q, 8)
+        hooks.add_score(source, problem, 1)
+        _add_unmasked(source, problem.unmasked)
+        add_softmax(source, problem, 4)
+        grid = Grid(
+            sym.minimum(tile.count(work), UNITS),
+            128 * (tile.groups + 1),
+            shared=tile.shared_bytes(work, *stages),
+            resident=1,
+            maps={name: words for name, (words, _) in maps.items()},
+        )
+        valid = sym.minimum(hooks.fit(m, n, tile.count(work)), *(valid for _, valid in maps.values()))
+        drafts.append(source.draft("attention_wgmma", grid, valid=valid, cost=costs.cost(tile, work, UNITS)))
+    return drafts
