@@ -8,7 +8,11 @@ The host supplies these C functions, which take the frame's CONTEXT word first a
     launch(context, kernel, words, count)   start the kernel of that number, with its geometry and arguments
     read(context, host, device, bytes)      wait for the launches so far, then copy to host memory
     copy(context, to, source, bytes)        copy between buffers, in order with the launches
-    grow(context, block, bytes)             make that block of the arena at least so large
+
+Two more are Python's, and return 0 or 1:
+
+    grow(frame)   make the block WANTED_BLOCK of the arena at least WANTED_BYTES large
+    poll(frame)   run the handlers of pending signals. A loop calls it once a second, so that Ctrl-C stops it
 """
 
 from __future__ import annotations
@@ -30,7 +34,8 @@ CONSTANTS = 7  # the address of a table of the constants' addresses
 BLOCKS = 8  # the address of a table with an (address, capacity) pair for each block of the arena
 COSTS = 9  # the address of the cost table
 DETAIL = 10  # the error code of the host function that failed
-HEADER = 11
+POLL, WANTED_BLOCK, WANTED_BYTES = range(11, 14)
+HEADER = 14
 
 # Statuses. FIRST_GUARD + i says that guard i does not hold.
 BAD_SHAPES, TOO_LARGE, HOST_FAILED, FIRST_GUARD = range(1, 5)

@@ -126,8 +126,12 @@ def loop(
         emit.assign(states[position], own)
 
     emit.save({**varying, **dict.fromkeys(guards, 0)})
+    polled = emit.variable(emit.seconds(), hint="polled")
     with emit.forever():
         emit.break_if(emit("le", op.limit, number := emit.read(rounds)))
+        with emit.when(emit("not", emit("eq", now := emit.seconds(), emit.read(polled)))):
+            emit.assign(polled, now)
+            emit.python(abi.POLL)
         emit.bind(op.counter, number)
         emit.recall(varying)
         given = [*map(emit.read, states), *operands[op.carried :]]

@@ -54,13 +54,21 @@ class PlanFunction(Emitter):
             self.store(self.frame, abi.DETAIL, code)
             self.leave(abi.HOST_FAILED)
 
+    def python(self, function: int) -> None:
+        self.fail_unless(self("eq", self.call(self.word(function), DType.i64, self.frame), 0), abi.HOST_FAILED)
+
+    def seconds(self) -> Value:
+        return self.call("time", DType.i64, 0)
+
     def capacity(self, block: Dim) -> Value:
         return self.load(self.locate(self.word(abi.BLOCKS), DType.i64), 2 * block + 1)
 
     def reserve(self, block: Dim, size: ValueLike) -> Value:
         """The address of a block of the arena, grown to `size` if need be. Growing loses its contents."""
         with self.when(self("lt", self.capacity(block), size)):
-            self.host(abi.GROW, block, size)
+            self.store(self.frame, abi.WANTED_BLOCK, block)
+            self.store(self.frame, abi.WANTED_BYTES, size)
+            self.python(abi.GROW)
         return self.load(self.locate(self.word(abi.BLOCKS), DType.i64), 2 * block)
 
     def check_sizes(self, tensors: Iterable[tuple[Dims, int]]) -> None:

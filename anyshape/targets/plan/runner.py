@@ -13,9 +13,9 @@ from anyshape.targets import signature
 from anyshape.targets.base import Build
 from anyshape.targets.codegen import native
 from anyshape.targets.plan import abi
+from anyshape.targets.plan.callbacks import Callback
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-_GROW = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _REMEMBERED_SHAPES = 64
 
 
@@ -64,12 +64,13 @@ class Runner:
         self._measure = _ENTRY(self.library.address("measure"))
         self._explain = explain
         self.arena = _Arena(self.plan.blocks, allocate)
-        self._grow = _GROW(self.arena.grow)
+        self._failures: list[BaseException] = []
+        self._grow, self._poll = (Callback(x, self._failures) for x in (self.arena.grow, lambda frame: None))
         self._constants = (ctypes.c_int64 * len(constants))(*constants)
         self._blank = (ctypes.c_int64 * self.plan.words)()
         for at, word in header.items():
             self._blank[at] = word
-        self._blank[abi.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value or 0
+        self._blank[abi.GROW], self._blank[abi.POLL] = self._grow.address, self._poll.address
         self._blank[abi.CONSTANTS] = ctypes.addressof(self._constants)
         self._blank[abi.BLOCKS] = ctypes.addressof(self.arena.table)
         self._dims = struct.Struct(f"{sum(self.plan.input_ranks)}q")
@@ -109,8 +110,9 @@ class Runner:
             return BrokenGuard(f"{guard.complaint(sizes)}; the inputs are {given}", guard.reason)
         if status != abi.HOST_FAILED:
             return InputError(f"a tensor would be too large, or of a negative size, for the inputs {given}")
-        failure, self.arena.failure = self.arena.failure, None
-        return failure or TargetError(f"a launch or a copy failed: {self._explain(frame.words[abi.DETAIL])}")
+        if self._failures:
+            return self._failures.pop()
+        return TargetError(f"a launch or a copy failed: {self._explain(frame.words[abi.DETAIL])}")
 
     def fault(self, word: int) -> Error:
         """The error for a nonzero fault word."""
@@ -126,21 +128,18 @@ class _Arena:
         self.table = (ctypes.c_int64 * (2 * count))()
         self.blocks: dict[int, Allocation] = {}
         self.version = 0  # changes whenever a block moves
-        self.failure: BaseException | None = None
         self._allocate = allocate
 
-    def grow(self, context: int, block: int, size: int) -> int:
-        """Called from the plan, which an exception cannot cross. Growing by an eighth keeps a decoder's calls few."""
+    def grow(self, frame: int) -> None:
+        """Growing by an eighth keeps a decoder's calls few."""
+        header = (ctypes.c_int64 * abi.HEADER).from_address(frame)
+        block = header[abi.WANTED_BLOCK]
+        size = max(header[abi.WANTED_BYTES], self.table[2 * block + 1] * 9 // 8, 1 << 16)
+        self.table[2 * block + 1] = 0
+        self.version += 1
+        self.blocks.pop(block, None)
         try:
-            size = max(size, self.table[2 * block + 1] * 9 // 8, 1 << 16)
-            self.table[2 * block + 1] = 0
-            self.version += 1
-            self.blocks.pop(block, None)
             self.blocks[block] = self._allocate(size)
-            self.table[2 * block : 2 * block + 2] = [self.blocks[block].address, size]
-            return 0
         except MemoryError:
-            self.failure = InputError(f"out of memory: these sizes need {size:,} bytes for intermediate tensors")
-        except BaseException as error:
-            self.failure = error
-        return 1
+            raise InputError(f"out of memory: these sizes need {size:,} bytes for intermediate tensors") from None
+        self.table[2 * block : 2 * block + 2] = [self.blocks[block].address, size]
