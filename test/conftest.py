@@ -17,9 +17,11 @@ import pytest
 
 import anyshape
 from anyshape import targets
+from anyshape.targets.cpu import workers
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 IN_CI = os.environ.get("CI") == "true"
+workers.GROUPS_PER_WORKER = 1 << 30  # another process would not see what a test has planted in this one
 
 # The same examples in every run, unless a search is asked for: pytest --hypothesis-profile=search
 hypothesis.settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)

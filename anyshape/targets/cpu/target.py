@@ -42,15 +42,9 @@ class CpuTarget(Target):
 
     def build(self, program: Program, options: Options) -> Build:
         from anyshape.targets.building import build_program
-        from anyshape.targets.cpu.kernels.variants import variants
+        from anyshape.targets.cpu.workers import generate
 
-        return build_program(
-            self.name,
-            program,
-            options,
-            alignment=1,
-            generate=lambda groups: {name: variants(name, group, self.machine) for name, group in groups.items()},
-        )
+        return build_program(self.name, program, options, alignment=1, generate=partial(generate, machine=self.machine))
 
     def load(self, build: Build, *, threads: int | None, device: int) -> Executable:
         from anyshape.targets.cpu.runtime.executable import CpuExecutable
