@@ -10,6 +10,7 @@ from anyshape.api.model import Model
 from anyshape.api.recipe import Recipe
 from anyshape.compiler.ir import Program
 from anyshape.errors import InputError
+from anyshape.targets.forking import no_fork
 
 if TYPE_CHECKING:
     import onnx
@@ -19,6 +20,7 @@ DimBounds: TypeAlias = "Mapping[str, int | tuple[int, int]] | None"
 InputDims: TypeAlias = "Mapping[str, Sequence[int | str]] | None"
 
 
+@no_fork()
 def parse_onnx(source: OnnxSource, *, dims: DimBounds = None, input_dims: InputDims = None) -> Program:
     """Import an ONNX model as IR, without optimising it. The arguments are those of `compile`."""
     from anyshape.frontend import import_model  # not at the top, since running a saved model must not import onnx
@@ -26,6 +28,7 @@ def parse_onnx(source: OnnxSource, *, dims: DimBounds = None, input_dims: InputD
     return import_model(source, dims=dims, input_dims=input_dims)
 
 
+@no_fork()
 def compile(
     source: OnnxSource | Program,
     target: str = "auto",

@@ -11,11 +11,13 @@ from anyshape.api import container, saving
 from anyshape.compiler.ir import Port
 from anyshape.errors import InputError
 from anyshape.targets.base import Build, Executable, Launch, Target
+from anyshape.targets.forking import no_fork
 
 
 class Model:
     """A compiled model, made by `anyshape.compile` or `anyshape.load`. It runs at any shape with no further compile."""
 
+    @no_fork()
     def __init__(self, target: Target, build: Build, *, threads: int | None = None, device: int = 0) -> None:
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise InputError(f"threads must be a positive integer or None, not {threads!r}")
@@ -63,6 +65,7 @@ class Model:
         return f"<anyshape.Model ({ports[0]}) -> ({ports[1]}) on {self.target}, {len(self.launches)} launches>"
 
 
+@no_fork()
 def load(path: str | os.PathLike[str], *, threads: int | None = None, device: int = 0) -> Model:
     """Open a file that `Model.save` wrote. It holds native code, so load only files that you trust.
 

@@ -15,6 +15,7 @@ from anyshape.compiler.ir import Program
 from anyshape.compiler.pipeline import Pass, run_passes
 from anyshape.errors import InputError
 from anyshape.targets.base import PRECISIONS, Build, Target
+from anyshape.targets.forking import no_fork
 
 _HALVES: dict[str | None, DType] = {"fp16": DType.f16, "bf16": DType.bf16}
 
@@ -30,6 +31,7 @@ class Recipe:
     device: int = 0
 
     @staticmethod
+    @no_fork()
     def of(
         target: str = "auto",
         precision: str | None = None,
@@ -46,6 +48,7 @@ class Recipe:
         return Recipe.with_options(targets.resolve(target, device), options, threads, device)
 
     @staticmethod
+    @no_fork()
     def with_options(target: Target, options: RecipeOptions, threads: int | None = None, device: int = 0) -> Recipe:
         steps = [step for step in target.passes(options) if step.name not in options.disabled_passes]
         if not options.relay_inputs:
@@ -67,6 +70,7 @@ class Recipe:
         options = replace(self.options, disabled_passes=tuple(sorted({*self.options.disabled_passes, *gone})))
         return replace(self, options=options, passes=tuple(step for step in self.passes if step.name not in gone))
 
+    @no_fork()
     def make(self, source: Program, lowered: Program | None = None) -> Build:
         """The build of a program. `lowered` is what the passes made of it, if the caller has run them."""
         from anyshape.api.recovery import stored_source

@@ -25,6 +25,7 @@ from anyshape.compiler.ir import Program
 from anyshape.compiler.printer import Printer
 from anyshape.errors import ModelError, TargetError
 from anyshape.targets.base import Build, Target
+from anyshape.targets.forking import no_fork
 
 log = logging.getLogger("anyshape")
 
@@ -51,6 +52,7 @@ def write(build: Build, file: BinaryIO) -> None:
     write_all([build], file)
 
 
+@no_fork()
 def write_all(builds: Sequence[Build], file: BinaryIO, extras: Mapping[str, bytes | memoryview] = {}) -> None:
     """Write any number of builds, which share the weights that they have in common, and blobs by name."""
     writer = Writer(file)
@@ -160,6 +162,7 @@ class Saved:
                 json.loads(self._text(self._entry["cache"]["records"])), self._reader, lowered, stored
             )
 
+    @no_fork()
     def read(self, device: int) -> tuple[Target, Build]:
         with self._reader.decoding():
             target = target_here(self.target, device)

@@ -23,6 +23,7 @@ from anyshape.compiler.ir import Port, Program
 from anyshape.compiler.kinds import Declared, Kind
 from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import BrokenGuard, InputError, ModelError
+from anyshape.targets.forking import no_fork
 
 if TYPE_CHECKING:
     from anyshape.frontend import Imported, Source
@@ -173,6 +174,7 @@ class SpecialisingModel(Model):
         ranked = sorted(self._variants, key=lambda variant: variant.symbols)
         return next((variant for variant in ranked if variant not in tried and call.is_of(variant.kind)), None)
 
+    @no_fork()
     def _compiled(self, call: Call, tried: Sequence[Variant], known: Mapping[str, bool]) -> Variant:
         origin = self._family.origin
         with self._compiling:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import os
-import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -18,10 +17,7 @@ from anyshape.errors import TargetError
 from anyshape.targets.cache import cached
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.llvm import unit_text
-
-_lock = threading.RLock()  # LLVM's objects are not thread-safe, and a fork must not find one half changed
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+from anyshape.targets.forking import llvm_lock
 
 # The extensions that kernels gain from. Code asks for no others, so it runs on every machine that has these.
 _X86_FEATURES = "sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 avxvnni"
@@ -99,7 +95,7 @@ def _tidy(module: llvm.ModuleRef, generator: llvm.TargetMachine) -> None:
 
 
 def _object_file(source: str, machine: Machine, optimize: bool) -> bytes:
-    with _lock, llvm.create_context() as context, _code_generator(machine, optimize) as generator:
+    with llvm_lock, llvm.create_context() as context, _code_generator(machine, optimize) as generator:
         try:
             with llvm.parse_assembly(source, context) as module:
                 module.triple, module.data_layout = machine.triple, str(generator.target_data)
@@ -120,26 +116,35 @@ def unmap_llvm() -> None:
                 ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
+def _unload(jit: llvm.LLJIT, trackers: list[llvm.ResourceTracker]) -> None:
+    """Each tracker owns a share of the JIT, which is freed only with the last."""
+    with llvm_lock:
+        while trackers:
+            trackers.pop().close()
+        jit.close()
+
+
 class Library:
     """An object file loaded into this process. Its code lasts as long as this object does."""
 
     def __init__(self, binary: bytes) -> None:
-        with _lock, _code_generator(host(), False) as generator:
+        with llvm_lock, _code_generator(host(), False) as generator:
             # JITLink keeps code and constants together, as the small code model requires.
             self._jit = llvm.create_lljit_compiler(generator, use_jit_link=True, suppress_errors=True)
             try:
                 tracker = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process().link(self._jit, "unit")
             except RuntimeError as error:
                 raise TargetError(f"cannot load the compiled code: {error}") from None
-            tracker.detach()  # the code goes with the JIT, which a tracker must not outlive
+        self._trackers = [tracker]
+        weakref.finalize(self, _unload, self._jit, self._trackers).atexit = False
 
     def address(self, name: str) -> int:
-        with _lock:
+        with llvm_lock:
             try:
                 tracker = self._jit.lookup("unit", name)
             except RuntimeError as error:
                 raise TargetError(f"the compiled code has no function '{name}' that links: {error}") from None
-            tracker.detach()
+            self._trackers.append(tracker)
             return int(tracker[name])
 
     def pin(self) -> None:
