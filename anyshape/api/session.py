@@ -13,6 +13,7 @@ from anyshape.api.compilation import OnnxSource, compile
 from anyshape.api.container import is_saved_model
 from anyshape.api.model import load
 from anyshape.compiler.ir import Port, Program
+from anyshape.compiler.kinds import Declared
 from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import InputError, TargetError
 
@@ -39,7 +40,11 @@ class NodeArg:
     @staticmethod
     def of(port: Port) -> NodeArg:
         shape = [d if isinstance(d, int) else d.name if isinstance(d, Symbol) else str(d) for d in port.dims]
-        return NodeArg(port.name, f"tensor({_TYPE_NAMES.get(port.dtype.name, port.dtype.name)})", shape)
+        kind = f"tensor({_TYPE_NAMES.get(port.dtype.name, port.dtype.name)})"
+        if isinstance(port, Declared):
+            kind = f"seq({kind})" if port.sequence else kind
+            kind = f"optional({kind})" if port.optional else kind
+        return NodeArg(port.name, kind, shape)
 
 
 @dataclass(frozen=True)

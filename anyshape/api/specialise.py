@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from anyshape.api.calls import Call
 from anyshape.api.model import Model
 from anyshape.api.origin import Origin
+from anyshape.api.packing import unpacked
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Port, Program
-from anyshape.compiler.kinds import Declared, Kind
+from anyshape.compiler.kinds import Declared, Kind, Packing
 from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import BrokenGuard, InputError, ModelError
 from anyshape.targets.forking import no_fork
@@ -55,19 +56,21 @@ def compile_onnx(
     except NeedsValues as need:
         _log.warning("%s, so the model is compiled when it runs, once for each kind of input", need)
         imported = None
-    if imported and not imported.kind.choices and not _has_other_kinds(inputs):
+    if imported and _is_plain(inputs, imported):
         del file  # its pages would count against the compile's peak memory
         return compile_program(imported.program)
-    expects_more = imported is None or imported.is_contingent
+    expects_more = imported is None or imported.is_contingent or any(port.optional for port in inputs)
     family = Family(inputs, declared_outputs(file.proto.graph), Origin.of(file, copy=expects_more), expects_more)
     del file
-    variants = [Variant(imported.kind, compile_program(imported.program))] if imported else []
+    variants = [Variant(imported.kind, imported.outputs, compile_program(imported.program))] if imported else []
     return SpecialisingModel(family, variants, compile_program, target)
 
 
-def _has_other_kinds(inputs: Sequence[Declared]) -> bool:
+def _is_plain(inputs: Sequence[Declared], imported: Imported) -> bool:
+    """Whether a program takes and gives just what its model does, so that there is no other kind and no packing."""
     uses = Counter(dim for port in inputs for dim in port.dims if isinstance(dim, Symbol))
-    return any(port.stored for port in inputs) or max(uses.values(), default=0) > 1
+    varies = any(port.stored or port.optional or port.sequence for port in inputs) or imported.kind.choices
+    return not varies and max(uses.values(), default=0) <= 1 and set(imported.outputs) == {Packing()}
 
 
 def import_for(file: ModelFile, call: Call, earlier: Sequence[Kind] = (), known: Mapping[str, bool] = {}) -> Imported:
@@ -81,7 +84,7 @@ def import_for(file: ModelFile, call: Call, earlier: Sequence[Kind] = (), known:
             imported = import_kind(file, kind, sizes)
             break
         except NeedsValues as need:  # an import stops at the first node that needs one
-            if not need.names or not set(need.names) <= set(call.names):
+            if not need.names or not set(need.names) <= call.given.keys():
                 raise
             kind = replace(kind, values={**kind.values, **{name: call.value(name) for name in need.names}})
         except ModelError as error:
@@ -114,7 +117,32 @@ class Variant:
     """The model as compiled for one kind of input."""
 
     kind: Kind
+    outputs: tuple[Packing, ...]
     model: Model
+
+    @cached_property
+    def gives_tensors(self) -> bool:
+        return set(self.outputs) == {Packing()}
+
+    def run(self, call: Call, names: Sequence[str], out: Any, stream: Any) -> list[Any]:
+        if out is not None and not self.gives_tensors:
+            raise InputError("`out` cannot hold a sequence or an optional, and the model gives one")
+        tensors = iter(self.model.run(call.tensors(self.kind, self.model.inputs), out=out, stream=stream))
+        return [unpacked(name, packing, tensors) for name, packing in zip(names, self.outputs)]
+
+    def ports(self, declared: Sequence[Declared]) -> tuple[Port, ...]:
+        """The outputs. A tensor has the dims that were derived for it, and anything else those of the file."""
+        derived = {port.name: port for port in self.model.outputs}
+
+        def port(stated: Declared, packing: Packing) -> Port:
+            if packing == Packing():
+                return derived[stated.name]
+            own = [derived[name] for name in packing.names(stated.name)[packing.optional :]]
+            sequence = packing.is_sequence if own or not packing.optional else stated.sequence
+            dtype = own[0].dtype if own else stated.dtype
+            return replace(stated, dtype=dtype, sequence=sequence, optional=packing.optional or stated.optional)
+
+        return self.model.outputs if self.gives_tensors else tuple(map(port, declared, self.outputs))
 
     @cached_property
     def symbols(self) -> int:
@@ -131,6 +159,7 @@ class SpecialisingModel(Model):
         self._family, self._compile = family, compile_program
         self._variants = list(variants)  # the most recently used first
         self._lock, self._compiling = threading.Lock(), threading.Lock()
+        self._latest: Variant | None = None
         self._usual: Variant | None = None  # a variant that is tried before the inputs are even looked at
         self.inputs: tuple[Port, ...] = Kind.declared(family.inputs).inputs
         self.outputs, self.target, self.launches, self.host_ops = family.outputs, target, (), ()
@@ -161,13 +190,14 @@ class SpecialisingModel(Model):
             try:
                 if refusal and variant is usual:
                     raise refusal
-                outputs = variant.model.run(call.given, out=out, stream=stream)
+                outputs = variant.run(call, [port.name for port in self._family.outputs], out, stream)
             except BrokenGuard as broken:
                 if broken.reason not in variant.kind.choices:
                     raise
                 known[broken.reason] = not variant.kind.choices[broken.reason]
             else:
-                self._use(variant)
+                if variant is not self._latest:
+                    self._use(variant)
                 return outputs
 
     def _existing(self, call: Call, tried: Sequence[Variant]) -> Variant | None:
@@ -190,7 +220,7 @@ class SpecialisingModel(Model):
                 raise InputError(f"{[*known][-1]}: that decides a rank, so it must not change during a run")
             level = logging.INFO if imported.kind.values or not self._variants else logging.WARNING
             _log.log(level, "compiling for %s", _described(call, imported.kind))
-            variant = Variant(imported.kind, self._compile(imported.program))
+            variant = Variant(imported.kind, imported.outputs, self._compile(imported.program))
             with self._lock:
                 self._variants, evicted = (
                     [variant, *self._variants[: MAX_VARIANTS - 1]],
@@ -204,10 +234,13 @@ class SpecialisingModel(Model):
         """Make a variant the latest. It becomes the usual one if it turns away all that another would serve better."""
         model, kind = variant.model, variant.kind
         with self._lock:
+            self._latest = variant
             self._variants = sorted(self._variants, key=lambda other: other is not variant)
-            self.target, self.outputs, self.launches = model.target, model.outputs, model.launches
-            if not kind.values and kind.inputs == Kind.declared(self._family.inputs).inputs:
-                self._usual, self.inputs = variant, model.inputs
+            self.target, self.outputs, self.launches = model.target, variant.ports(self._family.outputs), model.launches
+            is_bare = variant.gives_tensors and not any(port.sequence for port in kind.inputs)
+            if is_bare and not kind.values and kind.inputs == Kind.declared(self._family.inputs).inputs:
+                self._usual = variant
+                self.inputs = tuple(ours if ours.optional else its for ours, its in zip(kind.inputs, model.inputs))
             else:
                 self._usual = None
 
@@ -216,12 +249,12 @@ class SpecialisingModel(Model):
             variant.model.synchronize()
 
     def save(self, path: Any) -> None:
-        if len(self._variants) != 1 or self._variants[0].kind.values:
+        if len(self._variants) != 1 or not self._usual:
             self._refuse()
         self._variants[0].model.save(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if len(self._variants) != 1 or self._variants[0].kind.values:
+        if len(self._variants) != 1 or not self._usual:
             self._refuse()
         return self._variants[0].model.__reduce__()
 

@@ -11,6 +11,7 @@ from onnx import FunctionProto, NodeProto, defs
 from anyshape.errors import ModelError
 from anyshape.frontend.node import Node
 from anyshape.frontend.tensors import code_of
+from anyshape.frontend.values import tensor_of
 
 
 def domain_of(name: str) -> str:
@@ -31,7 +32,7 @@ def schema_of(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
 
 def has_standard_body(domain: str, op_type: str, opset: int) -> bool:
     schema = schema_of(domain, op_type, opset)
-    if schema is None or op_type == "SequenceMap":  # whose body needs sequences of any length
+    if schema is None:
         return False
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
@@ -45,11 +46,12 @@ def standard_body(node: Node, domain: str) -> FunctionProto:
     for name, attribute in node.attributes.items():
         call.attribute.append(attribute)
         call.attribute[-1].name = name
+    tensors = [None if x is None else tensor_of(x, f"its input {at}") for at, x in enumerate(node.inputs)]
     types = [
         onnx.TypeProto()
         if x is None
         else onnx.helper.make_tensor_type_proto(code_of(x), [d if isinstance(d, int) else None for d in x.dims])
-        for x in node.inputs
+        for x in tensors
     ]
     try:
         if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]

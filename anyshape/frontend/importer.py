@@ -10,9 +10,10 @@ from functools import cache
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Parameter, Program
-from anyshape.compiler.kinds import Kind
+from anyshape.compiler.kinds import Declared, Kind, Packing
 from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import ModelError
 from anyshape.frontend.choices import Choices
@@ -21,9 +22,10 @@ from anyshape.frontend.limits import MAX_NESTING, MAX_NODES, MAX_RANK
 from anyshape.frontend.loading import ModelFile, Source, load_model
 from anyshape.frontend.node import NeedsValues, Node
 from anyshape.frontend.ordering import needed_nodes, node_name, subgraphs
-from anyshape.frontend.registry import OPERATORS, TensorList
+from anyshape.frontend.registry import OPERATORS
 from anyshape.frontend.signature import DimBounds, InputDims, declared_inputs
 from anyshape.frontend.tensors import code_of, dtype_of, is_narrow, stored_tensor, typed
+from anyshape.frontend.values import Stack, TensorList, Value, mapped, nothing, packing_of, tensors_of
 from anyshape.ops import folding
 from anyshape.ops.tracing import Tensor, Tracer
 
@@ -37,6 +39,7 @@ class Imported:
 
     program: Program
     kind: Kind
+    outputs: tuple[Packing, ...]  # of the model's outputs, among the program's
     is_contingent: bool  # it rests on a choice that ordinary inputs may well overturn
 
 
@@ -57,15 +60,17 @@ def import_kind(file: ModelFile, kind: Kind, sizes: Mapping[Symbol, int] | None 
     The inputs in the kind's `values` stay parameters. A choice that the kind lacks follows from `sizes`, those of a
     run, or else is guessed. Where the model makes no sense under a guess, the latest guess is reversed.
     """
-    known, errors = dict(kind.choices), list[ModelError]()
+    graph, known, errors = file.proto.graph, dict(kind.choices), list[ModelError]()
+    nodes = needed_nodes(graph.node, [y.name for y in graph.output], {port.name for port in kind.inputs})
+    Model(file).check_support(nodes, opset_versions(file.proto.opset_import))
     while len(errors) < _GUESSES:
         choices = Choices(known, sizes or {})
         try:
-            program = _traced(Model(file, choices), kind)
+            program, outputs = _traced(Model(file, choices), kind, nodes)
         except NeedsValues:
             raise
         except ModelError as error:
-            if not (errors or choices.guessed):
+            if not (errors or choices.guessed or any(port.sequence for port in kind.inputs)):
                 raise
             errors.append(error)
             if not choices.guessed:
@@ -73,36 +78,45 @@ def import_kind(file: ModelFile, kind: Kind, sizes: Mapping[Symbol, int] | None 
             known[choices.guessed[-1]] = not choices.made[choices.guessed[-1]]
         else:
             made = choices.guarded_in(program.main)
-            return Imported(program, replace(kind, choices=made), bool(made.keys() - choices.remote))
+            return Imported(program, replace(kind, choices=made), outputs, bool(made.keys() - choices.remote))
     if sizes is None:
-        raise NeedsValues([], f"{errors[0]}, unless the inputs' sizes give other ranks")
+        raise NeedsValues([], f"{errors[0]}, unless its inputs bring other ranks")
     raise errors[0]
 
 
-def _traced(model: Model, kind: Kind) -> Program:
+def _traced(model: Model, kind: Kind, nodes: Sequence[NodeProto]) -> tuple[Program, tuple[Packing, ...]]:
     graph, tracer = model.file.proto.graph, Tracer()
     scope = Scope(model, tracer, opset_versions(model.file.proto.opset_import))
-    nodes = needed_nodes(graph.node, [y.name for y in graph.output], {port.name for port in kind.inputs})
-    model.check_support(nodes, scope.opsets)
+    scope.values = {x.name: nothing(tracer) for x in graph.input if x.type.HasField("optional_type")}
     for port in kind.inputs:
-        if not port.ranked:
-            hint = f"input_dims={{'{port.name}': [...]}} would state"
-            raise NeedsValues([], f"input '{port.name}' has no declared rank, which {hint}")
-        if len(port.dims) > MAX_RANK:
-            raise ModelError(f"input '{port.name}' has rank {len(port.dims)}, and the limit is {MAX_RANK}")
-        x = scope.values[port.name] = tracer.parameter(port.name, DType.of(port.dtype), port.dims)
-        if port.name in kind.values:
+        x = scope.values[port.name] = _input(tracer, port)
+        if isinstance(x, Tensor) and port.name in kind.values:
             scope.values[port.name] = tracer.constant(kind.values[port.name], x.dtype)
-        else:
+        elif isinstance(x, Tensor):
             model.inputs[x.ins] = port.name
-    outputs = scope.run_graph(graph, nodes)
-    for declared, y in zip(graph.output, outputs):
-        try:
-            stated = declared.type.tensor_type.elem_type
-            dtype_of(stated if is_narrow(stated) else code_of(y))
-        except ModelError as error:
-            raise ModelError(f"output '{declared.name}': {error}") from None
-    return tracer.program(zip((y.name for y in graph.output), outputs))
+    model.symbols = sym.symbols(*(dim for x in tracer.build.parameters for dim in x.dims))
+    outputs, named = scope.run_graph(graph, nodes), list[tuple[str, Tensor]]()
+    for declared, value in zip(graph.output, outputs):
+        for name, y in zip(packing_of(value).names(declared.name), tensors_of([value]), strict=True):
+            try:
+                stated = declared.type.tensor_type.elem_type
+                dtype_of(stated if is_narrow(stated) else code_of(y))
+            except ModelError as error:
+                raise ModelError(f"output '{declared.name}': {error}") from None
+            named.append((name, y))
+    return tracer.program(named), tuple(map(packing_of, outputs))
+
+
+def _input(tracer: Tracer, port: Declared) -> Value:
+    if not port.ranked:
+        hint = f"input_dims={{'{port.name}': [...]}} would state"
+        raise NeedsValues([], f"input '{port.name}' has no declared rank, which {hint}")
+    if len(port.dims) > MAX_RANK:
+        raise ModelError(f"input '{port.name}' has rank {len(port.dims)}, and the limit is {MAX_RANK}")
+    tensors = [tracer.parameter(x.name, DType.of(x.dtype), x.dims) for x in port.tensors]
+    if (ragged := port.packing.ragged) is not None:
+        return Stack(tensors[0], dict(zip(ragged, tensors[1:])))
+    return TensorList(tensors) if port.sequence else tensors[0]
 
 
 @cache
@@ -126,6 +140,7 @@ class Model:
     def __init__(self, file: ModelFile, choices: Choices | None = None) -> None:
         self.file, self.choices = file, choices or Choices()
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in file.proto.functions}
+        self.symbols: frozenset[Symbol] = frozenset()  # of the graph's inputs
         self.inputs: dict[Instruction, str] = {}  # the graph's inputs whose values are unknown
         self.captured: dict[Instruction, Instruction] = {}  # the outer value that a subgraph's parameter stands for
 
@@ -191,28 +206,25 @@ class Scope:
     model: Model
     tracer: Tracer
     opsets: Mapping[str, int]
-    values: dict[str, Tensor] = field(default_factory=dict)
-    outer: Callable[[str], Tensor] | None = None  # finds a name in the enclosing graph
+    values: dict[str, Value] = field(default_factory=dict)
+    outer: Callable[[str], Value] | None = None  # finds a name in the enclosing graph
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being inlined
     absent: frozenset[str] = frozenset()  # the function's inputs that its caller left out
     prefix: str = ""  # of the nodes' names
     credit: Node | None = None  # the node that stands for all of a standard op's body
-    sequences: dict[str, TensorList] = field(default_factory=dict)
     _stored: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = field(default_factory=dict)
 
-    def lookup(self, name: str) -> Tensor:
+    def lookup(self, name: str) -> Value:
         if name not in self.values:
             if name in self._stored:
                 self.values[name] = stored_tensor(self.tracer, self._stored[name], self.model.file)
-            elif name in self.sequences:
-                raise ModelError(f"'{name}' is a sequence, and only the sequence ops can read one")
             elif self.outer:
                 self.values[name] = self.outer(name)
             else:
                 raise ModelError(f"'{name}' is not an input, an initialiser or the output of any node")
         return self.values[name]
 
-    def run_graph(self, graph: GraphProto, nodes: Sequence[NodeProto]) -> list[Tensor]:
+    def run_graph(self, graph: GraphProto, nodes: Sequence[NodeProto]) -> list[Value]:
         self._stored = {x.name: x for x in graph.initializer}
         self._stored.update({x.values.name: x for x in graph.sparse_initializer})
         for node in nodes:
@@ -224,11 +236,13 @@ class Scope:
         node: Node,
         graph: GraphProto,
         tracer: Tracer,
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Value],
         capture: Callable[[Tensor], Tensor],
-    ) -> list[Tensor]:
-        def outer(name: str) -> Tensor:
-            x = self.lookup(name)
+    ) -> list[Value]:
+        def outer(name: str) -> Value:
+            return mapped(self.lookup(name), captured)
+
+        def captured(x: Tensor) -> Tensor:
             inner = capture(x)
             if inner.ins is not x.ins:
                 self.model.captured[inner.ins] = x.ins
@@ -238,8 +252,7 @@ class Scope:
         stored = {x.name for x in graph.initializer}
         fits = len(inputs) <= len(names) and stored.issuperset(names[len(inputs) :])
         node.check(fits, f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
-        sequences = dict(self.sequences) if tracer is self.tracer else {}  # only tensors can be captured
-        inner = replace(self, tracer=tracer, values=dict(zip(names, inputs)), outer=outer, sequences=sequences)
+        inner = replace(self, tracer=tracer, values=dict(zip(names, inputs)), outer=outer)
         before = tracer.build.nodes, tracer.reason
         outputs = inner.run_graph(graph, needed_nodes(graph.node, [y.name for y in graph.output], inner.values))
         tracer.build.nodes, tracer.reason = before
@@ -251,11 +264,10 @@ class Scope:
         if self.credit is None:
             self.tracer.build.nodes, self.tracer.reason = (name,), label
         try:
-            operator, names = OPERATORS.get((domain, op_type)), list(proto.input)
-            items = self._sequence(names.pop(0) if names else "") if operator and operator.reads_sequence else ()
-            inputs = [self.lookup(x) if x and x not in self.absent else None for x in names]
+            operator = OPERATORS.get((domain, op_type))
+            inputs = [self.lookup(x) if x and x not in self.absent else None for x in proto.input]
             opset = self.opsets.get(domain, 1)
-            node = Node(self, name, op_type, opset, inputs, list(proto.output), self._attributes(proto), items)
+            node = Node(self, name, op_type, opset, inputs, list(proto.output), self._attributes(proto))
             if (function := self.model.function(proto)) is not None:
                 results = self._call(node, function, self.credit)
             elif operator is not None:
@@ -270,11 +282,6 @@ class Scope:
                 error.args = (f"{label}: {error}",)
             raise
 
-    def _sequence(self, name: str) -> TensorList:
-        if name not in self.sequences:
-            raise ModelError(f"'{name}' is not a sequence that is known at compile time")
-        return self.sequences[name]
-
     def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
         attributes = {}
         for attribute in proto.attribute:
@@ -284,19 +291,16 @@ class Scope:
                 attributes[attribute.name] = self.arguments[attribute.ref_attr_name]
         return attributes
 
-    def _define(self, node: Node, results: Sequence[Tensor | None]) -> None:
-        if isinstance(results, TensorList):
-            self.sequences[node.outputs[0]] = results
-            return
+    def _define(self, node: Node, results: Sequence[Value | None]) -> None:
         for position, name in enumerate(node.outputs):
             if name:
                 if position >= len(results) or (y := results[position]) is None:
                     raise ModelError(f"its output {position} ('{name}') is not supported")
-                if y.rank > MAX_RANK:
+                if isinstance(y, Tensor) and y.rank > MAX_RANK:
                     raise ModelError(f"its result has rank {y.rank}, and the limit is {MAX_RANK}")
                 self.values[name] = y
 
-    def _call(self, node: Node, function: FunctionProto, credit: Node | None) -> Sequence[Tensor | None]:
+    def _call(self, node: Node, function: FunctionProto, credit: Node | None) -> Sequence[Value | None]:
         node.check(len(node.inputs) <= len(function.input), f"it takes at most {len(function.input)} inputs")
         given = {name: x for name, x in zip(function.input, node.inputs) if x is not None}
         body = Scope(

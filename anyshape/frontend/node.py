@@ -16,6 +16,7 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.errors import ModelError
 from anyshape.frontend.limits import MAX_RANK
 from anyshape.frontend.tensors import dtype_of, stored_tensor
+from anyshape.frontend.values import Value
 from anyshape.ops.tracing import Tensor, Tracer
 
 if TYPE_CHECKING:
@@ -38,10 +39,9 @@ class Node:
     name: str
     op_type: str
     opset: int  # of the node's domain
-    inputs: list[Tensor | None]
+    inputs: list[Value | None]
     outputs: Sequence[str]
     attributes: Mapping[str, AttributeProto]
-    items: Sequence[Tensor] = ()  # of the sequence that a sequence op reads
 
     @property
     def tracer(self) -> Tracer:
@@ -113,12 +113,12 @@ class Node:
         return graph
 
     def subgraph(
-        self, name: str, tracer: Tracer, inputs: Sequence[Tensor], capture: Callable[[Tensor], Tensor] = lambda x: x
-    ) -> list[Tensor]:
+        self, name: str, tracer: Tracer, inputs: Sequence[Value], capture: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> list[Value]:
         """Import a graph attribute into `tracer`, and return its outputs.
 
         `capture` gives the tensor of `tracer` that stands for one of this node's own tracer. It is called once for
-        each outer name that the graph reads. With the node's own tracer and no `capture`, the graph is inlined.
+        each outer tensor that the graph reads. With the node's own tracer and no `capture`, the graph is inlined.
         """
         return self.scope.subgraph(self, self.graph(name), tracer, inputs, capture)
 
@@ -150,13 +150,12 @@ class Node:
 
     def read(self, x: Tensor, hint: str) -> Dims:
         """The elements of a short integer tensor as symbolic integers, which may be negative."""
-        count = self.tracer.equalities.resolve(x.elements)
-        if not isinstance(count, int):
+        if not isinstance(count := self.settled(x.elements, f"the length of the {hint}"), int):
             return self.fixed_integers(x, f"the length of the {hint}")
         self.check(count <= 2 * MAX_RANK or x.value is not None, f"the {hint} has {count} elements, which is too many")
         if (value := x.value) is not None and x.dtype.is_integer:
             return tuple(value.ravel().tolist())
-        return self.tracer.read(x, hint)
+        return self.tracer.read(x if x.elements == count else x.reshape([count]), hint)
 
     def read_one(self, x: Tensor, hint: str) -> Dim:
         return self.read(x.reshape([1]), hint)[0]
@@ -175,6 +174,17 @@ class Node:
         return self.scope.model.choices.decide(
             self.tracer, Guard(left, relation, right, question), guess, remote=remote
         )
+
+    def settled(self, size: Dim, what: str) -> Dim:
+        """A size that decides a rank. If the inputs' dims give it, each of its values is a kind of input."""
+        size, sizes = self.tracer.equalities.resolve(size), self.scope.model.choices.sizes
+        if isinstance(size, int) or not size.symbols <= self.scope.model.symbols:
+            return size
+        if not size.symbols <= sizes.keys():
+            raise NeedsValues([], f"{what} decides a rank, but is {size}")
+        self.check((value := sym.evaluate(size, sizes)) <= 2 * MAX_RANK, f"{what} is {value}, which is too much")
+        self.decide(size, "==", value, f"{what} is {value}", True)
+        return value
 
     def static(self, dim: Dim, what: str) -> int:
         dim = self.tracer.equalities.resolve(dim)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import TypeAlias
 
@@ -36,27 +37,35 @@ def declared_inputs(model: onnx.ModelProto, dims: DimBounds, input_dims: InputDi
     _check_names("dims", "symbol", dims, [str(name) for name in names])
     ports = []
     for name, x in inputs.items():
-        try:
-            dtype = dtype_of(x.type.tensor_type.elem_type).numpy
-        except ModelError as error:
-            raise ModelError(f"input '{name}': {error}") from None
         sizes = tuple(d if isinstance(d, int) else _bounded(d, dims) for d in stated[name] or ())
-        ports.append(Declared(name, dtype, sizes, ranked=stated[name] is not None, stored=name in stored))
+        ports.append(replace(_port("input", x), dims=sizes, ranked=stated[name] is not None, stored=name in stored))
     return tuple(ports)
 
 
 def declared_outputs(graph: onnx.GraphProto) -> tuple[Declared, ...]:
     """What the file says of the outputs, for when nothing better can be derived."""
-    ports = []
-    for y in graph.output:
-        stated = y.type.tensor_type
-        dims = [
-            d.dim_value if d.HasField("dim_value") else Symbol(d.dim_param or f"{y.name}_{axis}")
-            for axis, d in enumerate(stated.shape.dim)
-        ]
-        dtype = dtype_of(stated.elem_type or onnx.TensorProto.FLOAT).numpy
-        ports.append(Declared(y.name, dtype, tuple(dims), ranked=stated.HasField("shape")))
-    return tuple(ports)
+    return tuple(_port("output", y) for y in graph.output)
+
+
+def _unwrapped(x: onnx.ValueInfoProto) -> tuple[onnx.TypeProto, bool, bool]:
+    """The type of the tensors in a value, whether the value is optional, and whether it is a sequence."""
+    inner = x.type.optional_type.elem_type if (optional := x.type.HasField("optional_type")) else x.type
+    inner = inner.sequence_type.elem_type if (sequence := inner.HasField("sequence_type")) else inner
+    return inner, optional, sequence
+
+
+def _port(role: str, x: onnx.ValueInfoProto) -> Declared:
+    inner, optional, sequence = _unwrapped(x)
+    stated = inner.tensor_type
+    try:
+        dtype = dtype_of(stated.elem_type or onnx.TensorProto.FLOAT * (role == "output")).numpy
+    except ModelError as error:
+        raise ModelError(f"{role} '{x.name}': {error}") from None
+    dims = [
+        d.dim_value if d.HasField("dim_value") else Symbol(str(d.dim_param) or f"{x.name}_{axis}")
+        for axis, d in enumerate(stated.shape.dim)
+    ]
+    return Declared(x.name, dtype, tuple(dims), stated.HasField("shape"), optional=optional, sequence=sequence)
 
 
 def _is_plain(x: onnx.ValueInfoProto) -> bool:
@@ -82,11 +91,12 @@ def _check_names(option: str, kind: str, given: Mapping[str, object], real: list
 
 
 def _stated_dims(x: onnx.ValueInfoProto, restated: Sequence[int | str | None] | None) -> list[int | str] | None:
-    """None if the rank is unknown."""
-    if (kind := x.type.WhichOneof("value")) != "tensor_type":
-        what = f"a {kind.removesuffix('_type').replace('_', ' ')}" if kind else "of no type"
-        raise ModelError(f"input '{x.name}' is {what}, and only tensors are supported")
-    shape, known = x.type.tensor_type.shape, x.type.tensor_type.HasField("shape")
+    """None if the rank is unknown. In a sequence, a name does not say that the items agree, so it is dropped."""
+    inner, _, sequence = _unwrapped(x)
+    if (kind := inner.WhichOneof("value")) != "tensor_type":
+        what = f"a {kind.removesuffix('_type').replace('_', ' ')}" if kind else "no type"
+        raise ModelError(f"input '{x.name}' has {what}, and only tensors, sequences and optionals are supported")
+    shape, known = inner.tensor_type.shape, inner.tensor_type.HasField("shape")
     dims: list[int | str] = [d.dim_value if d.HasField("dim_value") else str(d.dim_param) for d in shape.dim]
     if restated is not None:
         listed = isinstance(restated, list | tuple)
@@ -97,7 +107,7 @@ def _stated_dims(x: onnx.ValueInfoProto, restated: Sequence[int | str | None] | 
         dims = ["" if d is None else d if isinstance(d, str) else int(d) for d in restated]
     elif not known:
         return None
-    return dims
+    return [dim if isinstance(dim, int) or not sequence else "" for dim in dims]
 
 
 def _bounded(name: str, dims: DimBounds) -> Dim:

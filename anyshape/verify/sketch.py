@@ -21,6 +21,7 @@ from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.frontend.importer import Model, Scope
 from anyshape.frontend.loading import ModelFile
 from anyshape.frontend.ordering import needed_nodes
+from anyshape.frontend.values import tensors_of
 from anyshape.ops.tracing import Tracer
 
 OPSET = 23
@@ -147,7 +148,7 @@ class Sketch:
             onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in names]), [proto]
         )
         self._graph.node.append(proto)
-        terms = [Term(self, name, y.dtype, y.dims) for name, y in zip(names, made)]
+        terms = [Term(self, name, y.dtype, y.dims) for name, y in zip(names, tensors_of(made))]
         return terms if results else terms[0]
 
     def subgraph(

@@ -72,6 +72,16 @@ KINDS = {
         2,
     ),
     "values decide axes": (SUM, [summed((2, 3), [0]), summed((3, 2), [0]), summed((2, 3), [0, 1])], 2),
+    "the length of a shape decides a rank": (
+        "(float[n] x, int64[k] s) => (z) {z = Reshape(x, s)}",
+        [floats(x=(12,)) | {"s": np.int64(s)} for s in ([3, 4], [2, -1], [2, 2, 3], [12, 1], [1, -1, 2])],
+        2,
+    ),
+    "the length of an index tuple decides a rank": (
+        "(float[2,3] x, int64[n,k] i) => (z) {z = GatherND(x, i)}",
+        [floats(x=(2, 3)) | {"i": np.int64(i)} for i in ([[1, 2]], [[1], [0]], [[0, 1], [1, 1]])],
+        2,
+    ),
     "a squeeze with no axes meets sizes of 1": (
         "(float[b,1,t,2] y, float[b,t,2] x) => (z) {s = Squeeze(y) z = Add(x, s)}",
         [floats(y=(b, 1, t, 2), x=(b, t, 2)) for b, t in [(2, 3), (1, 3), (1, 5), (0, 2), (1, 1), (4, 4)]],

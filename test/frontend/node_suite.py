@@ -71,11 +71,19 @@ def known_failures(target):
 
 
 def as_array(x):
+    """A tensor as an array, a sequence as a list of them, and an empty optional as None."""
+    if x is None or isinstance(x, list):
+        return x and list(map(as_array, x))
     return onnx.numpy_helper.to_array(x) if isinstance(x, TensorProto) else np.asarray(x)
 
 
 def compare(got, want, rtol, atol):
     """As onnx's own runner does, except that integers must be exact."""
+    if want is None or isinstance(want, list):
+        assert type(got) is type(want) and len(got or ()) == len(want or ()), f"{got} is not {want}"
+        for pair in zip(got or (), want or ()):
+            compare(*pair, rtol, atol)
+        return
     assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{got.dtype}{got.shape} is not {want.dtype}{want.shape}"
     if want.dtype.kind in "biu":
         np.testing.assert_array_equal(got, want)

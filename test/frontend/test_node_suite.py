@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 
 from frontend import node_suite
 
@@ -24,6 +25,9 @@ def test_the_other_cases_pass_or_are_refused():
     others = [case for case in others if "bernoulli" not in case.name and "training_dropout" not in case.name]
     outcomes = {case.name: node_suite.outcome(case, "ref") for case in others}
     assert not {name: result for name, result in outcomes.items() if result[0] not in ("passed", "refused")}
+    structured = {name: result[0] for name, result in outcomes.items() if re.search("seq|optional|_opt", name)}
+    refused = [name for name, result in structured.items() if result != "passed"]
+    assert len(structured) > 30 and refused == ["test_loop16_seq_none"]  # whose growing sequence has two ranks
 
 
 def with_symbolic_dims(case):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+
+from onnx import GraphProto
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
@@ -14,7 +17,21 @@ from anyshape.errors import ModelError
 from anyshape.frontend.choices import settled
 from anyshape.frontend.node import NeedsValues, Node
 from anyshape.frontend.operators.indexing import take
+from anyshape.frontend.ordering import reads
 from anyshape.frontend.registry import operator
+from anyshape.frontend.values import (
+    Stack,
+    TensorList,
+    Value,
+    content_of,
+    form_of,
+    packing_of,
+    rebuilt,
+    stack_of,
+    tensor_of,
+    tensors_of,
+    widened,
+)
 from anyshape.ops import Cast, Constant, If, Iota, Loop, Sizes, View
 from anyshape.ops.tracing import Tensor, Tracer
 
@@ -22,10 +39,11 @@ _FOREVER = 1 << 61  # rounds
 
 
 class Subgraph(Tracer):
-    """The tracer of a branch or of a loop's body."""
+    """The tracer of a branch or of a loop's body. A body has its loop's `counter`, and its states' `varying` sizes."""
 
-    def __init__(self, outer: Tracer) -> None:
+    def __init__(self, outer: Tracer, counter: Symbol | None = None, varying: Iterable[Symbol] = ()) -> None:
         super().__init__(outer)
+        self.counter, self.own = counter, [] if counter is None else [counter, *varying]
         self.build.nodes, self.reason = outer.build.nodes, outer.reason
         self.captured: dict[Instruction, Tensor] = {}
 
@@ -48,9 +66,9 @@ class Subgraph(Tracer):
             self.captured[x.ins] = self.take(x)
         return self.captured[x.ins]
 
-    def shows(self, dim: Dim, hidden: Sequence[Symbol] = ()) -> bool:
+    def shows(self, dim: Dim) -> bool:
         """Whether a dim means the same outside."""
-        return sym.symbols(dim).isdisjoint([*hidden, *(s for x in self.finish([]).instructions for s in x.op.binds)])
+        return sym.symbols(dim).isdisjoint([*self.own, *(s for x in self.finish([]).instructions for s in x.op.binds)])
 
 
 def _results(tracer: Tracer, op: Op, operands: Sequence[Instruction]) -> list[Tensor]:
@@ -64,7 +82,7 @@ def _flag(x: Tensor) -> Dim:
     return sym.minimum(x.tracer.read_size(x.reshape([1]), "condition"), 1)
 
 
-def _branch(node: Node, name: str) -> tuple[Subgraph, list[Tensor]] | ModelError:
+def _branch(node: Node, name: str) -> tuple[Subgraph, list[Value]] | ModelError:
     side = Subgraph(node.tracer)
     try:
         return side, node.subgraph(name, side, [], side.capture)
@@ -74,8 +92,27 @@ def _branch(node: Node, name: str) -> tuple[Subgraph, list[Tensor]] | ModelError
         return error
 
 
-def _joined(node: Node, condition: Dim, sides: Sequence[Subgraph], outputs: Sequence[list[Tensor]]) -> list[Tensor]:
-    tracer = node.tracer
+def _joined(node: Node, condition: Dim, *branches: tuple[Subgraph, list[Value]]) -> list[Value] | None:
+    """The results of an `If` op with both branches, unless they differ in more than their sizes."""
+    (first, ours), (second, theirs) = branches
+    node.check(len(ours) == len(theirs), "its branches have different numbers of outputs")
+
+    def is_visible(dim: Dim) -> bool:
+        return first.shows(dim) and second.shows(dim)
+
+    try:
+        ours = [widened(first, a, b, is_visible) for a, b in zip(ours, theirs)]
+        theirs = [widened(second, b, a, is_visible) for a, b in zip(ours, theirs)]
+        ours = [widened(first, a, b, is_visible) for a, b in zip(ours, theirs)]
+    except ModelError:
+        return None
+    if list(map(form_of, ours)) != list(map(form_of, theirs)):
+        return None
+    outputs = tensors_of(ours), tensors_of(theirs)
+    return rebuilt(ours, _choice(node.tracer, condition, (first, second), outputs) if outputs[0] else [])
+
+
+def _choice(tracer: Tracer, condition: Dim, sides: Sequence[Subgraph], outputs: Sequence[list[Tensor]]) -> list[Tensor]:
     symbols: list[Symbol] = []
 
     def common(a: Dim, b: Dim) -> Dim:
@@ -94,18 +131,15 @@ def _joined(node: Node, condition: Dim, sides: Sequence[Subgraph], outputs: Sequ
 
 
 @operator("If", limits="branches whose results differ in rank are compiled apart, so a loop must keep to one of them")
-def if_(node: Node, condition: Tensor) -> list[Tensor]:
+def if_(node: Node, condition: Tensor) -> list[Value]:
     """Both branches if one program can hold them. Otherwise the program is for one, and guards the condition."""
     flag = node.tracer.equalities.resolve(_flag(condition))
     if (taken := settled(node.tracer, Guard(1, "<=", flag))) is None:
         then, otherwise = _branch(node, "then_branch"), _branch(node, "else_branch")
         if isinstance(then, ModelError) and isinstance(otherwise, ModelError):
             raise then
-        if not isinstance(then, ModelError) and not isinstance(otherwise, ModelError):
-            sides, outputs = (then[0], otherwise[0]), (then[1], otherwise[1])
-            node.check(len(outputs[0]) == len(outputs[1]), "its branches have different numbers of outputs")
-            if all((a.dtype, a.rank) == (b.dtype, b.rank) for a, b in zip(*outputs)):
-                return _joined(node, flag, sides, outputs)
+        if isinstance(then, tuple) and isinstance(otherwise, tuple) and (both := _joined(node, flag, then, otherwise)):
+            return both
         taken = node.decide(1, "<=", flag, "its condition holds", not isinstance(then, ModelError))
     return node.subgraph("then_branch" if taken else "else_branch", node.tracer, [])
 
@@ -129,7 +163,7 @@ def loop(
     counter, resolve = tracer.fresh_symbol("round"), tracer.equalities.resolve
     varying: dict[tuple[int, int], Symbol] = {}
     while True:
-        body = Subgraph(tracer)
+        body = Subgraph(tracer, counter, varying.values())
         states = [
             body.take(x, tuple(varying.get((at, axis), dim) for axis, dim in enumerate(x.dims)))
             for at, x in enumerate(initial)
@@ -143,16 +177,16 @@ def loop(
                     varying[at, axis] = tracer.fresh_symbol("size")
         if len(varying) == known:
             break
-    inner, symbols = [counter, *varying.values()], list(varying.values())
+    symbols = list(varying.values())
 
     def outside(dim: Dim) -> Dim:
-        if body.shows(dim, inner):
+        if body.shows(dim):
             return dim
         symbols.append(tracer.fresh_symbol("size"))
         return symbols[-1]
 
     outputs = [
-        new.reshape([b if a in inner else a for a, b in zip(old.dims, new.dims)])
+        new.reshape([b if a in body.own else a for a, b in zip(old.dims, new.dims)])
         for old, new in zip(states, result.states)
     ]
     stacked = []
@@ -168,19 +202,90 @@ def loop(
     return _results(tracer, op, [*(x.ins for x in initial), *body.captured])
 
 
-@operator("Loop", limits="states are tensors that keep their type and rank")
-def loop_(node: Node, count: Tensor | None, condition: Tensor | None, *initial: Tensor) -> list[Tensor]:
-    limit = _FOREVER if count is None else sym.maximum(node.read_one(count, "trips"), 0)
-    declared = node.graph("body").input
-    ranks = [len(x.type.tensor_type.shape.dim) for x in declared[:2]] + [0, 0]  # a scalar is often given one axis
+@dataclass(frozen=True)
+class Step:
+    """A `Round` whose states may be sequences and optionals."""
 
-    def step(body: Subgraph, number: Dim, states: list[Tensor]) -> Round:
+    states: Sequence[Value]
+    layers: Sequence[Tensor] = ()
+    proceed: Dim = 1
+
+
+class _Retrace(Exception):
+    """A round has shown that the states need a more general form."""
+
+
+def carry(
+    tracer: Tracer,
+    limit: Dim,
+    initial: Sequence[Value],
+    step: Callable[[Subgraph, Dim, list[Value]], Step],
+    appended: Iterable[int] = (),
+) -> list[Value]:
+    """`loop` for any values. Each state keeps its form until a trace shows otherwise, and is then widened.
+
+    The states at `appended` are sequences to which a round adds one item, and which it never reads. If those items
+    have the same dims in every round, they are layers, so that no round copies those before it.
+    """
+    states, stacked = list(initial), set(appended)
+
+    def carried(values: Sequence[Value]) -> list[Value]:
+        return [TensorList() if at in stacked else x for at, x in enumerate(values)]
+
+    def traced(body: Subgraph, number: Dim, tensors: list[Tensor]) -> Round:
+        result = step(body, number, before := rebuilt(carried(states), tensors))
+        items = {at: tensors_of([result.states[at]])[0] for at in sorted(stacked)}
+        if uneven := {at for at, x in items.items() if not all(map(body.shows, x.dims))}:
+            stacked.difference_update(uneven)
+            raise _Retrace
+        after = carried(result.states)
+        wider = [x if at in stacked else widened(tracer, x, after[at], body.shows) for at, x in enumerate(states)]
+        if list(map(form_of, wider)) != list(map(form_of, states)):
+            states[:] = wider
+            raise _Retrace
+        after = [widened(body, new, old, body.shows) for new, old in zip(after, before)]
+        for at, (old, new) in enumerate(zip(before, after)):
+            if packing_of(old) != packing_of(new):
+                raise ModelError(f"its state {at} is a tensor in one round and a sequence in another")
+        if not (tensors or items or result.layers):
+            return Round([], [body.constant(False)], result.proceed)  # an op must have a result
+        return Round(tensors_of(after), [*items.values(), *result.layers], result.proceed)
+
+    while True:
+        with suppress(_Retrace):
+            results = loop(tracer, limit, tensors := tensors_of(carried(states)), traced)
+            break
+    finals, layers = rebuilt(carried(states), results), results[len(tensors) :]
+    for at in sorted(stacked):
+        finals[at] = stack_of([content_of(states[at]), Stack(layers.pop(0))])
+    return [*finals, *layers]
+
+
+def _only_appends(body: GraphProto, state: int) -> bool:
+    """Whether a loop's body does nothing with a state but add one item at its end."""
+    old, new = body.input[2 + state].name, body.output[1 + state].name
+    readers = [node for node in body.node if {old, new} & set(reads(node))]
+    if len(readers) != 1 or sum(y.name in (old, new) for y in body.output) != 1:
+        return False
+    node, operands = readers[0], list(filter(None, readers[0].input))
+    return (node.op_type, operands[:1], len(operands), list(node.output)) == ("SequenceInsert", [old], 2, [new])
+
+
+@operator("Loop", limits="a state keeps its type and rank")
+def loop_(node: Node, count: Tensor | None, condition: Tensor | None, *initial: Value) -> list[Value]:
+    limit, graph = _FOREVER if count is None else sym.maximum(node.read_one(count, "trips"), 0), node.graph("body")
+    node.check(len(graph.input) >= 2 + len(initial), f"its body must take two controls and {len(initial)} states")
+    node.check(len(graph.output) > len(initial), f"its body must return a condition and {len(initial)} states")
+    ranks = [len(x.type.tensor_type.shape.dim) for x in graph.input[:2]]  # a scalar is often given one axis
+
+    def step(body: Subgraph, number: Dim, states: list[Value]) -> Step:
         controls = [body.sizes(number).reshape([1] * ranks[0]), body.constant(True).reshape([1] * ranks[1])]
-        outputs = node.subgraph("body", body, [*controls, *states], body.capture)
-        node.check(len(outputs) > len(states), f"its body must return a condition and {len(states)} states")
-        return Round(outputs[1 : 1 + len(states)], outputs[1 + len(states) :], _flag(outputs[0]))
+        proceed, *outputs = node.subgraph("body", body, [*controls, *states], body.capture)
+        layers = [tensor_of(y, "a scan output") for y in outputs[len(states) :]]
+        return Step(outputs[: len(states)], layers, _flag(tensor_of(proceed, "the condition")))
 
-    return loop(node.tracer, limit if condition is None else limit * _flag(condition), initial, step)
+    appended = [at for at, x in enumerate(initial) if isinstance(x, TensorList | Stack) and _only_appends(graph, at)]
+    return carry(node.tracer, limit if condition is None else limit * _flag(condition), initial, step, appended)
 
 
 def flipped(x: Tensor, axis: int = 0) -> Tensor:
@@ -208,7 +313,8 @@ def _scan(node: Node, tracer: Tracer, operands: Sequence[Tensor], capture: Calla
         items = [
             take(body.capture(x), 0, length - 1 - number if back else number) for x, back in zip(sources, backwards)
         ]
-        outputs = node.subgraph("body", body, [*states, *items], lambda x: body.capture(capture(x)))
+        values = node.subgraph("body", body, [*states, *items], lambda x: body.capture(capture(x)))
+        outputs = [tensor_of(y, "a result of its body") for y in values]
         node.check(len(outputs) >= carried, f"its body must return {carried} states")
         return Round(outputs[:carried], outputs[carried:])
 

@@ -54,7 +54,7 @@ def _element_indices(node: Node, x: Tensor, indices: Tensor) -> list[Tensor]:
 def _tuple_indices(node: Node, x: Tensor, indices: Tensor, batch: int = 0) -> list[Tensor]:
     """The index tuples along the last axis, as a tensor for each axis of `x` that they address."""
     node.check(0 <= batch < min(x.rank, indices.rank), f"{x} and {indices} do not have {batch} batch dims")
-    depth = node.static(indices.dims[-1], "the length of an index tuple")
+    depth = node.static(node.settled(indices.dims[-1], what := "the length of an index tuple"), what)
     node.check(1 <= depth <= x.rank - batch, f"index tuples of length {depth} do not suit {x}")
     indices = _indices(node, indices)
     dims = node.tracer.broadcast_dims(x.dims[:batch], indices.dims[:batch]) + indices.dims[batch:-1]

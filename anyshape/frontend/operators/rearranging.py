@@ -9,12 +9,13 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.limits import MAX_RANK
 from anyshape.frontend.node import Node
 from anyshape.frontend.registry import operator
+from anyshape.frontend.values import Value
 from anyshape.ops.folding import symbolic_value
 from anyshape.ops.tracing import Tensor
 
 
 @operator("Identity")
-def identity(node: Node, x: Tensor) -> Tensor:
+def identity(node: Node, x: Value) -> Value:
     return x
 
 
@@ -71,7 +72,7 @@ def _entry(node: Node, x: Tensor, axis: int, stated: Dim, copied: Dims) -> Dim:
 def _reshape_target(node: Node, x: Tensor, shape: Tensor, copied: Dims) -> Dims:
     """The shape's entries. Those that are data have a 0 or -1 replaced before they are read, so each is one symbol."""
     node.check(shape.dtype.is_integer, f"the shape must be integers, but is {shape}")
-    rank = node.tracer.equalities.resolve(shape.elements)
+    rank = node.settled(shape.elements, "the length of the shape")
     if not isinstance(rank, int) or rank > MAX_RANK or symbolic_value(shape.ins) is not None:
         return node.read(shape, "shape")
     stated = shape.cast(DType.i64).reshape([rank])
