@@ -21,6 +21,7 @@ from anyshape.provider.subgraph import Subgraph, cause_of
 
 _CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)
 _REQUESTS = ("create", "claim", "bind", "compute", "release")
+_PYTHON_API = ("Py_AddPendingCall", "PyErr_SetObject", "PyErr_SetInterrupt")
 
 _word_at = ctypes.c_int64.from_address
 
@@ -32,7 +33,9 @@ class _Python(ctypes.Structure):
         ("name", ctypes.c_char_p),
         ("version", ctypes.c_char_p),
         *((request, _CALLBACK) for request in _REQUESTS),
-        ("interrupt", ctypes.c_void_p),
+        ("escaped_type", ctypes.py_object),
+        ("escaped", ctypes.py_object),
+        *((function, ctypes.c_void_p) for function in _PYTHON_API),
         ("api", ctypes.c_size_t),
     )
 
@@ -57,7 +60,8 @@ class Plugin:
         self._copy_outputs.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p)
         self._python = python = _Python.in_dll(native, "anyshape_python")
         python.name, python.version = options.NAME.encode(), anyshape.__version__.encode()
-        python.interrupt = ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, ctypes.c_void_p)
+        for function in _PYTHON_API:
+            setattr(python, function, ctypes.cast(ctypes.pythonapi[function], ctypes.c_void_p))
         for request in _REQUESTS:
             setattr(python, request, _CALLBACK(partial(self._answer, getattr(self, f"_{request}"))))
         atexit.register(setattr, python, "release", _CALLBACK())
@@ -72,7 +76,8 @@ class Plugin:
         try:
             request(this, a, b)
             status = 0
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit) as error:
+            self._python.escaped_type, self._python.escaped = type(error), error
             return
         except BaseException as error:
             code = capi.INVALID_ARGUMENT if isinstance(error, InputError) else capi.FAIL

@@ -15,6 +15,7 @@ import numpy as np
 from anyshape.api.model import executable_of
 from anyshape.api.specialise import SpecialisingModel
 from anyshape.compiler.dtype import Array
+from anyshape.errors import Error
 from anyshape.provider.sessions import plain_session
 from anyshape.provider.subgraph import Subgraph, cause_of
 from anyshape.targets.cpu.memory import address_of
@@ -70,6 +71,7 @@ class Kernel:
         self.address = ctypes.addressof(self._plan)
         self._lock = threading.Lock()
         self._lent: object = None  # what keeps the plan's code and memory alive
+        self._failures: list[BaseException] = []  # what Python has raised inside the plan while plugin.c ran it
         self._plain_session: Any = None
         self._has_given_up = False
         self._lend_plan()
@@ -85,7 +87,7 @@ class Kernel:
             self._lent = executable = executable_of(model)
             if isinstance(executable, CpuExecutable):
                 self._lent = executable, (caller := executable._take())  # for good, with its arena
-                self._plan.run = caller.runner.library.address("run")
+                self._plan.run, self._failures = caller.runner.library.address("run"), caller.runner._failures
                 self._describe(caller.runner)
             elif isinstance(executable, GpuExecutable):
                 self._describe(executable.runner)
@@ -105,6 +107,9 @@ class Kernel:
 
         It returns the outputs that remain to be copied: all of them or none.
         """
+        on_main_thread = self._failures and threading.current_thread() is threading.main_thread()
+        if on_main_thread and not isinstance(failure := self._failures.pop(), Error):
+            raise failure  # it is from a signal's handler, so a second run would not meet it
         words = struct.unpack_from(f"{_word_at(tensors).value}q", _memory_at(tensors), 8)
         arrays: list[Array] = []
         at = 0

@@ -102,24 +102,37 @@ typedef struct Factory {  // an OrtEpFactory
 
 // Python's side, which callbacks.py fills in.
 
-// A callback stores its status through `reply`. One that does not has been cut short by Ctrl-C.
+// A callback stores its status through `reply`. One that does not has been cut short by a signal's handler, and the
+// application must get that exception once onnxruntime has returned.
 typedef void (*Callback)(Status* reply, const void* self, const void* a, const void* b);
 
 EXPORT struct {
   const char *name, *version;
   Callback create, claim, bind, compute;
-  Callback release;  // null once Python starts to shut down, which may be before a session is destroyed
-  void (*interrupt)(void);
+  Callback release;              // null once Python starts to shut down, which may be before a session is destroyed
+  void *escaped_type, *escaped;  // that exception, unless it came before the callback could catch it
+  int (*Py_AddPendingCall)(int (*)(void*), void*);
+  void (*PyErr_SetObject)(void* type, void* value);
+  void (*PyErr_SetInterrupt)(void);
   void* const* api;
 } anyshape_python;
 
 static Status failed(const char* message) { return API(CREATE_STATUS, Status, int, const char*)(FAIL, message); }
 
+static int raise_again(void* exception) {
+  anyshape_python.PyErr_SetObject(anyshape_python.escaped_type, exception);
+  return -1;
+}
+
 static Status ask(Callback callback, const void* self, const void* a, const void* b) {
   Status reply = &reply;
   callback(&reply, self, a, b);
   if (reply != &reply) return reply;
-  anyshape_python.interrupt();  // so that KeyboardInterrupt is raised again, once onnxruntime has returned
+  void* escaped = __atomic_exchange_n(&anyshape_python.escaped, NULL, __ATOMIC_RELAXED);
+  if (escaped)
+    anyshape_python.Py_AddPendingCall(raise_again, escaped);
+  else
+    anyshape_python.PyErr_SetInterrupt();
   return failed("anyshape was interrupted");
 }
 

@@ -1,14 +1,18 @@
 """Registering, options, and the life of the process."""
 
+import contextlib
+import os
 import signal
 import subprocess
 import sys
+import threading
 import warnings
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from models import check_tagger, tagger, tagger_inputs
+from models import check_tagger, normal, onnx_model, tagger, tagger_inputs
 from onnxruntime import InferenceSession
 
 import anyshape
@@ -90,10 +94,36 @@ def test_a_bad_option_is_named():
             InferenceSession(TAGGER, providers=[(NAME, options)], enable_fallback=False)
 
 
-def test_ctrl_c_during_a_compile_reaches_the_application(monkeypatch):
-    monkeypatch.setattr(subgraph, "compile", lambda *_, **__: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
+@pytest.fixture(params=[KeyboardInterrupt, SystemExit])
+def stop(request):
+    """An exception that SIGUSR1's handler raises."""
+
+    def handler(*_):
+        raise request.param
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    yield request.param
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_signal_during_a_compile_reaches_the_application(stop, monkeypatch):
+    monkeypatch.setattr(subgraph, "compile", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(stop):
         InferenceSession(TAGGER, providers=[NAME]).get_inputs()
+
+
+def test_so_does_one_during_a_long_loop(stop):
+    model = onnx_model("""(int64 count, float[2] x) => (float[2] y) {
+        y = Loop(count, "", x) <body = b (int64 i, bool on, float[2] s) => (bool still, float[2] t) {
+            still = Identity(on)
+            t = Neg(s)
+        }>
+    }""")
+    session = InferenceSession(model.SerializeToString(), providers=[(NAME, {"target": "cpu"})])
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    with pytest.raises(stop), contextlib.suppress(Exception):
+        session.run(None, {"count": np.array(10**10), "x": normal(2)})
+    np.testing.assert_array_equal(session.run(None, {"count": np.array(3), "x": normal(2)})[0], -normal(2))
 
 
 LIFE = """
