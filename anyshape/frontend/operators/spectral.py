@@ -1,40 +1,32 @@
-"""Fourier transforms and filter banks. A complex tensor has a last axis of two."""
+"""Fourier transforms, always in fp64, and filter banks. A complex tensor has a last axis of two."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.indexing import take
+from anyshape.frontend.operators.fourier import Complex, fft, inverse_fft
 from anyshape.frontend.registry import operator
+from anyshape.ops.decompositions.elements import take
 from anyshape.ops.tracing import Tensor
 from anyshape.ops.views import Window
 
-_QUADRATIC = "a product with the transform's matrix in fp64, so quadratic in its length"
+_LOOP = "an FFT in fp64; with a symbolic length it is a loop, and takes seconds to compile"
 
 
-def _transform(node: Node, x: Tensor, length: Dim, bins: Dim, sign: int) -> list[Tensor]:
-    """The real and imaginary parts of the first `bins` sums over the last axis of `x[..., samples, 1 or 2]`."""
+def _complex(node: Node, x: Tensor) -> Complex:
     parts = node.static(x.dims[-1], "the last dim of the signal")
     node.check(parts in (1, 2), f"the last dim of the signal must be 1 or 2, but is {parts}")
-    samples, period = sym.minimum(x.dims[-2], length), sym.maximum(length, 1)
-    x = x.slice(-2, 0, samples).cast(DType.f64)
-    turns = (node.tracer.iota(samples, 0, 2) * node.tracer.iota(bins, 1, 2)).apply("rem", period).cast(DType.f64)
-    angles = turns / period * (sign * math.tau)
-    cos, sin, real = angles.apply("cos"), angles.apply("sin"), take(x, -1, 0)
-    if parts == 1:
-        return [real @ cos, real @ sin]
-    return [real @ cos - take(x, -1, 1) @ sin, real @ sin + take(x, -1, 1) @ cos]
+    return Complex(*(take(x, -1, part).cast(DType.f64) for part in range(parts)))
 
 
-def _joined(parts: list[Tensor], dtype: DType) -> Tensor:
+def _joined(parts: Sequence[Tensor], dtype: DType) -> Tensor:
     return parts[0].tracer.concat([part.cast(dtype).unsqueeze(-1) for part in parts], -1)
 
 
-@operator("DFT", limits=_QUADRATIC)
+@operator("DFT", limits=_LOOP)
 def dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None) -> Tensor:
     stated = (
         node.integer("axis", 1 if node.opset < 20 else -2) if axis is None else node.fixed_integer(axis, "the axis")
@@ -43,19 +35,20 @@ def dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None
     node.check(along < x.rank - 1, "the last axis holds the real and imaginary parts")
     natural = 2 * (x.dims[along] - 1) if inverse and onesided else x.dims[along]
     size = node.size(natural if length is None else node.read_one(length, "length"), "the length")
-    signal = x.moveaxis(along, -2)
+    signal = _complex(node, x.moveaxis(along, -2))
+    parts: Sequence[Tensor]
     if not inverse:
-        parts = _transform(node, signal, size, size // 2 + 1 if onesided else size, -1)
+        parts = fft(signal, size, size // 2 + 1 if onesided else size).parts
     elif onesided:  # each bin but the first and the middle one stands for its mirror image too
-        signal = signal.slice(-2, 0, sym.minimum(signal.dims[-2], size // 2 + 1)).cast(DType.f64)
-        single = (node.tracer.iota(signal.dims[-2], 0, 2) * 2).apply("rem", sym.maximum(size, 1)).apply("eq", 0)
-        parts = [_transform(node, single.where(signal, signal * 2), size, size, 1)[0] / size]
+        bins = sym.minimum(x.dims[along], size // 2 + 1)
+        single = (node.tracer.iota(bins) * 2).apply("rem", sym.maximum(size, 1)).apply("eq", 0)
+        parts = [inverse_fft(signal.resized(bins).map(lambda part: single.where(part, part * 2)), size).real]
     else:
-        parts = [part / size for part in _transform(node, signal, size, size, 1)]
+        parts = inverse_fft(signal, size).parts
     return _joined(parts, x.dtype).moveaxis(-2, along)
 
 
-@operator("STFT", limits=_QUADRATIC)
+@operator("STFT", limits=_LOOP)
 def stft(node: Node, x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None) -> Tensor:
     x = x.unsqueeze(2) if node.of_rank(x, "the signal", 2, 3).rank == 2 else x
     natural = x.dims[1] if window is None else window.elements
@@ -65,7 +58,7 @@ def stft(node: Node, x: Tensor, step: Tensor, window: Tensor | None = None, leng
     frames = node.tracer(Window(1, count, size, hop), x).cast(DType.f64)
     frames = frames if window is None else frames * window.assume([size], "the window's length").cast(DType.f64)
     bins = size // 2 + 1 if node.flag("onesided", True) else size
-    return _joined(_transform(node, frames.moveaxis(2, -1), size, bins, -1), x.dtype)
+    return _joined(fft(_complex(node, frames.moveaxis(2, -1)), size, bins).parts, x.dtype)
 
 
 @operator("MelWeightMatrix")
