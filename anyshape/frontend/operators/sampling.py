@@ -12,7 +12,7 @@ from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.rearranging import merge_axes, split_axis
 from anyshape.frontend.registry import operator
 from anyshape.frontend.windows import sliding
-from anyshape.ops.decompositions.elements import clamp, take
+from anyshape.ops.decompositions.elements import take
 from anyshape.ops.decompositions.sampling import Sampler, affine_grid, taps, unit_coordinates, weighted_samples
 from anyshape.ops.tracing import Tensor
 
@@ -34,41 +34,6 @@ def affine_grid_(node: Node, theta: Tensor, size: Tensor) -> Tensor:
     matrices = theta.widen().assume((theta.dims[0] if theta.rank else 1, rank, rank + 1), "the dims of theta")
     coordinates = unit_coordinates(node.tracer, spatial, node.flag("align_corners"), matrices.dtype)
     return affine_grid(matrices, coordinates).cast(theta.dtype)
-
-
-@operator("RoiAlign")
-def roi_align(node: Node, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
-    """Coordinates have the axes `[roi, row, column, sample row, sample column]`."""
-    count = node.of_rank(rois, "the regions", 2).dims[0]
-    transforms = ("half_pixel", "output_half_pixel") if node.opset >= 16 else ("output_half_pixel", "half_pixel")
-    shifted = node.choice("coordinate_transformation_mode", *transforms) == "half_pixel"
-    boxes = rois.widen().assume([count, 4]).reshape([count, 1, 1, 1, 1, 4]) * node.number("spatial_scale", 1.0)
-    boxes = boxes - 0.5 if shifted else boxes
-    axes, counted, samples = [], [], []
-    for k, (name, extent) in enumerate(
-        zip(("output_height", "output_width"), node.of_rank(x, "the input", 4).dims[2:])
-    ):
-        start, bins = take(boxes, -1, 1 - k), node.positive(name, 1)
-        length = take(boxes, -1, 3 - k) - start
-        width = (length if shifted else length.apply("max", 1)) / bins
-        most: Dim = node.integer("sampling_ratio", 0)
-        if sym.lower(most) > 0:
-            samples.append(node.tracer.tensor(most, boxes.dtype))
-        else:
-            samples.append(width.apply("ceil").apply("relu"))
-            most = node.tracer.read_size(samples[k].cast(DType.i64).reduce("max", [0]).apply("max", 0), "samples")
-        sample = node.tracer.iota(most, 3 + k, 5).cast(boxes.dtype)
-        place = start + node.tracer.iota(bins, 1 + k, 5).cast(boxes.dtype) * width + (sample + 0.5) * width / samples[k]
-        counted.append(sample < samples[k])
-        axes.append(taps(((place >= -1) & (place <= extent)).where(clamp(place, 0, extent - 1), -2), "linear"))
-    terms = weighted_samples(x.moveaxis(1, -1), [images.assume([count]).reshape([count, 1, 1, 1, 1])], axes)
-    valid, total = (counted[0] & counted[1]).unsqueeze(-1), (samples[0] * samples[1]).unsqueeze(-1)
-    if node.choice("mode", "avg", "max") == "avg":
-        y = valid.where(reduce(Tensor.__add__, terms), 0).reduce("add", [3, 4]) / total.apply("max", 1)
-    else:
-        peaks = valid.where(reduce(lambda a, b: a.apply("max", b), terms), boxes.dtype.lowest).reduce("max", [3, 4])
-        y = (total > 0).where(peaks, 0)
-    return y.squeeze(3, 4).cast(x.dtype).moveaxis(-1, 1)
 
 
 @operator("DeformConv")
