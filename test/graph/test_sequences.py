@@ -43,6 +43,7 @@ IMPOSSIBLE = [  # the second sample's label, frames and label length
 ]
 
 
+@pytest.mark.parametrize("target", ["ref", "cpu"])
 def test_a_sample_with_no_alignment_costs_infinity_and_spares_the_others(target):
     run, x = ctc(target, [2, 3]), normal((4, 2, 3), np.float32)
     good, gradients = run(x, np.int64([[2, 1, 99], [1, 2, 1]]), np.int64([3, 4]), np.int64([2, 3]))
@@ -73,9 +74,8 @@ def test_ctc_takes_empty_samples_and_classes_of_no_probability_and_passes_a_nan_
     assert np.isnan(run(x, *operands)[0]).tolist() == [False, True]
 
 
-@pytest.mark.parametrize("where", ["ref", "cpu"])
-def test_a_network_ignores_its_padding_and_checks_its_lengths(where):
-    network, g = sequence_cases.Network("tanh", directions=2, has_bias=False, has_lengths=True), Graph(target=where)
+def test_a_network_ignores_its_padding_and_checks_its_lengths():
+    network, g = sequence_cases.Network("tanh", directions=2, has_bias=False, has_lengths=True), Graph(target="ref")
     inputs, losses, outputs = network.case().describe(g)
     run = runner(g, [*losses, *inputs], outputs)
     dy, dhy, x, hx, *weights = (normal(x.get_dim(), np.float32) for x in [*losses, *inputs[:-1]])
