@@ -66,6 +66,29 @@ CASES = {
            (q, k, v, "", "", "", pk, pv)}""",
         TOKENS,
     ),
+    "the last causal query sees every key": Case(
+        """(float[b,s,8] q, float[b,t,8] k, float[b,t,8] v) => (y)
+           {y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, v)}""",
+        sizes("b s t", (1, 1, 3), (2, 2, 5), (2, 4, 4)),
+    ),
+    "every vector of key lengths": Case(
+        """(float[b,s,4] x, float[4,24] w, float[24] wb, int32[l] m) => (y)
+           {y = com.microsoft.Attention<num_heads = 2>(x, w, wb, m)}""",
+        sizes("b s m", (2, 5, [5, 2]), (2, 5, [5, 4, 1, 2]), (2, 5, [3, 2, 0, 5, 10, 0, 3, 5])),
+    ),
+    "multi-head attention with lengths and offsets": Case(
+        """(float[2,s,8] q, int32[8] m) => (y) {y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, q, q, "", m)}""",
+        sizes("s m", (5, [3, 2, 0, 5, 10, 0, 3, 5])),
+    ),
+    "a rotary embedding turns only part of a head": Case(
+        """(float[b,s,16] x, int64[b,s] at, float[8,4] wcos, float[8,4] wsin) => (y)
+           {y = com.microsoft.RotaryEmbedding<num_heads = 2, rotary_embedding_dim = 4>(x, at, wcos, wsin)}""",
+        TOKENS,
+    ),
+    "a first prompt counts on from its first position": Case(
+        GQA.replace("int32 total,", "int32 total, int64[b,s] at,") % (", do_rotary = 1", ", wcos, wsin, at"),
+        sizes("b s p last total at", (2, 3, 0, [2, 2], 3, [[4, 9, 1], [7, 0, 2]]), (2, 1, 3, [3, 3], 4, [[9], [2]])),
+    ),
     "grouped-query attention": Case(GQA % ("", ""), DECODING),
     "grouped-query attention with rotation and a window": Case(
         GQA % (", do_rotary = 1, local_window_size = 3, softcap = 4.0", ", wcos, wsin"), DECODING

@@ -11,6 +11,7 @@ from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.indexing import take
 from anyshape.frontend.operators.rearranging import quotient
 from anyshape.frontend.registry import MICROSOFT, operator
+from anyshape.ops.folding import uniform_value
 from anyshape.ops.tracing import Tensor
 
 
@@ -23,16 +24,27 @@ def _refuse(node: Node, *flags: str) -> None:
         node.check(not node.flag(name), f"the attribute '{name}' is not supported")
 
 
+def _key_ranges(node: Node, mask: Tensor, batch: sym.Dim) -> tuple[Tensor, Tensor]:
+    """Where each sequence starts and ends. The mask lists the ends, and then maybe the starts, or mere offsets."""
+    length, batch = (node.tracer.equalities.resolve(dim) for dim in (mask.dims[0], batch))
+    has_starts = sym.is_zero(length - 2 * batch) if length != batch else 0
+    expected = sym.choose(
+        has_starts, 2 * batch, sym.choose(sym.is_nonnegative(length - batch - 1), 3 * batch + 2, batch)
+    )
+    node.tracer.require(length, "==", expected, "the mask's length, which is batch, 2 * batch or 3 * batch + 2")
+    if has_starts == 0:
+        return node.tracer.full([batch], 0, DType.i64), mask.slice(0, 0, batch)
+    return mask.slice(0, has_starts * batch, batch) * has_starts, mask.slice(0, 0, batch)
+
+
 def _padding_mask(node: Node, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """Any form of key padding mask, as the amounts to add to the scores."""
     batch, keys = q.dims[0], node.tracer.iota(k.dims[2], 3, 4)
     if node.of_rank(mask, "the mask", 1, 2, 3).rank > 1:
         seen = (mask.unsqueeze(1) if mask.rank == 2 else mask).unsqueeze(1) > 0
-    elif mask.dims[0] == 2 * batch:  # where each sequence ends, and then where each starts
-        ends = mask.cast(DType.i64).reshape([2, batch, 1, 1, 1])
-        seen = (keys < take(ends, 0, 0)) & (keys >= take(ends, 0, 1))
     else:
-        seen = keys < mask.cast(DType.i64).reshape([batch, 1, 1, 1])
+        starts, ends = (x.reshape([batch, 1, 1, 1]) for x in _key_ranges(node, mask.cast(DType.i64), batch))
+        seen = keys < ends if uniform_value(starts.ins) == 0 else (keys >= starts) & (keys < ends)
     return seen.where(0, node.tracer.constant(node.number("mask_filter_value", -10000.0), DType.f32))
 
 
@@ -40,13 +52,16 @@ def _attend_with_past(
     node: Node, q: Tensor, k: Tensor, v: Tensor, past: list[Tensor], mask: Tensor | None, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and the keys and values so far."""
+    is_square = k.dims[2] == q.dims[2]
     if past:
         k, v = node.tracer.concat([past[0], k], 2), node.tracer.concat([past[1], v], 2)
     masks = [] if bias is None else [bias]
     if mask is not None:
         masks.append(_padding_mask(node, mask, q, k))
     if node.flag("unidirectional"):
-        masks.append(key_distances(q, k, past[0].dims[2] if past else 0) >= 0)
+        seen = key_distances(q, k, past[0].dims[2] if past else 0) >= 0
+        is_last = node.tracer.iota(q.dims[2], 2, 4) >= q.dims[2] - 1  # onnxruntime lets it see every key
+        masks.append(seen if is_square else seen | is_last)
     return merge_heads(attend(q, k, v, masks, _scale(node)).output), k, v
 
 
@@ -116,6 +131,10 @@ def _rotated(node: Node, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor,
 @operator("RotaryEmbedding", domain=MICROSOFT)
 def rotary_embedding(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     heads = node.of_rank(x, "the input", 3, 4)
+    if half := node.integer("rotary_embedding_dim", 0) // 2:
+        node.tracer.require(half, "<=", node.of_rank(cos, "a rotary cache", 2).dims[1], "half of rotary_embedding_dim")
+        node.check(x.rank == 4 or node.flag("num_heads"), "rotary_embedding_dim needs num_heads")
+        cos, sin = (t.assume(cos.dims, "the dims of the rotary caches").slice(1, 0, half) for t in (cos, sin))
     if x.rank == 3:
         width = 2 * node.of_rank(cos, "a rotary cache", 2).dims[1]
         heads = split_heads(x, node.positive("num_heads") if node.flag("num_heads") else quotient(x.dims[2], width))
@@ -123,6 +142,14 @@ def rotary_embedding(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin:
         positions = positions.reshape([]).cast(DType.i64) + node.tracer.iota(heads.dims[2], 1, 2)
     y = _rotated(node, heads, cos, sin, positions, node.flag("interleaved"))
     return y if x.rank == 4 else merge_heads(y)
+
+
+def _positions(node: Node, given: Tensor, count: sym.Dim, total: sym.Dim) -> Tensor:
+    """A first prompt, which has no past, counts on from the first of the given positions."""
+    given = node.of_rank(given, "the positions", 2).cast(DType.i64)
+    first = given.gather(0, *[node.tracer.constant(0, DType.i64)] * 2)
+    is_prompt = node.tracer.sizes(sym.is_zero(total - count), DType.bool)
+    return is_prompt.where(first + node.tracer.iota(count, 1, 2), given)
 
 
 def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: sym.Dim) -> Tensor:
@@ -170,7 +197,7 @@ def group_query_attention(
     if node.flag("do_rotary"):
         node.check(cos is not None and sin is not None, "do_rotary needs both rotary caches")
         assert cos is not None and sin is not None
-        positions = positions or starts + node.tracer.iota(count, 1, 2)
+        positions = _positions(node, positions, count, length) if positions else starts + node.tracer.iota(count, 1, 2)
         q, k = (_rotated(node, x, cos, sin, positions, node.flag("rotary_interleaved")) for x in (q, k))
     room = length if past_key is None else sym.maximum(length, node.of_rank(past_key, "the cache", 4).dims[2])
     present = [_updated_cache(past, new, starts, room) for past, new in ((past_key, k), (past_value, v))]
