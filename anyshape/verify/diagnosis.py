@@ -18,9 +18,16 @@ from anyshape.ops.interpreter import evaluate_module
 from anyshape.ops.region import without_regions
 from anyshape.targets import signature
 from anyshape.targets.codegen.group import Group
-from anyshape.verify.comparison import compare
+from anyshape.targets.cpu.kernels.winograd import transformed_weights
+from anyshape.verify.comparison import Tolerance, compare
 from anyshape.verify.harness import Harness, poisoned_run, typed
 from anyshape.verify.references import interpreted
+
+_SPREAD = 0.05  # of a typical result: far above any rounding
+_WINOGRAD = (
+    "It uses Winograd's algorithm, which spreads a huge or non-finite input over whole tiles of outputs. "
+    "Set ANYSHAPE_WINOGRAD=off to compile without it."
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,10 @@ def first_wrong_kernel(harness: Harness, recipe: Recipe, inputs: Sequence[Array]
             if (got := actual.get((ins, position))) is None:
                 continue
             assert isinstance(ins.op, ops.Fused)
-            if not findings and (fault := compare("", got, expected, harness.tolerance).fault):
+            fault = compare("", got, expected, harness.tolerance).fault
+            if any(isinstance(x.op, ops.Conv) and transformed_weights(x) for x in ins.op.body):
+                fault = (fault := fault or _spread_outlier(got, expected)) and f"{fault}\n  {_WINOGRAD}"
+            if not findings and fault:
                 name, number = Group(ins.op.kind, ins.op.body, (), 1).name, numbers[ins]
                 text = f"the first wrong kernel is {name}, at launch {number}\n  result {position}: {fault}"
                 findings.append(Finding(name, text, ins.nodes))
@@ -84,6 +94,13 @@ def first_wrong_kernel(harness: Harness, recipe: Recipe, inputs: Sequence[Array]
     if overrun:
         findings.append(Finding("", f"every kernel's results are right, but {overrun}"))
     return findings[0] if findings else Finding("", f"each of the {len(numbers)} launches is right on its own operands")
+
+
+def _spread_outlier(got: Array, expected: Array) -> str:
+    """How results of ordinary size differ. An outlier would set the usual tolerance so high as to hide them."""
+    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)].astype(np.float64))
+    atol = _SPREAD * float(np.median(sizes)) if sizes.size else None
+    return compare("", got, expected, Tolerance(atol, _SPREAD, np.inf)).fault
 
 
 def _exposed(program: Program) -> tuple[Program, list[tuple[Instruction, int]]]:

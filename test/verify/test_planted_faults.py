@@ -17,6 +17,7 @@ from anyshape.verify.harness import Harness
 from anyshape.verify.inputs import Feeds, read_inputs
 from anyshape.verify.programs import PROGRAMS
 from anyshape.verify.reduction import reduce
+from anyshape.verify.sketch import Sketch
 
 
 def chain():
@@ -182,3 +183,13 @@ def test_the_sweep_reaches_several_variants_and_reports_those_that_really_ran(co
     for trial in report.trials:
         launched = {kernels[timing.kernel] for timing in executable_of(model).profile(harness.feeds.at(trial.sizes))}
         assert {kernel for kernel in launched if kernel.name in report.variants} == trial.kernels
+
+
+@pytest.mark.parametrize("outlier", [0.5, 1e9, -3.4e38])
+def test_an_outlier_that_winograd_spreads_is_told_with_the_switch(outlier):
+    g = Sketch()
+    program = anyshape.parse_onnx(g.model([g.Conv(g.input(1, 16, 14, 14), g.weight(16, 16, 3, 3, terms=144))]))
+    x = np.random.default_rng(0).standard_normal((1, 16, 14, 14), np.float32)
+    x[0, 0, 5, 5] = outlier
+    finding = diagnosis.first_wrong_kernel(Harness.of(program, None), Recipe.of("cpu"), [x])
+    assert ("ANYSHAPE_WINOGRAD=off" in finding.text) == (outlier != 0.5)
