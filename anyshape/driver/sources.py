@@ -100,10 +100,10 @@ def _opened(flags: ModelFlags, fix: bool, inputs: Sequence[str] | None) -> Sourc
         raise InputError("say which model: an ONNX file, a saved model, IR text, or 'demo' for the bundled one")
     path = Path(flags.model)
     dims: dict[str, int | tuple[int, int]] = {**flags.bounds, **(flags.sizes if fix else {})}
-    if path.suffix in (".ir", ".anyshape") or container.is_saved_model(path):
+    if path.suffix.lower() in (".ir", ".anyshape") or container.is_saved_model(path):
         if dims or flags.input_dims:
             raise InputError(f"the dims of '{path}' are settled already: give bounds and fixed dims to the ONNX file")
-        if path.suffix == ".ir":
+        if path.suffix.lower() == ".ir":
             return Source(path.name, read_ir(path))
         return _saved_source(path)
     with progress(f"reading {flags.model}"):
@@ -160,7 +160,7 @@ def _constants_beside(path: Path) -> Path:
 def read_ir(path: Path) -> Program:
     constants = {}
     try:
-        text = path.read_text("utf-8")
+        text = path.read_text("utf-8-sig")
         if (path := _constants_beside(path)).exists():
             with np.load(path) as stored:
                 constants = {name: with_bf16(x) for name, x in stored.items()}

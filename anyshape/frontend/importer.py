@@ -129,7 +129,7 @@ def _unsupported(domain: str, op_type: str, opset: int | None) -> str | None:
         return f"{op}, as the model imports no opset of the default domain"
     if not domain and opset is not None and opset < OLDEST_OPSET:
         schema = schema_of(domain, op_type, OLDEST_OPSET)
-        if schema is None or schema.since_version > opset:
+        if schema.since_version > opset if schema else onnx.defs.has(op_type):  # a withdrawn op has no schema
             return f"{op} as opset {opset} defines it (convert the model to opset {OLDEST_OPSET} or later)"
     return None
 

@@ -57,7 +57,7 @@ def load_model(source: Source | ModelFile, *, weights_in_place: bool = False) ->
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"expected a path, bytes or an onnx.ModelProto, but got {type(source).__name__}")
     path = Path(source)
-    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix) or "protobuf"
+    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
     data = _map(path, "the model file")
     return ModelFile(_parse(data, form, f"'{path}'", weights_in_place), path.absolute(), {OWN_FILE: data})
 
@@ -87,9 +87,9 @@ def _parse(data: memoryview, form: str, what: str, weights_in_place: bool) -> on
         if form == "protobuf":
             proto = parse_model(data) if weights_in_place else onnx.ModelProto.FromString(data)
         elif form == "onnxtxt":
-            proto = onnx.parser.parse_model(str(data, "utf-8"))
+            proto = onnx.parser.parse_model(str(data, "utf-8-sig"))
         else:
-            proto = onnx.serialization.registry.get(form).deserialize_proto(bytes(data), onnx.ModelProto())
+            proto = onnx.serialization.registry.get(form).deserialize_proto(str(data, "utf-8-sig"), onnx.ModelProto())
     except MemoryError:
         raise ModelError(f"there is not enough memory to read {what}") from None
     except Exception as error:  # each of the four parsers has error types of its own

@@ -27,7 +27,8 @@ def host_array(port: Port, value: Any) -> Array:
                 value = np.from_dlpack(value)
             elif isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
                 plain = np.asarray(value)  # Python's numbers have no width, so any of the right kind will do
-                fits = np.can_cast(plain.dtype, port.dtype, "same_kind") or not plain.size
+                whole = plain.dtype.kind in "iu" and port.dtype.kind in "iu"  # NumPy refuses one that is out of range
+                fits = whole or np.can_cast(plain.dtype, port.dtype, "same_kind") or not plain.size
                 value = np.asarray(value, port.dtype) if fits else plain
             else:
                 value = np.asarray(value)

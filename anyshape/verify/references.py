@@ -83,7 +83,7 @@ def onnxruntime_runner(
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     file = load_model(source)
-    model = str(file.path) if file.path and file.path.suffix == ".onnx" else file.proto.SerializeToString()
+    model = str(file.path) if file.path and file.path.suffix.lower() == ".onnx" else file.proto.SerializeToString()
     try:
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its error types share no other base

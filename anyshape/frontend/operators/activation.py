@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.registry import operator
 from anyshape.ops.tracing import Operand, Tensor
@@ -52,6 +53,18 @@ def prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
 @activation("ThresholdedRelu")
 def thresholded_relu(node: Node, x: Tensor) -> Tensor:
     return (x > node.number("alpha", 1.0)).where(x, 0)
+
+
+@operator("Shrink")
+def shrink(node: Node, x: Tensor) -> Tensor:
+    """The standard's body would round the threshold and the bias to the type of an integer input."""
+    y, limit, bias = (
+        x.widen() if x.dtype.is_float else x.cast(DType.f64),
+        node.number("lambd", 0.5),
+        node.number("bias", 0.0),
+    )
+    y = (y < -limit).where(y + bias, (y > limit).where(y - bias, 0))
+    return (y if x.dtype.is_float or x.dtype.size == 8 else y.cast(DType.i64)).cast(x.dtype)
 
 
 @activation("Elu")

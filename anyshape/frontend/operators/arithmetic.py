@@ -9,6 +9,7 @@ import onnx
 
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
+from anyshape.frontend.norms import widened_norm
 from anyshape.frontend.registry import operator
 from anyshape.ops.folding import symbolic_value, uniform_value
 from anyshape.ops.scalar import SCALARS
@@ -32,7 +33,8 @@ _ROWS |= {
 def scalar_op(node: Node, x: Tensor, *others: Tensor) -> Tensor:
     row = SCALARS[_ROWS[node.op_type]]
     node.check(1 + len(others) == row.arity, f"it takes {row.arity} inputs, but has {1 + len(others)}")
-    return x.apply(row.name, *others)
+    norm = widened_norm(row.name, x, *others) if row.name in ("mul", "div") else None
+    return norm or x.apply(row.name, *others)
 
 
 @operator("Greater")
