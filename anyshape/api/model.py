@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from anyshape.api import container, saving
 from anyshape.compiler.ir import Port
@@ -20,10 +21,8 @@ class Model:
 
     @no_fork()
     def __init__(self, target: Target, build: Build, *, threads: int | None = None, device: int = 0) -> None:
-        if threads is not None and not (isinstance(threads, Integral) and threads > 0):
+        if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
             raise InputError(f"threads must be a positive integer or None, not {threads!r}")
-        if not isinstance(device, Integral):
-            raise InputError(f"device must be an integer, not {device!r}")
         threads, device = threads and int(threads), int(device)
         self._build, self._threads, self._device = build, threads, device
         self._executable = target.load(build, threads=threads, device=device)

@@ -134,7 +134,9 @@ def rotary_embedding(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin:
     if half := node.integer("rotary_embedding_dim", 0) // 2:
         node.tracer.require(half, "<=", node.of_rank(cos, "a rotary cache", 2).dims[1], "half of rotary_embedding_dim")
         node.check(x.rank == 4 or node.flag("num_heads"), "rotary_embedding_dim needs num_heads")
-        cos, sin = (t.assume(cos.dims, "the dims of the rotary caches").slice(1, 0, half) for t in (cos, sin))
+        rows = cos.dims[0]  # onnxruntime takes them to be `half` long, even in a wider cache
+        flat = [t.reshape([cos.elements]) for t in (cos, sin)]
+        cos, sin = (t.slice(0, 0, rows * half).reshape([rows, half]) for t in flat)
     if x.rank == 3:
         width = 2 * node.of_rank(cos, "a rotary cache", 2).dims[1]
         heads = split_heads(x, node.positive("num_heads") if node.flag("num_heads") else quotient(x.dims[2], width))
