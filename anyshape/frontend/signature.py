@@ -100,7 +100,7 @@ def _stated_dims(x: onnx.ValueInfoProto, restated: Sequence[int | str | None] | 
     shape, known = inner.tensor_type.shape, inner.tensor_type.HasField("shape")
     dims: list[int | str] = [d.dim_value if d.HasField("dim_value") else str(d.dim_param) for d in shape.dim]
     if restated is not None:
-        listed = isinstance(restated, list | tuple) or np.ndim(restated) == 1
+        listed = isinstance(restated, list | tuple) or getattr(restated, "ndim", 0) == 1
         if not listed or not all(d is None or isinstance(d, Integral | str) for d in restated):
             raise InputError(f"input_dims: '{x.name}' needs a list of sizes and names, but got {restated!r}")
         if known and dims and len(restated) != len(dims):
@@ -113,7 +113,8 @@ def _stated_dims(x: onnx.ValueInfoProto, restated: Sequence[int | str | None] | 
 
 def _bounded(name: str, dims: DimBounds) -> Dim:
     bounds = dims.get(name, (None, None))
-    pair = tuple(bounds) if isinstance(bounds, tuple | list) or np.ndim(bounds) == 1 else (bounds, bounds)
+    bounds = bounds.tolist() if isinstance(bounds, np.ndarray) else bounds
+    pair = tuple(bounds) if isinstance(bounds, tuple | list) else (bounds, bounds)
     if len(pair) == 2 and all(x is None or isinstance(x, Integral) for x in pair):
         lo, hi = int(pair[0] or 0), math.inf if pair[1] is None else int(pair[1])
         if 0 <= lo <= hi:
