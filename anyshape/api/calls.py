@@ -50,14 +50,16 @@ class Call:
 
     def is_of(self, kind: Kind) -> bool:
         """Whether the inputs are of a kind, its choices aside: the program's guards see to those."""
-        if list(self.given) != [port.name for port in kind.inputs]:
+        if [port.name for port in self._taken] != [port.name for port in kind.inputs]:
             return False
         sizes: dict[Dim, Dim] = {}
-        for port, seen in zip(kind.inputs, self._seen):
+        for port, seen in zip((port for port in kind.inputs if port.name in self.given), self._seen):
             if not _describes(port, seen) and (seen.ranks, port.ranks) != ((), None):  # any stack may be empty
                 return False
             if any(sizes.setdefault(d, size) != size for d, size in zip(port.dims, seen.dims) if type(d) is Symbol):
                 return False
+        if not kind.values.keys() <= self.given.keys():
+            return False
         values = ((self.value(name), x) for name, x in kind.values.items())
         return all((ours.shape, ours.tobytes()) == (theirs.shape, theirs.tobytes()) for ours, theirs in values)
 

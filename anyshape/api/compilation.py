@@ -39,6 +39,7 @@ def compile(
     keep_io_types: bool = True,
     threads: int | None = None,
     device: int = 0,
+    seed: int | None = None,
 ) -> Model:
     """Compile a model once, to run at any shape.
 
@@ -51,12 +52,13 @@ def compile(
     keep_io_types: False makes float inputs and outputs 16-bit too.
     threads: how many threads the CPU target uses; by default, as many as the process may.
     device: which GPU to use.
+    seed: of the random ops that have none of their own. With it, the nth run always draws the same numbers.
     """
-    recipe = Recipe.of(target, precision, keep_io_types, threads, device)
+    recipe = Recipe.of(target, precision, keep_io_types, threads, device).seeded(seed)
     if not isinstance(source, Program):
         from anyshape.api.specialise import compile_onnx
 
-        return compile_onnx(source, recipe.compile, target=recipe.target.name, dims=dims, input_dims=input_dims)
+        return compile_onnx(source, recipe, dims, input_dims)
     if dims or input_dims:
         raise InputError("a Program has its dims already: give dims and input_dims to parse_onnx")
     return recipe.compile(source)

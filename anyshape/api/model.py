@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
 from anyshape.api import container, saving
+from anyshape.api.draws import drawn
 from anyshape.compiler.ir import Port
+from anyshape.compiler.kinds import HIDDEN
 from anyshape.errors import InputError
 from anyshape.targets.base import Build, Executable, Launch, Target
 from anyshape.targets.forking import no_fork
+
+Values: TypeAlias = Mapping[str, Any] | Sequence[Any]  # by name, or in order
 
 
 class Model:
@@ -27,11 +32,13 @@ class Model:
         self._build, self._threads, self._device = build, threads, device
         self._executable = target.load(build, threads=threads, device=device)
         self.target: str = build.target
-        self.inputs: tuple[Port, ...] = build.program.inputs
+        self.inputs: tuple[Port, ...] = tuple(port for port in build.program.inputs if port.name not in HIDDEN)
         self.outputs: tuple[Port, ...] = build.program.outputs
         self.launches: tuple[Launch, ...] = build.launches
         self.host_ops: tuple[str, ...] = ()  # an op that no kernel can compute is refused, never left to NumPy
-        self._input_names = [port.name for port in self.inputs]
+        self._input_names = [port.name for port in build.program.inputs]
+        self._draws = len(self.inputs) < len(self._input_names)
+        self._runs = itertools.count()  # which threads may share, as `next` is one step
         self._output_names = [port.name for port in self.outputs]
 
     def run(
@@ -46,6 +53,11 @@ class Model:
         Host inputs give NumPy arrays. Device inputs (DLPack) give device arrays that export DLPack. `out` supplies
         the caller's own buffers instead. With a `stream`, the run is only enqueued: see `synchronize`.
         """
+        return self._run(inputs, out, stream, next(self._runs))
+
+    def _run(self, inputs: Values, out: Values | None, stream: Any, number: int) -> list[Any]:
+        if self._draws:
+            inputs = with_draws(self._input_names, inputs, number)
         buffers = None if out is None else ordered("output", self._output_names, out)
         return self._executable.run(ordered("input", self._input_names, inputs), buffers, stream)
 
@@ -56,11 +68,14 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, with its weights and kernels, to one file that `anyshape.load` reads."""
         with container.replacing(path) as file:
-            saving.write(self._build, file)
+            self._write(file)
+
+    def _write(self, file: BinaryIO) -> None:
+        saving.write(self._build, file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model travels to another process as the contents of its saved file."""
-        saving.write(self._build, file := io.BytesIO())
+        self._write(file := io.BytesIO())
         return _unpickled, (file.getvalue(), self._threads, self._device)
 
     def __repr__(self) -> str:
@@ -76,13 +91,31 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None, device: in
     """
     from anyshape.targets.codegen.native import unmap_llvm
 
-    model = Model(*saving.read(container.mapped(path), device), threads=threads, device=device)
+    model = _read(container.mapped(path), threads, device)
     unmap_llvm()
     return model
 
 
 def _unpickled(content: bytes, threads: int | None, device: int) -> Model:
-    return Model(*saving.read(container.copied(content, "a pickled model"), device), threads=threads, device=device)
+    return _read(container.copied(content, "a pickled model"), threads, device)
+
+
+def _read(reader: container.Reader, threads: int | None, device: int) -> Model:
+    from anyshape.api import family_file  # not at the top, since it builds on this module
+
+    if family_file.KEY in saving.extras(reader):
+        return family_file.read(reader, threads, device)
+    return Model(*saving.read(reader, device), threads=threads, device=device)
+
+
+def with_draws(names: Sequence[str], inputs: Values, run: int) -> Sequence[Any]:
+    """A program's inputs in order. The hidden ones are drawn, unless they are given too, as `verify` does."""
+    if isinstance(inputs, list | tuple) and len(inputs) == len(names):
+        return inputs
+    if isinstance(inputs, Mapping) and inputs.keys() == set(names):
+        return ordered("input", names, inputs)
+    given = iter(ordered("input", [name for name in names if name not in HIDDEN], inputs))
+    return [drawn(name, run) if name in HIDDEN else next(given) for name in names]
 
 
 def build_of(model: Model) -> Build:

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
+
+from anyshape.api.stored import Steps, viewed
+from anyshape.compiler.dtype import Array
 
 if TYPE_CHECKING:
     from anyshape.frontend.loading import ModelFile
 
-SMALL = 1 << 22  # bytes: a model up to this size is cheap to copy, into memory and into a saved file
+SMALL = 1 << 22  # bytes: a model file up to this size is copied into memory
+
+Piece: TypeAlias = "memoryview | tuple[Array, Steps]"  # bytes, or a weight as a saved program holds it
 
 
 @dataclass(frozen=True)
 class Origin:
-    """`contents` are the binary model and then its external data. Without them, `loss` says why they are gone.
+    """`files` are the binary model and then its external data, each in pieces. If there are none, `loss` says why.
 
     A large file stays mapped, which costs no memory. It may be deleted or replaced, but not written over.
     """
 
-    contents: Mapping[str, memoryview]
+    files: Mapping[str, Sequence[Piece]]
     loss: str = ""
     path: Path | None = None  # of the model file, where that is mapped
     stamp: tuple[int, ...] = ()
@@ -33,16 +38,12 @@ class Origin:
         if (contents := contents_of(file)) is None:
             return Origin({}, "a ModelProto of over 2 GiB is not kept: compile the model from its path")
         name, model = next(iter(contents.items()))
-        mapped = isinstance(model.obj, mmap.mmap) and file.path is not None
-        if not isinstance(model.obj, bytes) and (copy or not mapped or len(model) <= SMALL):
-            contents[name], mapped = memoryview(bytes(model)), False
-        origin = Origin(contents, path=file.path, stamp=_stamp(file.path)) if mapped and file.path else Origin(contents)
+        path = file.path if isinstance(model.obj, mmap.mmap) and not copy and len(model) > SMALL else None
+        if path is None and not isinstance(model.obj, bytes):
+            contents[name] = memoryview(bytes(model))
+        origin = Origin({name: [data] for name, data in contents.items()}, "", path, _stamp(path) if path else ())
         origin.release()
         return origin
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.contents.values()))
 
     @property
     def fault(self) -> str:
@@ -51,15 +52,22 @@ class Origin:
             return f"'{self.path}' has been written over since it was compiled"
         return self.loss
 
+    def contents(self) -> dict[str, memoryview]:
+        def joined(pieces: Sequence[Piece]) -> memoryview:
+            parts = [x if isinstance(x, memoryview) else memoryview(viewed(*x).tobytes()) for x in pieces]
+            return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+        return {location: joined(pieces) for location, pieces in self.files.items()}
+
     def opened(self) -> ModelFile:
         from anyshape.frontend.contents import reopened
 
-        return reopened(self.contents)
+        return reopened(self.contents())
 
     def release(self) -> None:
-        """Unmap the pages that have been read, until they are read again."""
-        for data in self.contents.values():
-            if isinstance(data.obj, mmap.mmap) and memoryview(data.obj).readonly and len(data) == len(data.obj):
+        """Unmap the pages that have been read of files that are mapped whole, until they are read again."""
+        for data, *_ in self.files.values():
+            if isinstance(data, memoryview) and isinstance(data.obj, mmap.mmap) and len(data) == len(data.obj):
                 data.obj.madvise(mmap.MADV_DONTNEED)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.api.compilation import DimBounds, InputDims, OnnxSource, parse_onnx
-from anyshape.api.model import ordered
+from anyshape.api.model import with_draws
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Program
 from anyshape.errors import InputError, ModelError
@@ -48,8 +48,8 @@ def quantize(
                 raise InputError(f"calibration gives node '{next(iter(ins.nodes), ins)}' a NaN or an infinity")
             ranges[ins] = min(low, float(ends[0])), max(high, float(ends[1]))
 
-    for inputs in calibration:
-        arrays = list(map(signature.host_array, ports, ordered("input", [port.name for port in ports], inputs)))
+    for run, inputs in enumerate(calibration):
+        arrays = list(map(signature.host_array, ports, with_draws([port.name for port in ports], inputs, run)))
         evaluate_module(main, arrays, signature.bind(ports, [x.shape for x in arrays]), observe)
     if chosen - ranges.keys():
         raise InputError("calibration needs at least one set of inputs that is not empty")

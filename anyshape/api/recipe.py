@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from anyshape import ops, targets  # noqa: F401 - importing the ops registers them, which reading IR text relies on
+from anyshape.api import draws
 from anyshape.api.model import Model
 from anyshape.api.options import RecipeOptions
 from anyshape.api.stored import SourcedBuild
@@ -29,6 +30,7 @@ class Recipe:
     passes: tuple[Pass, ...]
     threads: int | None = None
     device: int = 0
+    seed: int | None = None
 
     @staticmethod
     @no_fork()
@@ -57,6 +59,9 @@ class Recipe:
             in_place = everywhere(partial(lower_contiguous, relay_inputs=False), "lower_contiguous")
             steps = [in_place if step.name == in_place.name else step for step in steps]
         return Recipe(target, options, tuple(steps), threads, device)
+
+    def seeded(self, seed: int | None) -> Recipe:
+        return replace(self, seed=draws.checked_seed(seed))
 
     def named(self, name: str) -> Pass:
         for step in self.passes:
@@ -87,4 +92,4 @@ class Recipe:
         return self.load(self.target.build(lowered, self.options))
 
     def compile(self, program: Program) -> Model:
-        return self.load(self.make(program))
+        return self.load(self.make(draws.seeded(program, self.seed)))

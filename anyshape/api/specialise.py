@@ -7,26 +7,28 @@ before it starts. The choices are guards of the program, so a run that breaks on
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from anyshape.api.calls import Call
-from anyshape.api.model import Model
+from anyshape.api.model import Model, Values
 from anyshape.api.origin import Origin
 from anyshape.api.packing import unpacked
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.ir import Port, Program
+from anyshape.compiler.ir import Guard, Port, Program
 from anyshape.compiler.kinds import Declared, Kind, Packing
 from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import BrokenGuard, InputError, ModelError
 from anyshape.targets.forking import no_fork
 
 if TYPE_CHECKING:
+    from anyshape.api.recipe import Recipe
     from anyshape.frontend import Imported, Source
     from anyshape.frontend.loading import ModelFile
     from anyshape.frontend.signature import DimBounds, InputDims
@@ -36,14 +38,7 @@ MAX_VARIANTS = 32
 _log = logging.getLogger("anyshape")
 
 
-def compile_onnx(
-    source: Source,
-    compile_program: Callable[[Program], Model],
-    *,
-    target: str,
-    dims: DimBounds | None = None,
-    input_dims: InputDims | None = None,
-) -> Model:
+def compile_onnx(source: Source, recipe: Recipe, dims: DimBounds | None, input_dims: InputDims | None) -> Model:
     """Compile a model for the kind of input that it declares, or leave that to its runs if it declares too little."""
     from anyshape.frontend import NeedsValues, import_kind  # not at the top, since a saved model must not import onnx
     from anyshape.frontend.loading import load_model
@@ -58,12 +53,14 @@ def compile_onnx(
         imported = None
     if imported and _is_plain(inputs, imported):
         del file  # its pages would count against the compile's peak memory
-        return compile_program(imported.program)
+        return recipe.compile(imported.program)
     expects_more = imported is None or imported.is_contingent or any(port.optional for port in inputs)
-    family = Family(inputs, declared_outputs(file.proto.graph), Origin.of(file, copy=expects_more), expects_more)
+    outputs, origin = declared_outputs(file.proto.graph), Origin.of(file, copy=expects_more)
     del file
-    variants = [Variant(imported.kind, imported.outputs, compile_program(imported.program))] if imported else []
-    return SpecialisingModel(family, variants, compile_program, target)
+    variants = [Variant(imported.kind, imported.outputs, recipe.compile(imported.program))] if imported else []
+    return SpecialisingModel(
+        Family(inputs, outputs, origin, expects_more, lambda: recipe, recipe.target.name), variants
+    )
 
 
 def _is_plain(inputs: Sequence[Declared], imported: Imported) -> bool:
@@ -81,18 +78,25 @@ def import_for(file: ModelFile, call: Call, earlier: Sequence[Kind] = (), known:
     sizes = call.sizes(kind)
     while True:
         try:
-            imported = import_kind(file, kind, sizes)
+            imported = import_kind(file, kind, sizes if call.given or not kind.inputs else None)
             break
         except NeedsValues as need:  # an import stops at the first node that needs one
             if not need.names or not set(need.names) <= call.given.keys():
                 raise
             kind = replace(kind, values={**kind.values, **{name: call.value(name) for name in need.names}})
         except ModelError as error:
+            if not call.given:
+                raise
             raise InputError(f"with {_described(call, kind)}: {error}") from None
-    for guard in imported.program.main.guards:  # inputs that are plainly wrong are not worth a compile
-        if guard.symbols <= sizes.keys() and sym.evaluate(guard.slack, sizes) < 0:
-            raise InputError("\n  ".join([*call.peculiarities(), guard.complaint(sizes)]))
+    if guard := broken_guard(imported.program, sizes):  # inputs that are plainly wrong are not worth a compile
+        raise InputError("\n  ".join([*call.peculiarities(), guard.complaint(sizes)]))
     return imported
+
+
+def broken_guard(program: Program, sizes: Mapping[Symbol, int]) -> Guard | None:
+    """The first guard that the inputs' sizes alone show to be broken."""
+    known = (guard for guard in program.main.guards if guard.symbols <= sizes.keys())
+    return next((guard for guard in known if sym.evaluate(guard.slack, sizes) < 0), None)
 
 
 def _described(call: Call, kind: Kind) -> str:
@@ -110,6 +114,20 @@ class Family:
     outputs: tuple[Declared, ...]
     origin: Origin
     expects_more: bool  # whether ordinary use is likely to bring kinds other than the first
+    recipe: Callable[[], Recipe]  # a loaded model makes it only when it needs it
+    target: str
+
+    def origin_for(self, call: Call, known: Mapping[str, bool] = {}) -> ModelFile:
+        """The ONNX model, for inputs that need a further compile."""
+        if fault := self.origin.fault:
+            call.sizes(Kind(call.signature([])))  # a wrong rank or size is the better explanation
+            wanted = _described(call, Kind((), choices=known))
+            raise InputError(f"the model must be compiled again for {wanted}, but {fault}")
+        return self.origin.opened()
+
+    def declares(self, kind: Kind) -> bool:
+        """Whether a kind takes nothing for granted that the program for it does not check."""
+        return not kind.values and kind.inputs == Kind.declared(self.inputs).inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,10 +142,10 @@ class Variant:
     def gives_tensors(self) -> bool:
         return set(self.outputs) == {Packing()}
 
-    def run(self, call: Call, names: Sequence[str], out: Any, stream: Any) -> list[Any]:
+    def run(self, call: Call, names: Sequence[str], out: Values | None, stream: Any, number: int) -> list[Any]:
         if out is not None and not self.gives_tensors:
             raise InputError("`out` cannot hold a sequence or an optional, and the model gives one")
-        tensors = iter(self.model.run(call.tensors(self.kind, self.model.inputs), out=out, stream=stream))
+        tensors = iter(self.model._run(call.tensors(self.kind, self.model.inputs), out, stream, number))
         return [unpacked(name, packing, tensors) for name, packing in zip(names, self.outputs)]
 
     def ports(self, declared: Sequence[Declared]) -> tuple[Port, ...]:
@@ -153,16 +171,15 @@ class Variant:
 class SpecialisingModel(Model):
     """Keeps the most recently used variants. `outputs`, `launches` and the like describe the one that ran last."""
 
-    def __init__(
-        self, family: Family, variants: Sequence[Variant], compile_program: Callable[[Program], Model], target: str
-    ) -> None:
-        self._family, self._compile = family, compile_program
+    def __init__(self, family: Family, variants: Sequence[Variant]) -> None:
+        self._family = family
         self._variants = list(variants)  # the most recently used first
         self._lock, self._compiling = threading.Lock(), threading.Lock()
+        self._runs = itertools.count()
         self._latest: Variant | None = None
         self._usual: Variant | None = None  # a variant that is tried before the inputs are even looked at
         self.inputs: tuple[Port, ...] = Kind.declared(family.inputs).inputs
-        self.outputs, self.target, self.launches, self.host_ops = family.outputs, target, (), ()
+        self.outputs, self.target, self.launches, self.host_ops = family.outputs, family.target, (), ()
         if variants:
             self._use(variants[0])
 
@@ -171,17 +188,11 @@ class SpecialisingModel(Model):
             raise AttributeError(f"the model has no '{name}' until it has run")
         return getattr(variants[0].model, name)
 
-    def run(
-        self,
-        inputs: Mapping[str, Any] | Sequence[Any],
-        *,
-        out: Mapping[str, Any] | Sequence[Any] | None = None,
-        stream: Any = None,
-    ) -> list[Any]:
+    def _run(self, inputs: Values, out: Values | None, stream: Any, number: int) -> list[Any]:
         refusal = None
         if usual := self._usual:
             try:
-                return usual.model.run(inputs, out=out, stream=stream)
+                return usual.model._run(inputs, out, stream, number)
             except InputError as error:
                 refusal = error
         call, tried, known = Call(self._family.inputs, inputs), list[Variant](), dict[str, bool]()
@@ -190,7 +201,7 @@ class SpecialisingModel(Model):
             try:
                 if refusal and variant is usual:
                     raise refusal
-                outputs = variant.run(call, [port.name for port in self._family.outputs], out, stream)
+                outputs = variant.run(call, [port.name for port in self._family.outputs], out, stream, number)
             except BrokenGuard as broken:
                 if broken.reason not in variant.kind.choices:
                     raise
@@ -206,21 +217,18 @@ class SpecialisingModel(Model):
 
     @no_fork()
     def _compiled(self, call: Call, tried: Sequence[Variant], known: Mapping[str, bool]) -> Variant:
-        origin = self._family.origin
         with self._compiling:
             if variant := self._existing(call, tried):  # another thread has just made it
                 return variant
-            if origin.fault:
-                call.sizes(Kind(call.signature([])))  # a wrong rank or size is the better explanation
-                wanted = _described(call, Kind((), choices=known))
-                raise InputError(f"the model must be compiled again for {wanted}, but {origin.fault}")
-            imported = import_for(origin.opened(), call, [variant.kind for variant in self._variants], known)
-            origin.release()
+            file = self._family.origin_for(call, known)
+            imported = import_for(file, call, [variant.kind for variant in self._variants], known)
+            del file
+            self._family.origin.release()
             if any(imported.kind.choices == variant.kind.choices for variant in tried):
                 raise InputError(f"{[*known][-1]}: that decides a rank, so it must not change during a run")
             level = logging.INFO if imported.kind.values or not self._variants else logging.WARNING
             _log.log(level, "compiling for %s", _described(call, imported.kind))
-            variant = Variant(imported.kind, imported.outputs, self._compile(imported.program))
+            variant = Variant(imported.kind, imported.outputs, self._family.recipe().compile(imported.program))
             with self._lock:
                 self._variants, evicted = (
                     [variant, *self._variants[: MAX_VARIANTS - 1]],
@@ -238,7 +246,7 @@ class SpecialisingModel(Model):
             self._variants = sorted(self._variants, key=lambda other: other is not variant)
             self.target, self.outputs, self.launches = model.target, variant.ports(self._family.outputs), model.launches
             is_bare = variant.gives_tensors and not any(port.sequence for port in kind.inputs)
-            if is_bare and not kind.values and kind.inputs == Kind.declared(self._family.inputs).inputs:
+            if is_bare and self._family.declares(kind):
                 self._usual = variant
                 self.inputs = tuple(ours if ours.optional else its for ours, its in zip(kind.inputs, model.inputs))
             else:
@@ -248,15 +256,15 @@ class SpecialisingModel(Model):
         for variant in self._variants:
             variant.model.synchronize()
 
-    def save(self, path: Any) -> None:
-        if len(self._variants) != 1 or not self._usual:
-            self._refuse()
-        self._variants[0].model.save(path)
+    def _write(self, file: BinaryIO) -> None:
+        from anyshape.api import family_file  # not at the top, since it builds on this module
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if len(self._variants) != 1 or not self._usual:
-            self._refuse()
-        return self._variants[0].model.__reduce__()
+        family_file.write(self._family, self._variants, file)
 
-    def _refuse(self) -> NoReturn:
-        raise ModelError("the model cannot be saved, since it is compiled for each kind of input")
+    @property
+    def _threads(self) -> int | None:  # type: ignore[override]
+        return self._family.recipe().threads
+
+    @property
+    def _device(self) -> int:  # type: ignore[override]
+        return self._family.recipe().device

@@ -13,6 +13,9 @@ from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Port
 from anyshape.compiler.symbolic import Symbol
 
+# A program with random ops has these u64 scalars for its last inputs. A compiled model supplies them itself.
+RUN, SEED = HIDDEN = "random:run", "random:seed"
+
 
 @dataclass(frozen=True)
 class Packing:

@@ -122,11 +122,11 @@ class InputFlags:
     ] = None
     fill0: Annotated[Many, _flag(metavar="NAME", help="Fill an input with zeros.")] = None
     fill1: Annotated[Many, _flag(metavar="NAME", help="Fill an input with ones.")] = None
-    seed: Annotated[int, _flag(min=0, metavar="N", help="The seed of the generated inputs.")] = 0
+    seed: Annotated[int | None, _flag(min=0, metavar="N", help="The seed of generated inputs and random ops.")] = None
 
     def feeds(self, program: Program, sizes: dict[str, int]) -> tuple[Feeds, SizeSpace]:
         fills = dict.fromkeys(self.fill0 or (), 0) | dict.fromkeys(self.fill1 or (), 1)
-        feeds = Feeds(program, read_inputs(program.inputs, self.input or ()), fills, self.seed)
+        feeds = Feeds(program, read_inputs(program.inputs, self.input or ()), fills, self.seed or 0)
         return feeds, SizeSpace(program, feeds.sizes).named(sizes)
 
 

@@ -11,14 +11,14 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from anyshape.api.container import replacing
+from anyshape.api.container import is_saved_model, replacing
 from anyshape.api.model import Model, build_of
 from anyshape.compiler.dtype import Array, DType
 from anyshape.driver import formats
 from anyshape.driver.flags import InputFlags, Json, ModelFlags, OutputPath, TargetFlags
 from anyshape.driver.inspecting import DrawingFlags
 from anyshape.driver.output import counted, say, say_json
-from anyshape.driver.sources import check_not_the_model, open_model, write_file
+from anyshape.driver.sources import check_not_the_model, open_model, whole_model, write_file
 from anyshape.errors import InputError
 from anyshape.verify.sizes import Sizes, sizes_text
 
@@ -35,6 +35,7 @@ def compile_model(
     drawings: DrawingFlags,
     output: OutputPath = None,
     emit: Annotated[Emitted | None, Option(help="Print the kernels' code; with -o, write it to that folder.")] = None,
+    seed: Annotated[int | None, Option(min=0, metavar="N", help="The seed of the random ops.")] = None,
     json: Json = False,
 ) -> None:
     """Compile a model once for every shape, and save it with -o.
@@ -42,10 +43,14 @@ def compile_model(
     Example: anyshape compile model.onnx --target gpu:gfx942 --fp16 -o model.anyshape
     """
     start = time.perf_counter()
-    source = open_model(model, fix=True)
-    if source.saved is None:
+    if model.model and not is_saved_model(Path(model.model)):
         check_not_the_model(output, model)
-    compiled = source.compile(target)
+    compiled, name = whole_model(model, target, seed), Path(model.model or "").name
+    if not hasattr(compiled, "_build"):  # it has no program until a run shows the kind of its inputs
+        if emit or drawings != DrawingFlags() or not output:
+            raise InputError(f"{name} is compiled only when it runs: save it with -o, or use run with --input")
+        compiled.save(output)
+        return say_json({"target": compiled.target, "launches": []}) if json else say(f"wrote {output}")
     seconds, build = time.perf_counter() - start, build_of(compiled)
     drawings.write(build.program, model)
     if emit:
@@ -65,10 +70,7 @@ def compile_model(
         say_json(summary | formats.program_json(build.program))
     elif output or not emit:
         made = f"{counted(len(compiled.launches), 'launch')} of {counted(len(build.kernels), 'kernel')}"
-        say(
-            f"compiled {source.name} for {compiled.target} in {seconds:.2f} s: {made}"
-            + f"\nwrote {output}" * bool(output)
-        )
+        say(f"compiled {name} for {compiled.target} in {seconds:.2f} s: {made}" + f"\nwrote {output}" * bool(output))
 
 
 def _emitted(model: Model, kind: Emitted) -> dict[str, str]:
@@ -97,7 +99,8 @@ def run(
     feeds, space = inputs.feeds(source.program, model.sizes)
     sizes = space.small
     compiled = source.compile(target)
-    results = dict(zip((port.name for port in compiled.outputs), compiled.run(feeds.at(sizes))))
+    arrays = feeds.at(sizes)[: len(compiled.inputs) if inputs.seed is None else None]  # the rest seed the random ops
+    results = dict(zip((port.name for port in compiled.outputs), compiled.run(arrays)))
     if output:
         _write_arrays(output, results)
     described = [_described(name, x) for name, x in results.items()]

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from anyshape import targets
-from anyshape.api import container, options, saving
+from anyshape.api import container, draws, family_file, options, saving
 from anyshape.api.calls import Call
 from anyshape.api.compilation import DimBounds, InputDims, OnnxSource
 from anyshape.api.model import Model, ordered
 from anyshape.api.quantization import quantize
 from anyshape.api.recipe import Recipe
-from anyshape.api.specialise import import_for
+from anyshape.api.specialise import Family, SpecialisingModel, Variant, broken_guard, compile_onnx, import_for
 from anyshape.compiler.ir import Program
-from anyshape.compiler.kinds import Kind
+from anyshape.compiler.kinds import Declared, Kind
 from anyshape.compiler.pipeline import run_passes
 from anyshape.compiler.printer import Printer
 from anyshape.driver.flags import ModelFlags, TargetFlags
@@ -28,6 +28,9 @@ from anyshape.driver.output import complain, progress
 from anyshape.errors import InputError, ModelError
 from anyshape.verify.inputs import Feeds, read_inputs, with_bf16
 from anyshape.verify.sizes import SizeSpace
+
+if TYPE_CHECKING:
+    from anyshape.frontend.loading import ModelFile
 
 _GENERATED_SAMPLES = 8
 
@@ -40,6 +43,7 @@ class Source:
     program: Program
     onnx: OnnxSource | None = None
     saved: saving.Saved | None = None
+    family: Family | None = None  # of a saved model that lacks the program for these inputs
     unquantized: Program | None = None  # under --int8, what `program` was made from
 
     @cached_property
@@ -52,13 +56,14 @@ class Source:
         return self.program if self.onnx is not None else self.program.with_main(unfuse(self.program.main))
 
     def recipe(self, flags: TargetFlags) -> Recipe:
+        if self.family is not None:
+            return _merged(self.family.target, self.family.recipe().options, flags)
         if self.saved is None:
             return flags.recipe()
-        asked = flags.recipe(saving.target_here(self.saved.target, flags.device).name)
-        merged = replace(self.saved.options, **options.encode(asked.options))
-        if self.saved.is_rounded and merged.precision != self.saved.options.precision:
+        recipe = _merged(self.saved.target, self.saved.options, flags)
+        if self.saved.is_rounded and recipe.options.precision != self.saved.options.precision:
             complain(f"warning: '{self.name}' holds its weights in 16 bits; the ONNX file has them in full")
-        return Recipe.with_options(asked.target, merged, asked.threads, asked.device)
+        return recipe
 
     def compile(self, flags: TargetFlags, recipe: Recipe | None = None) -> Model:
         """A saved model is only loaded, unless the flags ask for another target, precision or pipeline."""
@@ -73,10 +78,39 @@ class Source:
             return recipe.load(recipe.make(self.graph, program))
 
 
+def _merged(target: str, saved: options.RecipeOptions, flags: TargetFlags) -> Recipe:
+    """The recipe of a saved model, as the flags amend it."""
+    asked = flags.recipe(saving.target_here(target, flags.device).name)
+    merged = replace(saved, **options.encode(asked.options))
+    return Recipe.with_options(asked.target, merged, asked.threads, asked.device)
+
+
+def whole_model(flags: ModelFlags, target: TargetFlags, seed: int | None) -> Model:
+    """The compiled model with all that it needs for further kinds of input, where `open_model` gives one program."""
+    path = Path(flags.model or "")
+    if flags.model and not (flags.int8 or flags.calibrate or _is_imported(path)):
+        with progress(f"compiling {flags.model}"):
+            dims: DimBounds = {**flags.bounds, **flags.sizes}
+            return compile_onnx(_onnx_source(flags.model), target.recipe().seeded(seed), dims, flags.input_dims)
+    if seed is not None and container.is_saved_model(path):
+        raise InputError(f"the seed of '{path}' is settled already: give --seed to the ONNX file")
+    is_saved = container.is_saved_model(path) and not (flags.int8 or flags.calibrate or flags.dim or flags.input_dim)
+    if is_saved and family_file.KEY in saving.extras(reader := container.mapped(path)):
+        if not target.ask_for_a_compile:
+            return family_file.read(reader, target.threads, target.device)
+        family, kinds = family_file.read_family(reader, target.threads, target.device)
+        recipe = _merged(family.target, family.recipe().options, target).seeded(family.recipe().seed)
+        models = [_saved_source(path, saved).compile(target) for saved in saving.programs(reader)]
+        variants = [Variant(*kind, model) for kind, model in zip(kinds, models)]
+        return SpecialisingModel(replace(family, recipe=lambda: recipe, target=recipe.target.name), variants)
+    source = open_model(flags, fix=True)
+    return replace(source, program=draws.seeded(source.program, draws.checked_seed(seed))).compile(target)
+
+
 def open_model(flags: ModelFlags, *, fix: bool, inputs: Sequence[str] | None = None) -> Source:
     """With `fix`, `--dim seq=128` fixes the symbol. Without, the caller takes it as the size to run.
 
-    `inputs` names the files of the inputs, which are read here only if their values decide a rank or an axis.
+    `inputs` names the files of the inputs, which are read here to tell their kind.
     """
     if flags.calibrate and not flags.int8:
         raise InputError("--calibrate goes with --int8")
@@ -100,38 +134,61 @@ def _opened(flags: ModelFlags, fix: bool, inputs: Sequence[str] | None) -> Sourc
         raise InputError("say which model: an ONNX file, a saved model, IR text, or 'demo' for the bundled one")
     path = Path(flags.model)
     dims: dict[str, int | tuple[int, int]] = {**flags.bounds, **(flags.sizes if fix else {})}
-    if path.suffix.lower() in (".ir", ".anyshape") or container.is_saved_model(path):
+    if _is_imported(path):
         if dims or flags.input_dims:
             raise InputError(f"the dims of '{path}' are settled already: give bounds and fixed dims to the ONNX file")
         if path.suffix.lower() == ".ir":
             return Source(path.name, read_ir(path))
-        return _saved_source(path)
+        return _saved_for(path, inputs or ())
     with progress(f"reading {flags.model}"):
         source = _onnx_source(flags.model)
         return Source(path.name, _imported(source, dims, flags.input_dims, inputs or ()), source)
 
 
-def _saved_source(path: Path) -> Source:
-    saved = saving.sole_program(container.mapped(path))
+def _is_imported(path: Path) -> bool:
+    """Whether a file is IR text or a saved model, and not ONNX."""
+    return path.suffix.lower() in (".ir", ".anyshape") or container.is_saved_model(path)
+
+
+def _saved_for(path: Path, inputs: Sequence[str]) -> Source:
+    """The program of a saved model that suits the inputs in some files, or else a new one from its ONNX model."""
+    if family_file.KEY not in saving.extras(reader := container.mapped(path)):
+        return _saved_source(path, saving.sole_program(reader))
+    family, kinds = family_file.read_family(reader, None, 0)
+    call = _call(family.inputs, inputs)
+    for (kind, _), saved in zip(kinds, saving.programs(reader)):
+        if call.is_of(kind) and not broken_guard((source := _saved_source(path, saved)).program, call.sizes(kind)):
+            return source
+    program = draws.seeded(_program_for(family.origin_for(call), call), family.recipe().seed)
+    return Source(path.name, program, family=family)
+
+
+def _saved_source(path: Path, saved: saving.Saved) -> Source:
     if (final := saved.lowered) is None:
         final = run_passes(saved.source(), Recipe.with_options(targets.resolve(saved.target), saved.options).passes)
     return Source(path.name, final, saved=saved)
 
 
 def _imported(source: OnnxSource, dims: DimBounds, input_dims: InputDims, inputs: Sequence[str]) -> Program:
-    """The program for the kind of the inputs that are given in files. Any others will be generated."""
-    from anyshape.frontend import NeedsValues, import_model
     from anyshape.frontend.loading import load_model
     from anyshape.frontend.signature import declared_inputs
 
     file = load_model(source, weights_in_place=True)
+    return _program_for(file, _call(declared_inputs(file.proto, dims or {}, input_dims or {}), inputs))
+
+
+def _call(declared: Sequence[Declared], files: Sequence[str]) -> Call:
+    """The inputs that are given in files. The others will be generated."""
+    given, names = read_inputs(Kind.declared(declared).inputs, files), [port.name for port in declared]
+    ordered("input", names, dict.fromkeys([*names, *given]))  # refuses unknown names
+    return Call(declared, given, partial=True)
+
+
+def _program_for(file: ModelFile, call: Call) -> Program:
+    from anyshape.frontend import NeedsValues
+
     try:
-        if not inputs:
-            return import_model(file, dims=dims, input_dims=input_dims)
-        declared = declared_inputs(file.proto, dims or {}, input_dims or {})
-        given = read_inputs(Kind.declared(declared).inputs, inputs)
-        ordered("input", [port.name for port in declared], dict.fromkeys([*(x.name for x in declared), *given]))
-        return import_for(file, Call(declared, given, partial=True)).program
+        return import_for(file, call).program
     except NeedsValues as need:
         raise InputError(f"{need}: run, verify and perf take that from --input") from None
 

@@ -29,6 +29,15 @@ def reopened(contents: Mapping[str, memoryview]) -> ModelFile:
     return ModelFile(load_model(contents[OWN_FILE], weights_in_place=True).proto, None, dict(contents))  # type: ignore[arg-type]
 
 
+def weight_spans(file: ModelFile) -> Iterator[tuple[str, int, int]]:
+    """Where the large tensors of a reopened model lie: the location, the start and the length."""
+    for x in _in_graph(file.proto.graph):
+        entries = {entry.key: entry.value for entry in x.external_data}
+        with suppress(ModelError, KeyError, ValueError):  # such a tensor cannot have been read
+            start, size = int(entries.get("offset", 0)), len(file.external(entries["location"]))
+            yield entries["location"], start, int(entries.get("length", size - start))
+
+
 def _in_graph(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
     yield from (part for x in graph.sparse_initializer for part in (x.values, x.indices))

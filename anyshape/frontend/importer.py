@@ -211,6 +211,7 @@ class Scope:
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being inlined
     absent: frozenset[str] = frozenset()  # the function's inputs that its caller left out
     prefix: str = ""  # of the nodes' names
+    path: tuple[str, ...] = ()  # the outputs of the nodes that enclose it, which unlike their names are unique
     credit: Node | None = None  # the node that stands for all of a standard op's body
     _stored: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = field(default_factory=dict)
 
@@ -252,7 +253,8 @@ class Scope:
         stored = {x.name for x in graph.initializer}
         fits = len(inputs) <= len(names) and stored.issuperset(names[len(inputs) :])
         node.check(fits, f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
-        inner = replace(self, tracer=tracer, values=dict(zip(names, inputs)), outer=outer)
+        path = (*self.path, *node.outputs)
+        inner = replace(self, tracer=tracer, values=dict(zip(names, inputs)), outer=outer, path=path)
         before = tracer.build.nodes, tracer.reason
         outputs = inner.run_graph(graph, needed_nodes(graph.node, [y.name for y in graph.output], inner.values))
         tracer.build.nodes, tracer.reason = before
@@ -311,6 +313,7 @@ class Scope:
             arguments={**{x.name: x for x in function.attribute_proto}, **node.attributes},
             absent=frozenset(function.input) - given.keys(),
             prefix=f"{node.name}/",
+            path=(*self.path, *node.outputs),
             credit=credit,
         )
         wanted = [name if node.wants(position) else "" for position, name in enumerate(function.output)]

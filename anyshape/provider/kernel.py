@@ -82,7 +82,7 @@ class Kernel:
             model = self._subgraph.model
             if isinstance(model, SpecialisingModel):
                 model = next((variant.model for variant in model._variants if not variant.kind.values), model)
-            if self._lent or isinstance(model, SpecialisingModel):
+            if self._lent or isinstance(model, SpecialisingModel) or model._draws:  # plugin.c has no hidden inputs
                 return
             self._lent = executable = executable_of(model)
             if isinstance(executable, CpuExecutable):

@@ -70,7 +70,7 @@ def first_wrong_kernel(harness: Harness, recipe: Recipe, inputs: Sequence[Array]
     cut = names.index("plan_memory") if "plan_memory" in names else len(names)
     program, launched = _exposed(run_passes(harness.program, recipe.passes[:cut]))
     model = recipe.build(run_passes(program, recipe.passes[cut:]))
-    given = typed(inputs, model.inputs)
+    given = typed(inputs, program.inputs)
     outputs, overrun = poisoned_run(model, given, model.run(given))
     actual, findings = dict(zip(launched, outputs)), list[Finding]()
 

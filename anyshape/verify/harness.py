@@ -129,7 +129,7 @@ class Harness:
 
     def trial(self, model: Model, sizes: Sizes) -> Trial:
         for attempt in range(_ATTEMPTS):
-            inputs = typed(self.feeds.at(sizes, attempt), model.inputs)
+            inputs = typed(self.feeds.at(sizes, attempt), build_of(model).program.inputs)
             if not (trial := self.judge(model, sizes, inputs)).refusal:
                 break
         return replace(trial, attempt=attempt)

@@ -13,6 +13,7 @@ from anyshape.api.model import ordered
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Port, Program
+from anyshape.compiler.kinds import HIDDEN, RUN
 from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import InputError
 from anyshape.targets import signature
@@ -50,6 +51,8 @@ class Feeds:
             try:
                 if port.name in self.fills:
                     values = np.full(shape, self.fills[port.name])
+                elif port.name in HIDDEN:
+                    values = np.array(attempt if port.name == RUN else self.seed % 2**64, np.uint64)
                 elif "mask" in port.name.lower() and shape:
                     values = _padding_mask(rng, shape)
                 else:

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from anyshape.api.compilation import OnnxSource, parse_onnx
-from anyshape.api.model import Model
+from anyshape.api.model import Model, build_of
 from anyshape.api.recipe import Recipe
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Port
@@ -91,7 +91,7 @@ def _failing(proto: onnx.ModelProto, arrays: Mapping[str, Array], like: Harness,
         sizes = signature.bind(program.inputs, [x.shape for x in inputs])
     except Error:  # the cut left something that cannot be a model, such as axes that are an input
         return None
-    trial = harness.judge(model, sizes, typed(inputs, model.inputs))
+    trial = harness.judge(model, sizes, typed(inputs, build_of(model).program.inputs))
     return Reproducer(proto, harness, model, trial) if trial.faults else None
 
 

@@ -45,7 +45,7 @@ class Reference:
 def interpreted(program: Program) -> Callable[[Sequence[Array]], list[Array]]:
     """Run a program by its ops' NumPy meanings, converting the inputs to the types that it takes."""
     model = Recipe.of("ref").build(program)
-    return lambda inputs: model.run([x.astype(port.dtype, copy=False) for x, port in zip(inputs, model.inputs)])
+    return lambda inputs: model.run([x.astype(port.dtype, copy=False) for x, port in zip(inputs, program.inputs)])
 
 
 def _in_float64(module: Module) -> Module:

@@ -185,14 +185,15 @@ RANDOM = """(float[n] x, float[1,3] p) => (u, g, h, c)
 
 def test_random_ops_have_their_distributions_and_repeat(target):
     given = {"n": 20000, "p": [[0.1, 0.6, 0.3]]}
-    uniform, normal, other, classes = outputs = run(RANDOM, target, **given)
+    inputs = feeds(parse(RANDOM), given)
+    uniform, normal, other, classes = outputs = anyshape.compile(parse(RANDOM), target, seed=3).run(inputs)
     assert uniform.min() >= 2 and uniform.max() < 4
     np.testing.assert_allclose([uniform.mean(), uniform.std()], [3, 3**-0.5], atol=0.02)
     np.testing.assert_allclose([normal.mean(), normal.std(), np.mean(abs(normal - 1) < 3)], [1, 3, 0.683], atol=0.07)
     assert abs(np.corrcoef(normal, other)[0, 1]) < 0.03
     assert abs(np.corrcoef(uniform[1:], uniform[:-1])[0, 1]) < 0.03
     np.testing.assert_allclose(np.bincount(classes[0]) / 20000, [0.1, 0.6, 0.3], atol=0.015)
-    assert_same(outputs, run(RANDOM, "ref", **given), 1e-3)
+    assert_same(outputs, anyshape.compile(parse(RANDOM), "ref", seed=3).run(inputs), 1e-3)
 
 
 def test_dropout_in_training_keeps_the_mean(target):
