@@ -9,9 +9,10 @@ import numpy as np
 
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array
-from anyshape.compiler.ir import Constant, Instruction, Module, merged_nodes
+from anyshape.compiler.ir import Instruction, Module, merged_nodes
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Broadcast, Cast, Dot, Pointwise, Slice
+from anyshape.passes.shared.outline import repeated_constant
 
 
 @dataclass(frozen=True)
@@ -23,23 +24,15 @@ class _Projection:
     bias: Array | None
 
 
-def _repeated_constant(x: Instruction, rank: int) -> Array | None:
-    """The constant that gives `x` its last `rank` dims and is repeated along the others."""
-    source = x.inputs[0] if isinstance(x.op, Broadcast) else x
-    if isinstance(source.op, Constant) and source.dims == (1,) * (x.shape.rank - rank) + x.dims[-rank:]:
-        return source.op.value
-    return None
-
-
 def _projection(module: Module, dot: Instruction) -> _Projection | None:
-    if not isinstance(dot.op, Dot) or (weights := _repeated_constant(dot.inputs[1], 2)) is None:
+    if not isinstance(dot.op, Dot) or (weights := repeated_constant(dot.inputs[1], 2)) is None:
         return None
     chain = [dot]
     if (user := module.sole_user(dot)) and isinstance(user.op, Cast):
         chain.append(user)
     if (user := module.sole_user(chain[-1])) and user.op == Pointwise("add"):
         for x in user.inputs:
-            if (bias := _repeated_constant(x, 1)) is not None:
+            if (bias := repeated_constant(x, 1)) is not None:
                 return _Projection([*chain, user], weights, bias)
     return _Projection(chain, weights, None)
 

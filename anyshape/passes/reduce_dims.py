@@ -14,7 +14,10 @@ from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Dims
 from anyshape.ops import Broadcast, Dot, Elementwise, Fused, Reduce, Reshape, Sizes
+from anyshape.passes.lower_contiguous import dense_copy
 from anyshape.passes.shared.outline import Body
+
+_MANY_ROWS = 128  # of one matrix, which fill a product's tiles by themselves
 
 
 def _reshaped(build: Builder, x: Instruction, dims: Dims) -> Instruction:
@@ -78,10 +81,14 @@ def _merge_batch(op: Fused, inputs: list[Instruction], build: Builder) -> list[I
     tall = (sym.product(a.dims[:-1]), a.dims[-1])
     weight = outer.get(b, b)
     weight = weight.inputs[0] if isinstance(weight.op, Broadcast) else weight
-    if a.shape.rank == 2 or weight.dims != (1,) * (b.shape.rank - 2) + b.dims[-2:] or not a.shape.reshaped(tall):
+    if a.shape.rank == 2 or weight.dims != (1,) * (b.shape.rank - 2) + b.dims[-2:]:
         return None
     body = Body()
     new = {old: body.operand(x) for old, x in outer.items()}
+    if not a.shape.reshaped(tall):
+        if a not in outer or sym.lower(a.dims[-2]) >= _MANY_ROWS:
+            return None
+        outer[a] = dense_copy(build, outer[a])  # which costs less than reading the weight again for each few rows
     for ins in op.body.instructions:
         if ins is not dot:
             new[ins] = body.copy(ins, [new[x] for x in ins.inputs])

@@ -4,12 +4,15 @@ from functools import cache
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from frontend.onnx_cases import Case, assert_same, feeds, parse, peer, sizes
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from models import normal, onnx_model
 
 import anyshape
+from anyshape.compiler import symbolic as sym
 from anyshape.errors import InputError
 
 BOUNDS = st.integers(-9, 9) | st.sampled_from([2**63 - 1, 1 - 2**63, -(2**63), 2**40])
@@ -153,3 +156,20 @@ def test_sizes_that_cannot_be_are_errors_that_name_the_node(name, target):
     model = parse(graph)
     with pytest.raises(InputError, match=f"node '{model.graph.node[0].op_type}:y'"):
         anyshape.compile(model, target).run(feeds(model, {"n": 4} | given))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "MaxPool<kernel_shape = [900, 900], strides = [900, 900], ceil_mode = 1>",
+        "AveragePool<kernel_shape = [901, 40], pads = [450, 30, 450, 9], strides = [3, 1]>",
+        "MaxPool<kernel_shape = [41, 33], pads = [40, 2, 40, 32], dilations = [2, 1], strides = [1, 50]>",
+    ],
+)
+def test_a_window_that_is_far_larger_than_its_input_visits_only_the_input(node):
+    graph = onnx_model(f"(float[1, 2, h, w] x) => (float[] y) {{ y = {node}(x) }}")
+    program, x = anyshape.parse_onnx(graph), normal(1, 2, 7, 5)
+    sizes = dict(zip(program.inputs[0].dims[2:], x.shape[2:]))
+    assert max(sym.evaluate(ins.shape.elements, sizes) for ins in program.main.instructions) < 10_000
+    (expected,) = onnxruntime.InferenceSession(graph.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(anyshape.compile(program, "cpu").run([x])[0], expected, rtol=1e-5)

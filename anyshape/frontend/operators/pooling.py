@@ -15,6 +15,20 @@ from anyshape.frontend.windows import Sliding, auto_pad, sliding
 from anyshape.ops.tracing import Operand, Tensor
 from anyshape.ops.views import Window
 
+_MANY_TAPS = 32  # from which a window may well be larger than its input, as when an export pools globally with it
+
+
+def _trimmed(axis: Sliding, size: sym.Dim, count: sym.Dim) -> Sliding:
+    """A large window, without the taps that lie in the padding at every one of its `count` positions."""
+    if sym.upper(axis.taps) < _MANY_TAPS or axis.before == axis.after == 0:
+        return axis
+    travel = sym.maximum(count - 1, 0) * axis.stride
+    skipped = sym.minimum(sym.maximum(axis.before - travel, 0) // axis.dilation, axis.taps - 1)
+    before = axis.before - skipped * axis.dilation
+    taps = sym.maximum(sym.minimum(axis.taps - skipped, sym.ceildiv(size + before, axis.dilation)), 1)
+    after = sym.maximum(travel + (taps - 1) * axis.dilation + 1 - size - before, 0)
+    return replace(axis, taps=taps, before=before, after=after)
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -39,8 +53,9 @@ class Pool:
 
     def windows(self, x: Tensor, fill: Operand) -> Tensor:
         """`x` with an axis for each of the window's at the end."""
-        x = x.pad([0, 0, *(axis.before for axis in self.axes)], [0, 0, *(axis.after for axis in self.axes)], fill)
-        for position, (axis, count) in enumerate(zip(self.axes, self.counts), 2):
+        axes = [_trimmed(*each) for each in zip(self.axes, x.dims[2:], self.counts)]
+        x = x.pad([0, 0, *(axis.before for axis in axes)], [0, 0, *(axis.after for axis in axes)], fill)
+        for position, (axis, count) in enumerate(zip(axes, self.counts), 2):
             x = x.tracer(Window(position, count, axis.taps, axis.stride, axis.dilation), x)
         return x
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from anyshape.compiler.builder import Builder
+from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Constant, Instruction, Module, Op, Parameter, merged_nodes
-from anyshape.ops import Attention, Conv, Dot, Fused, Iota, Sizes, View
+from anyshape.ops import Attention, Broadcast, Conv, Dot, Fused, Iota, Sizes, View
 from anyshape.ops.views import view_chain
 
 CONTRACTIONS = (Dot, Conv, Attention)
@@ -21,6 +22,14 @@ def is_free(ins: Instruction) -> bool:
 def matrix_operands(ins: Instruction) -> tuple[Instruction, ...]:
     """The operands that go to the matrix units."""
     return ins.inputs[: 3 if isinstance(ins.op, Attention) else 2] if isinstance(ins.op, CONTRACTIONS) else ()
+
+
+def repeated_constant(x: Instruction, rank: int) -> Array | None:
+    """The constant that gives `x` its last `rank` dims and is repeated along the others."""
+    source = x.inputs[0] if isinstance(x.op, Broadcast) else x
+    if isinstance(source.op, Constant) and source.dims == (1,) * (x.shape.rank - rank) + x.dims[-rank:]:
+        return source.op.value
+    return None
 
 
 def with_views(build: Builder, x: Instruction, views: Iterable[Instruction]) -> Instruction:

@@ -7,7 +7,7 @@ index arithmetic and cost no memory. Only a template's result is pushed forward,
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -208,12 +208,12 @@ class Lowering:
 
     def push(self, source: Instruction, index: Index, value: Value, mask: Mask = None) -> None:
         """Take the element of `source` at `index` through all that depends on it, and store the outputs reached."""
-        for position, (place, result) in self.pushed(source, index, value, mask).items():
+        for position, (place, result) in self.pushed({source: value}, index, mask).items():
             self.store(position, place, result, mask)
 
-    def pushed(self, source: Instruction, index: Index, value: Value, mask: Mask) -> dict[int, tuple[Index, Value]]:
-        """For each output that depends on `source`, the index and value of the element that this one becomes."""
-        reached = {source: (index, value)}
+    def pushed(self, sources: Mapping[Instruction, Value], index: Index, mask: Mask) -> dict[int, tuple[Index, Value]]:
+        """For each output that depends on the `sources`, the index and value of the element that theirs become."""
+        reached = {source: (index, value) for source, value in sources.items()}
         for ins in self.group.body.instructions:
             if not (known := [reached[x] for x in ins.inputs if x in reached]):
                 continue

@@ -16,6 +16,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.shape import Dims, Index, unflatten
 from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.ops.views import view_chain
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
@@ -114,6 +115,12 @@ class Matmul:
         """(batch, M, N, K)."""
         return self.a.batch, self.a.rows, self.b.rows, self.a.columns
 
+    @cached_property
+    def gates(self) -> list[Instruction]:
+        """The product's even and odd columns, if its epilogue takes them in pairs, and otherwise nothing."""
+        slices = [x for x in self.group.body if isinstance(x.op, ops.Slice) and view_chain(x)[0] is self.group.anchor]
+        return sorted(slices, key=lambda x: x.shape.offset != 0)
+
     def finish(self, lower: Lowering, batch: Dim, m: Dim, n: Dim, total: Value, mask: Mask = None) -> None:
         """Run the epilogue on finished sums, and store."""
         lower.push(self.group.anchor, self.place(batch, m, n), total, mask)
@@ -151,23 +158,51 @@ class Attention:
     """
 
     group: Group
+    folded: int = 1  # how many adjacent heads, which share their keys and values, count as one with all their queries
 
     @cached_property
     def op(self) -> ops.Attention:
         assert isinstance(self.group.anchor.op, ops.Attention)
         return self.group.anchor.op
 
+    def _operand(self, position: int) -> MatrixBatch:
+        x, count = self.group.anchor.inputs[position], self.folded
+        if count == 1:
+            return _matrices(self.group, x)
+        *outer, heads, rows, columns = x.dims
+        lead, each = (*outer, heads // count), 1 if position else count
+
+        def place(batch: Dim, row: Dim, column: Dim) -> Index:
+            *before, head = unflatten(batch, lead)
+            return (*before, head * count + row % each, row // each, column)
+
+        return MatrixBatch(self.group, x, sym.product(lead), rows * each, columns, place)
+
     @cached_property
     def q(self) -> MatrixBatch:
-        return _matrices(self.group, self.group.anchor.inputs[0])
+        return self._operand(0)
 
     @cached_property
     def k(self) -> MatrixBatch:
-        return _matrices(self.group, self.group.anchor.inputs[1])
+        return self._operand(1)
 
     @cached_property
     def v(self) -> MatrixBatch:
-        return _matrices(self.group, self.group.anchor.inputs[2])
+        return self._operand(2)
+
+    def with_heads_folded(self) -> Attention:
+        """The same problem for a kernel that is to read the keys and values of grouped heads only once."""
+        _, k, v = self.group.anchor.inputs[:3]
+        heads = k.dims[-3] if k.shape.rank > 2 else 1
+
+        def repeats(x: Instruction, count: int) -> bool:
+            index = [Symbol(f"axis{axis}'", extent=dim) for axis, dim in enumerate(x.dims)]
+            member, head = Symbol("member'", extent=count), Symbol("head'", extent=heads // count)
+            found = located(self.group, x, (*index[:-3], head * count + member, *index[-2:]))
+            return found is not None and member not in sym.symbols(found[1])
+
+        counts = [n for n in range(heads, 1, -1) if heads % n == 0] if isinstance(heads, int) else []
+        return Attention(self.group, next((n for n in counts if repeats(k, n) and repeats(v, n)), 1))
 
     @property
     def sizes(self) -> tuple[Dim, Dim, Dim, Dim, Dim]:

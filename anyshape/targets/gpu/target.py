@@ -46,6 +46,7 @@ class GpuTarget(Target):
         from anyshape import passes
         from anyshape.targets.gpu.passes.defer_rows import defer_rows
         from anyshape.targets.gpu.passes.depthwise import depthwise
+        from anyshape.targets.gpu.passes.fuse_gates import fuse_gates
         from anyshape.targets.gpu.passes.inline_masks import inline_masks
         from anyshape.targets.gpu.passes.pack_weights import pack_weights
         from anyshape.targets.gpu.passes.widen_channels import widen_channels
@@ -58,6 +59,7 @@ class GpuTarget(Target):
             inline_masks,
             passes.layout,
             widen_channels if options.precision and self.card.matrix else None,
+            fuse_gates,
             passes.fuse_horizontal,
             passes.fuse_gemm_pointwise,
             passes.fuse_reduce,

@@ -88,6 +88,19 @@ def gated_mlp(g: Sketch) -> Outputs:
     return linear(g, gate * g.Sigmoid(gate) * linear(g, x, 80), 64)
 
 
+@sample("f32", "f16", "to_fp16", width=96)
+@sample("f16", width=13)
+def gated_halves(g: Sketch, width: int) -> Outputs:
+    x = g.input("batch", "seq", 64)
+    value, gate = g.Split(linear(g, x, 2 * width), axis=-1, num_outputs=2, results=2)
+    return value * g.Gelu(gate) + g.input("batch", "seq", width)
+
+
+@sample("f32", "f16")
+def dot_of_last_rows(g: Sketch) -> Outputs:
+    return linear(g, g.Slice(g.input("batch", "seq", 64), [-2], [1 << 62], [1]), 40)
+
+
 @sample("to_fp16", norm="rms", k=1160)
 @sample(norm="layer", k=40)
 def dot_of_normed_rows(g: Sketch, norm: str, k: int) -> Outputs:

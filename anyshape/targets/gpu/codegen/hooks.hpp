@@ -12,6 +12,25 @@ DEVICE void finish_now(const P& p, int batch, int row, int vector, const Acc& ac
   p.finish(batch, row, vector, acc, true, column, element);
 }
 
+// The even or the odd lanes of a vector.
+template <int FIRST, class T, int N>
+DEVICE auto alternate_lanes(const Vec<T, N>& x) {
+  if constexpr (N == 2) {
+    return x[FIRST];
+  } else {
+    Vec<T, N / 2> half;
+    LANES(N / 2) half[lane] = x[2 * lane + FIRST];
+    return half;
+  }
+}
+
+// A gated product's epilogue takes the even and the odd columns apart. This gives it the usual form.
+#define GATED_FINISH(...)                                                                                        \
+  DEVICE void finish(int batch, int row, int vector, const __VA_ARGS__& acc, bool live, const PerColumn& column, \
+                     const PerElement& element) const {                                                          \
+    finish(batch, row, vector, alternate_lanes<0>(acc), alternate_lanes<1>(acc), live, column, element);         \
+  }
+
 DEVICE float hidden_unless(bool there, float score) { return there ? score : -infinity(); }
 
 template <int N>

@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.shape import Index
+from anyshape.compiler.ir import Instruction
+from anyshape.compiler.shape import Index, unflatten
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask
@@ -97,23 +98,37 @@ def add_score(source: Source, problem: Attention, lanes: int) -> Fetched:
     return _add_in_parts(source, emit, emit.function("score", [*emit.parameters, acc], result), "key", "pair")
 
 
+def _add_finish(
+    source: Source,
+    sizes: tuple[Dim, Dim, Dim],
+    place: Callable[[Dim, Dim, Dim], Index],
+    accumulators: dict[Instruction, Value],
+) -> None:
+    lanes = next(iter(accumulators.values())).lanes
+    emit, live = Hook(source, sizes, lanes, in_range=True), Value(DType.bool, 1, "live")
+    for position, (index, value) in emit.lower.pushed(accumulators, place(*emit.index), emit.mask).items():
+        emit.lower.store(position, index, value, emit.both(live, emit.mask))
+    source.sizes(result_rows=sizes[1], result_vectors=sym.ceildiv(sizes[2], lanes))
+    function = emit.function("finish", [*emit.parameters, *accumulators.values(), live])
+    _add_in_parts(source, emit, function, "column", "element")
+
+
 def add_epilogue(
     source: Source, sizes: tuple[Dim, Dim, Dim], place: Callable[[Dim, Dim, Dim], Index], dtype: DType, lanes: int
 ) -> None:
     """For a result of these `sizes` and `dtype`, where `place` gives an element's index in the anchor's dims."""
-    emit, acc, live = (
-        Hook(source, sizes, lanes, in_range=True),
-        Value(dtype, lanes, "acc"),
-        Value(DType.bool, 1, "live"),
-    )
-    for position, (index, value) in emit.lower.pushed(source.group.anchor, place(*emit.index), acc, emit.mask).items():
-        emit.lower.store(position, index, value, emit.both(live, emit.mask))
-    source.sizes(result_rows=sizes[1], result_vectors=sym.ceildiv(sizes[2], lanes))
-    _add_in_parts(source, emit, emit.function("finish", [*emit.parameters, acc, live]), "column", "element")
+    _add_finish(source, sizes, place, {source.group.anchor: Value(dtype, lanes, "acc")})
 
 
 def add_product_epilogue(source: Source, problem: Matmul, lanes: int) -> None:
-    add_epilogue(source, problem.sizes[:3], problem.place, problem.a.dtype.accumulator, lanes)
+    """A gated product needs an even count of lanes, and stores half as many."""
+    (batch, m, n, _), dtype = problem.sizes, problem.a.dtype.accumulator
+    if not problem.gates:
+        return add_epilogue(source, (batch, m, n), problem.place, dtype, lanes)
+    outer = problem.gates[0].dims[:-1]
+    halves = {x: Value(dtype, lanes // 2, hint) for x, hint in zip(problem.gates, ("even", "odd"), strict=True)}
+    _add_finish(source, (batch, m, n // 2), lambda b, i, j: (*unflatten(b * m + i, outer), j), halves)
+    source.member(f"GATED_FINISH(Vec<{dtype}, {lanes}>)")
 
 
 def fit(*sizes: Dim) -> Dim:

@@ -32,6 +32,7 @@ class AttentionWork:
     e: int
     per_key: int  # the most bytes that the score function reads for a key, and for a query and a key
     per_pair: int
+    folded: int  # heads, whose queries `m` counts together
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,10 @@ def has_aligned_rows(x: MatrixBatch) -> bool:
 
 def shortlist(work: AttentionWork, card: Card) -> list[Block]:
     cases = {
-        replace(work, batch=batch, m=m, n=n): None
-        for batch in costs.samples(work.batch, [12, 48, 384])
+        replace(work, batch=batch, m=work.folded * m, n=n): None
+        for batch in costs.samples(work.batch, [heads // work.folded for heads in (12, 48, 384)])
         for n in costs.samples(work.n, [16, 64, 128, 256, 512, 2048])
-        for m in ([n] if work.m == work.n else costs.samples(work.m, [1, n]))
+        for m in ([n] if work.m == work.folded * work.n else costs.samples(work.m // work.folded, [1, n]))
     }
     return costs.shortlist(
         [block for block in BLOCKS if block.suits(work, card)], list(cases), _MOST_VARIANTS, card.units
@@ -139,12 +140,12 @@ def _add_hooks(source: Source, problem: Attention) -> AttentionWork:
     hooks.add_load(source, "load_q", problem.q, 8)
     per_key, per_pair = hooks.add_score(source, problem, 1)
     add_softmax(source, problem, 8)
-    return AttentionWork(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair)
+    return AttentionWork(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair, problem.folded)
 
 
 @family("attention", tier=Tier.ASYNCHRONOUS)
 def attention_mma(request: Request) -> list[Kernel]:
-    problem, card = Attention(request.group), request.card
+    problem, card = Attention(request.group).with_heads_folded(), request.card
     (_, m, n, d, e), dtype = problem.sizes, problem.q.dtype
     if card.matrix != "mma" or not (dtype.is_half and isinstance(d, int) and isinstance(e, int)):
         raise Declined("needs mma.sync, 16-bit floats and static heads")

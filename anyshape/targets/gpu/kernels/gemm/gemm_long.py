@@ -17,8 +17,8 @@ _LONG = 1 << 15
 def gemm_long(request: Request) -> list[Kernel]:
     problem = Matmul.of(request.group)
     batch, m, n, k = problem.sizes
-    if sym.upper(k) < _LONG or sym.lower(m * n) > 4096:
-        raise Declined("needs a long K and few results")
+    if sym.upper(k) < _LONG or sym.lower(m * n) > 4096 or problem.gates:
+        raise Declined("needs a long K, few results and no gate")
     source = request.source("long", "kernels/gemm/gemm_long")
     source.define(Sum=problem.a.dtype.accumulator)
     source.sizes(m=m, n=n, k=k)

@@ -22,7 +22,7 @@ from anyshape.targets.gpu.kernels.loops.rows import RowWriter
 from anyshape.targets.gpu.kernels.loops.teams import Team
 
 _ROWS = (1, 4)  # that a block takes, for each variant
-_STEPS = 6  # the most vectors of a weight's column that one thread holds
+_STEPS = 6  # the most vectors of weights that one thread holds
 _THREADS = 256
 _MOST_JOINED_WEIGHTS = 1 << 23  # beyond this, a launch is too small a part of the time to be worth more kernels
 
@@ -31,18 +31,25 @@ def _lanes(problem: Matmul) -> int:
     return 16 // problem.b.dtype.size
 
 
+def _columns(problem: Matmul) -> int:
+    """That a team takes: a gate goes with its value."""
+    return 2 if problem.gates else 1
+
+
 def _team(problem: Matmul) -> int | None:
-    """The threads that share a column, for a static K that is innermost in B."""
+    """The threads that share out K, for a static K that is innermost in B."""
     k, b = problem.a.columns, problem.b
     if not (b.dtype.accumulator == DType.f32 and isinstance(k, int) and b.layout and b.layout.column_stride == 1):
         return None
-    team = max(1 << (-(-k // (_lanes(problem) * _STEPS)) - 1).bit_length(), 16)
+    team = max(1 << (-(-k // (_lanes(problem) * _STEPS // _columns(problem))) - 1).bit_length(), 16)
     return team if k >= 32 and team <= 256 else None
 
 
 def _shares_rows(problem: Matmul) -> bool:
     """Whether a block has enough columns to gain by putting its rows of A in shared memory."""
-    return 4 * (_team(problem) or _THREADS) <= _THREADS and sym.divides(_lanes(problem), problem.a.columns)
+    return 4 * (_team(problem) or _THREADS) <= _THREADS * _columns(problem) and sym.divides(
+        _lanes(problem), problem.a.columns
+    )
 
 
 def can_make_rows(problem: Matmul) -> bool:
@@ -89,15 +96,16 @@ def gemv(request: Request) -> list[Kernel]:
         source = request.source(f"gemv{rows}", "kernels/gemm/gemv")
         source.define(A=problem.a.dtype, B=dtype, ROWS=rows, K=k, LANES_K=lanes, TEAM=team, THREADS=_THREADS)
         source.define(B_IS_WEIGHT=problem.group.constant[problem.b.layout.input], SHARES_ROWS=shares)
-        source.sizes(m=m, n=n)
+        source.define(LANES_N=_columns(problem))
+        source.sizes(m=m)
         if shares:
             source.hook(_make_rows(problem, rows, request.card))
         else:
             hooks.add_load(source, "load_a", problem.a, lanes)
         hooks.add_load(source, "load_b", problem.b, lanes)
-        hooks.add_product_epilogue(source, problem, 1)
+        hooks.add_product_epilogue(source, problem, _columns(problem))
         passes = sym.ceildiv(m, rows)
-        grid = Grid(batch * sym.ceildiv(n, _THREADS // team), _THREADS, blocks_y=passes)
+        grid = Grid(batch * sym.ceildiv(n, _THREADS // team * _columns(problem)), _THREADS, blocks_y=passes)
         work = sym.maximum(batch * n * k * (2 * dtype.size + rows - 1) // 62, 300 * grid.blocks)
         cost = 1000 + 130 * rows + passes * work // UNITS
         drafts.append(source.draft("gemv", grid, valid=hooks.fit(m, n), cost=cost))

@@ -1,0 +1,133 @@
+"""Put the gate of a gated layer, such as SwiGLU or GEGLU, in its product's epilogue.
+
+The two products become one whose weights' columns alternate. A thread's accumulators are adjacent columns, so it then
+holds each gate beside its value, and neither is ever stored.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import combinations, pairwise
+
+import numpy as np
+
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.dtype import Array
+from anyshape.compiler.ir import Instruction, Module, merged_nodes
+from anyshape.compiler.rewrite import transform
+from anyshape.ops import Broadcast, Dot, Elementwise, Slice
+from anyshape.ops.folding import uniform_value
+from anyshape.passes.shared.epilogues import epilogue
+from anyshape.passes.shared.outline import Cluster, outline, repeated_constant
+
+Pair = tuple[Instruction, Instruction]
+
+
+def _weights(ins: Instruction) -> Array | None:
+    is_float_product = isinstance(ins.op, Dot) and ins.dtype.is_float and ins.dims[-1] != 0
+    return repeated_constant(ins.inputs[1], 2) if is_float_product else None
+
+
+def _repeated(build: Builder, value: Array, like: Instruction) -> Instruction:
+    """A constant with the dims of `like`, but for its own last one."""
+    constant, dims = build.constant(value), (*like.dims[:-1], value.shape[-1])
+    return constant if constant.dims == dims else build(Broadcast(dims), constant)
+
+
+def _meet(module: Module, pair: Pair, position: dict[Instruction, int], taken: set[Instruction]) -> list[Instruction]:
+    """The epilogue in which two values become one, or nothing if there is none."""
+    members = epilogue(module, pair, position, taken)
+    inside = all(x in members and x not in module.returned and set(module.users[x]) <= set(members) for x in pair)
+    return members if inside else []
+
+
+def _chain_to_halves(module: Module, dot: Instruction) -> tuple[list[Instruction], Pair] | None:
+    """The instructions from a product on that treat each column apart, such as a bias, if two halves then follow."""
+    chain = [dot]
+    while (user := module.sole_user(chain[-1])) and isinstance(user.op, Elementwise):
+        if not all(
+            x is chain[-1] or uniform_value(x) is not None or repeated_constant(x, 1) is not None for x in user.inputs
+        ):
+            return None
+        chain.append(user)
+    half, axis = dot.dims[-1] // 2, dot.shape.rank - 1
+    users = {user.op: user for user in module.users[chain[-1]]}
+    low, high = (users.get(Slice.along(dot.dims, axis, start, half)) for start in (0, half))
+    return (chain, (low, high)) if low and high and module.uses(chain[-1]) == 2 else None
+
+
+def _split_halves(module: Module) -> Module:
+    """A product that is cut in two halves, which then meet, becomes two products."""
+    position = {ins: number for number, ins in enumerate(module.instructions)}
+    found = (_chain_to_halves(module, ins) for ins in module.instructions if _weights(ins) is not None)
+    chains = {x: chain for chain, pair in filter(None, found) if _meet(module, pair, position, set()) for x in pair}
+    rows: dict[Instruction, Instruction] = {}
+
+    def split(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
+        if isinstance(ins.op, Dot):
+            rows[ins] = inputs[0]
+        if not (chain := chains.get(ins)) or not isinstance(cut := ins.op, Slice):
+            return None
+
+        def half(x: Instruction) -> Instruction:
+            if (number := uniform_value(x)) is not None:
+                return build(
+                    Broadcast((*x.dims[:-1], ins.dims[-1])),
+                    build.constant(np.full((1,) * x.shape.rank, number), x.dtype),
+                )
+            value = repeated_constant(x, 2 if x is chain[0].inputs[1] else 1)
+            assert value is not None
+            return _repeated(build, np.split(value, 2, -1)[cut.starts[-1] != 0], x)
+
+        build.nodes = merged_nodes([*chain, ins])
+        y = build(Dot(), rows[chain[0]], half(chain[0].inputs[1]))
+        for before, step in pairwise(chain):
+            y = build(step.op, *(y if x is before else half(x) for x in step.inputs))
+        return y
+
+    return transform(module, split) if chains else module
+
+
+def _gated_pairs(module: Module) -> list[Pair]:
+    position = {ins: number for number, ins in enumerate(module.instructions)}
+    siblings: dict[object, list[Instruction]] = defaultdict(list)
+    for ins in module.instructions:
+        if _weights(ins) is not None:
+            siblings[ins.inputs[0], ins.dims].append(ins)
+    pairs, taken = [], set[Instruction]()
+    for pair in (pair for own in siblings.values() for pair in combinations(own, 2)):
+        if taken.isdisjoint(pair) and (members := _meet(module, pair, position, taken)):
+            pairs.append(pair)
+            taken.update(members)
+    return pairs
+
+
+def fuse_gates(module: Module) -> Module:
+    module = _split_halves(module)
+    pairs = {x: pair for pair in _gated_pairs(module) for x in pair}
+    products: dict[Pair, Instruction] = {}
+
+    def interleave(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
+        if not (pair := pairs.get(ins)):
+            return None
+        if pair not in products:
+            weights = np.stack([x for x in map(_weights, pair) if x is not None], -1)
+            build.nodes = merged_nodes(pair)
+            products[pair] = build(
+                Dot(), inputs[0], _repeated(build, weights.reshape(*weights.shape[:-2], -1), ins.inputs[1])
+            )
+        return build(
+            Slice.along(products[pair].dims, ins.shape.rank - 1, pair.index(ins), ins.dims[-1], 2), products[pair]
+        )
+
+    if not pairs:
+        return module
+    module = transform(module, interleave)
+    position = {ins: number for number, ins in enumerate(module.instructions)}
+    clusters, taken = [], set[Instruction]()
+    for product in dict.fromkeys(products.values()):
+        even, odd = module.users[product]
+        members = [x for x in _meet(module, (even, odd), position, taken) if x not in (even, odd)]
+        clusters += [Cluster([product, *members], "dot")] if members else []
+        taken.update(members)
+    return outline(module, clusters)
