@@ -6,6 +6,7 @@ A labelling of n symbols has 2n + 1 states: a blank before each symbol, the symb
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import reduce
 
 from anyshape.compiler import symbolic as sym
@@ -69,6 +70,65 @@ def _by_class(occupancy: Value, labels: Value, classes: Dim, blank: int) -> Valu
     return wanted.apply("eq", blank).where(blanks, (place.squeeze(2) >= 0).where(found, 0))
 
 
+@dataclass(frozen=True)
+class _Batch:
+    """`labels[batch, longest]`, and `[batch, 1]` of the rest. A sample that is not valid is made empty."""
+
+    labels: Value
+    lengths: Value
+    frames: Value
+    is_valid: Value
+
+    @staticmethod
+    def of(node: Context, input: Value, labels: Value, frames: Value, lengths: Value, blank: int) -> _Batch:
+        steps, _, classes = input.dims
+        labels, fits = _padded_labels(node, labels.cast(DType.i64), lengths, steps)
+        is_valid, frames, lengths = (
+            x.unsqueeze(1) for x in (fits & (frames >= 0) & (frames <= steps), frames, lengths)
+        )
+        is_used = node.tracer.iota(labels.dims[1]) < lengths
+        is_symbol = (labels >= 0) & (labels < classes) & ~labels.apply("eq", blank)
+        is_valid = is_valid & (is_symbol | ~is_used).reduce("min", [1])
+        labels = (is_used & is_symbol).where(labels, blank)
+        return _Batch(labels, is_valid.where(lengths, 0), is_valid.where(frames, 0), is_valid)
+
+    @property
+    def samples(self) -> Value:
+        return self.labels.tracer.iota(self.labels.dims[0], 0, 2)
+
+    def forward_backward(self, log_probabilities: Value, blank: int) -> tuple[Value, Value]:
+        """The alphas, and the probability of being in each state at each time. Both are `[time, batch, state]`.
+
+        The betas are the alphas of the sample in reverse, so one loop finds both, along an axis of two after the time.
+        """
+        tracer, samples = self.labels.tracer, self.samples
+        # A spare state makes their number even, so that each round's result is aligned where the loop stacks it.
+        time, state = tracer.iota(log_probabilities.dims[0], 0, 3), tracer.iota(2 * self.labels.dims[1] + 2)
+        mirrored_time = (self.frames - 1 - time).apply("max", 0)
+        mirrored_state = (self.lengths * 2 - state).apply("max", 0)
+        is_reversed = tracer.iota(2, 0, 3) > 0
+        times = is_reversed.where(mirrored_time.unsqueeze(1), time.unsqueeze(1))
+        states = is_reversed.where(mirrored_state, state)
+        symbols = self.labels.pad([0, 0], [0, 1], blank).gather(0, samples, states / 2)
+        symbols = states.apply("and", 1).apply("eq", 0).where(blank, symbols)
+        emissions = log_probabilities.gather(0, times, samples, symbols)
+        both = _alphas(emissions, symbols)
+        alphas, betas = take(both, 1, 0), take(both, 1, 1).gather(0, mirrored_time, samples, mirrored_state)
+        emitted = take(emissions, 1, 0)  # which both the alphas and the betas count
+        is_reached = (state <= self.lengths * 2) & ~emitted.apply("eq", -math.inf)
+        # Normalising each time by its own sum, and not by the likelihood, cancels the rounding that the loop gathered.
+        return alphas, is_reached.where(alphas + betas - emitted, -math.inf).softmax([2])
+
+    def costs(self, alphas: Value) -> Value:
+        """A path ends on the last symbol or on the blank after it. With no frames, only an empty label has a path."""
+        last, has_symbols = (self.frames - 1).apply("max", 0), self.lengths > 0
+        on_blank, on_symbol = (
+            alphas.gather(0, last, self.samples, (self.lengths * 2 - k).apply("max", 0)) for k in (0, 1)
+        )
+        costs = (self.frames > 0).where(0 - _log_add(on_blank, has_symbols.where(on_symbol, -math.inf)), 0)
+        return (self.is_valid & ((self.frames > 0) | ~has_symbols)).where(costs, math.inf)
+
+
 @operation(2)
 def ctc_loss(
     node: Context, input: Value, labels: Value, input_lengths: Value, label_lengths: Value, blank: int = 0
@@ -77,52 +137,18 @@ def ctc_loss(
     node.check(input.rank == 3, f"its input must be [time, batch, classes], but has dims {sizes(input)}")
     node.check(labels.rank <= 2 and labels.dtype.is_integer, "labels must be integers, [batch, longest] or end to end")
     node.check(0 <= blank < sizes(input)[2], f"the blank is {blank}, but there are {sizes(input)[2]} classes")
-    tracer, (steps, batch, classes) = node.tracer, input.dims
-    tracer.require(blank + 1, "<=", classes, "the classes up to the blank")
-    frames, lengths = (
-        node.counts(input_lengths, batch, "input_lengths"),
-        node.counts(label_lengths, batch, "label_lengths"),
-    )
-    labels, fits = _padded_labels(node, labels.cast(DType.i64), lengths, steps)
-    longest = labels.dims[1]
-    is_used, is_symbol = tracer.iota(longest) < lengths.unsqueeze(1), (labels >= 0) & (labels < classes)
-    is_bad = (is_used & (~is_symbol | labels.apply("eq", blank))).reduce("max", [1]).squeeze(1)
-    is_valid = fits & ~is_bad & (frames >= 0) & (frames <= steps)
-    labels = (is_used & is_symbol).where(labels, blank)
-    frames, lengths = (is_valid.where(x, 0).unsqueeze(1) for x in (frames, lengths))
-
-    # The betas are the alphas of the sample in reverse, so one loop finds both: the axes are [time, way, batch, state].
-    # A spare state makes their number even, so that each round's result is aligned where the loop stacks it.
-    time, sample, state = tracer.iota(steps, 0, 3), tracer.iota(batch, 0, 2), tracer.iota(2 * longest + 2)
-    mirrored_time, mirrored_state = (frames - 1 - time).apply("max", 0), (lengths * 2 - state).apply("max", 0)
-    is_reversed = tracer.iota(2, 0, 3) > 0
-    states, times = (
-        is_reversed.where(mirrored_state, state),
-        is_reversed.where(mirrored_time.unsqueeze(1), time.unsqueeze(1)),
-    )
-    symbols = labels.pad([0, 0], [0, 1], blank).gather(0, sample, states / 2)
-    symbols = states.apply("and", 1).apply("eq", 0).where(blank, symbols)
+    steps, count, classes = input.dims
+    node.tracer.require(blank + 1, "<=", classes, "the classes up to the blank")
+    frames = node.counts(input_lengths, count, "input_lengths")
+    batch = _Batch.of(node, input, labels, frames, node.counts(label_lengths, count, "label_lengths"), blank)
     log_probabilities = log_softmax(node.real(input), [2])
-    emissions = log_probabilities.gather(0, times, sample, symbols)
-    both = _alphas(emissions, symbols)
-    alphas, betas = take(both, 1, 0), take(both, 1, 1).gather(0, mirrored_time, sample, mirrored_state)
-
-    end, ends_on_symbol = (
-        alphas.gather(0, (frames - 1).apply("max", 0), sample, (lengths * 2 - k).apply("max", 0)) for k in (0, 1)
-    )
-    likelihood = _log_add(end, (lengths > 0).where(ends_on_symbol, -math.inf))
-    likelihood = (frames > 0).where(likelihood, (lengths > 0).where(-math.inf, tracer.constant(0, end.dtype)))
-    costs = is_valid.unsqueeze(1).where(0 - likelihood, math.inf)
-
-    emitted = take(emissions, 1, 0)  # which both the alphas and the betas count
-    is_reached = (state <= lengths * 2) & ~emitted.apply("eq", -math.inf)
-    # Normalising each time by its own sum, and not by the likelihood, cancels the rounding that the loop gathered.
-    occupancy = is_reached.where(alphas + betas - emitted, -math.inf).softmax([2])
-    gradients = log_probabilities.apply("exp") - _by_class(occupancy, labels, classes, blank)
-    form = (
-        stated
-        if math.prod(stated := node.stated[0]) == max(stated, default=0) == sizes(input)[1]
-        else sizes(input)[1:2]
-    )
-    gradients = ((time < frames) & ~costs.apply("eq", math.inf)).where(gradients, 0)
-    return [costs.reshape([1 if dim == 1 else batch for dim in form]), gradients]
+    alphas, occupancy = batch.forward_backward(log_probabilities, blank)
+    costs = batch.costs(alphas)
+    gradients = log_probabilities.apply("exp") - _by_class(occupancy, batch.labels, classes, blank)
+    counts = (node.tracer.iota(steps, 0, 3) < batch.frames) & ~costs.apply("eq", math.inf)
+    stated = node.stated[0]
+    is_padded = stated and math.prod(stated) == max(stated) == sizes(input)[1]  # with axes of 1
+    return [
+        costs.reshape([1 if dim == 1 else count for dim in stated] if is_padded else [count]),
+        counts.where(gradients, 0),
+    ]
