@@ -142,9 +142,12 @@ def _range_by_bounds(build: Builder, dims: Dims, lower: list[Line], upper: list[
 
 def _range_by_values(build: Builder, bias: Instruction, hidden_from: float) -> list[Instruction]:
     last, hidden = bias.shape.rank - 1, _apply(build, "le", bias, hidden_from)
-    key = build(Cast(DType.i32), _positions(build, bias.dims, last))
-    first = build(Reduce("min", (last,)), _apply(build, "where", hidden, DType.i32.highest, key))
-    final = build(Reduce("max", (last,)), _apply(build, "where", hidden, -1, key))
+    key = _positions(build, bias.dims, last)
+
+    def extreme(combiner: str, nothing: int) -> Instruction:
+        return build(Reduce(combiner, (last,)), build(Cast(DType.i32), _apply(build, "where", hidden, nothing, key)))
+
+    first, final = extreme("min", int(DType.i32.highest)), extreme("max", -1)
     plain = build(Reduce("add", (last,)), build(Cast(DType.i32), _apply(build, "eq", bias, 0)))
     stop = _apply(build, "where", _apply(build, "lt", 0, plain), _apply(build, "add", final, 1), 0)
     return [first, stop, _apply(build, "eq", plain, _apply(build, "sub", stop, first))]

@@ -146,10 +146,14 @@ def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:
     return _Read(kernel.position, kernel, role, depth, copies)
 
 
+def _follows_reduction(x: Instruction) -> bool:
+    return isinstance(view_chain(x)[0].op, Reduce)
+
+
 def _read_once(ins: Instruction) -> set[int]:
     """The operands of a dot, conv or attention kernel that are read once, so that making them inside costs nothing.
 
-    They are the epilogue's, and attention's queries and key ranges.
+    They are the epilogue's, and attention's queries and computed key ranges.
     """
     if not (isinstance(ins.op, Fused) and ins.op.kind in ("dot", "conv", "attention") and len(ins.shapes) == 1):
         return set()
@@ -157,7 +161,10 @@ def _read_once(ins: Instruction) -> set[int]:
     anchor = next(x for x in body.instructions if isinstance(x.op, CONTRACTIONS))
     operands = anchor.inputs
     if isinstance(anchor.op, Attention):
-        operands = (*operands[1:3], *anchor.op.split(operands[3:])[0])
+        extras, key_range = anchor.op.split(operands[3:])
+        outer = dict(zip(body.parameters, ins.inputs))
+        reduced = any(_follows_reduction(outer.get(x, x)) for x in key_range)  # its reductions then share one kernel
+        operands = (*operands[1:3], *extras, *(key_range if reduced else ()))
     reread = {view_chain(x)[0] for x in operands}
     return {at for at, x in enumerate(body.parameters) if x not in reread and len(body.users[x]) == 1}
 

@@ -27,7 +27,7 @@ class Emitter:
 
     def __init__(self) -> None:
         self.body: ir.Block = []
-        self._block = self.body
+        self.block = self.body  # the one that statements go to
         self._known: ChainMap[Hashable, Any] = ChainMap()
         self._varying: dict[Symbol, int] = {}
         self._numbers = itertools.count()
@@ -36,7 +36,7 @@ class Emitter:
         return ir.Function(name, list(parameters), self.body, returns)
 
     def emit(self, statement: ir.Statement) -> None:
-        self._block.append(statement)
+        self.block.append(statement)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave for this key in this scope or one around it, or else what it gives now."""
@@ -179,12 +179,12 @@ class Emitter:
 
     @contextmanager
     def _inside(self, block: ir.Block) -> Iterator[None]:
-        outer = self._block, self._known
-        self._block, self._known = block, self._known.new_child()
+        outer = self.block, self._known
+        self.block, self._known = block, self._known.new_child()
         try:
             yield
         finally:
-            self._block, self._known = outer
+            self.block, self._known = outer
 
     @contextmanager
     def loop(self, stop: Dim, start: Dim = 0, step: Dim = 1, hint: str = "i") -> Iterator[Dim]:
@@ -218,7 +218,7 @@ class Emitter:
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
-        branch = self._block[-1]
+        branch = self.block[-1]
         assert isinstance(branch, ir.If)
         with self._inside(branch.otherwise):
             yield

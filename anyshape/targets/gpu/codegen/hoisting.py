@@ -104,12 +104,17 @@ def _addresses_first(loads: ir.Block) -> tuple[ir.Block, ir.Block]:
     return first, rest
 
 
-def around_the_wait(body: ir.Block, group: Group, card: Card, early_weights: int = 64) -> ir.Block:
-    """Load so many bytes of weights while the kernel before still runs, wait, and start the other loads at once."""
+def around_the_wait(
+    body: ir.Block, group: Group, card: Card, early_weights: int = 64, touches: bool = True
+) -> ir.Block:
+    """Load so many bytes of weights while the kernel before still runs, wait, and start the other loads at once.
+
+    With `touches`, their addresses are worked out before the wait, which pays in a kernel that is all latency.
+    """
     weights = {pointer for pointer, constant in zip(group.inputs, group.constant) if constant}
     before, rest = _loads_first(body, lambda load: load.pointer in weights, early_weights)
     after, rest = _loads_first(rest, lambda load: True, _EARLY_INPUTS)
-    addresses, after = _addresses_first(after) if card.dependent_launch else ([], after)
+    addresses, after = _addresses_first(after) if card.dependent_launch and touches else ([], after)
     return [*before, *addresses, ir.Call(None, "wait_for_inputs", ()), *after, *rest]
 
 

@@ -60,8 +60,10 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Mbarrier mbarrier, int x, int
                : "memory");
 }
 
-DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y), "r"(z));
+DEVICE void tma_load(u32 to, const TensorMap& map, Mbarrier mbarrier, int c, int x, int y, int z, int image) {
+  asm volatile(TMA_LOAD("5d", "") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to), "l"(&map), "r"(mbarrier.at),
+               "r"(c), "r"(x), "r"(y), "r"(z), "r"(image)
+               : "memory");
 }
 
 // A tile of a five-axis map whose middle axes are taken whole. With `PAIR`, it lands in both blocks of the cluster.

@@ -15,6 +15,7 @@ RATES: dict[str, tuple[int, ...]] = {
     "gemm_wgmma/128x256_paired_r1": (1435, 0, 515, 323, 220, 3272),
     "gemm_wgmma/128x96_pingpong_r1": (1260, 17, 177, 133, 219, 728),
     "gemm_wgmma/128x128_pingpong_paired_r1": (1593, 175, 146, 126, 173, 1881),
+    "conv_halo/halo": (2500, 12, 300, 5),
     "attention_mma/16x128_w8": (1278, 0, 156, 371, 112, 72),
     "attention_mma/16x128_w4_split4": (1860, 0, 224, 396, 52, 131),
     "attention_mma/16x128_w4_split8": (2190, 0, 4, 357, 168, 749),
@@ -25,4 +26,8 @@ RATES: dict[str, tuple[int, ...]] = {
     "attention_mma/64x64_w4_grouped": (986, 1081, 226, 143, 38, 130),
     "attention_mma/64x128_w4_grouped": (1440, 811, 257, 426, 55, 0),
     "attention_mma/128x64_w8_grouped": (1546, 504, 246, 690, 49, 268),
+    "attention_wgmma/128x64": (3000, 900, 81, 24),
+    "attention_wgmma/128x128_pingpong": (3000, 1150, 53, 24),
+    "attention_wgmma/128x176_pingpong": (3000, 1350, 45, 26),
+    "attention_wgmma/192x128_pingpong": (3000, 2000, 44, 19),
 }

@@ -147,7 +147,6 @@ struct TensorMap {
 };
 inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
 inline u32 swizzled(u32 at) { return at ^ (at >> 7 & 7) << 4; }
-inline void tma_prefetch(const TensorMap&, int, int, int) {}
 inline void prefetch_map(const TensorMap&) {}
 inline void fence_mbarrier_init() {}
 inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
@@ -203,6 +202,9 @@ inline void copy_box(int rank, u32 to, const TensorMap& m, Mbarrier mbarrier, st
 }
 inline void tma_load(u32 to, const TensorMap& m, Mbarrier mbarrier, int x, int y, int z) {
   copy_box(sim.me->rank, to, m, mbarrier, {x, y, z});
+}
+inline void tma_load(u32 to, const TensorMap& m, Mbarrier mbarrier, int c, int x, int y, int z, int image) {
+  copy_box(sim.me->rank, to, m, mbarrier, {c, x, y, z, image});
 }
 template <bool PAIR> void tma_load_shuffled(u32 to, const TensorMap& m, Mbarrier mbarrier, int x, int y) {
   for (int i = 0; i <= PAIR; ++i) copy_box(PAIR ? i : sim.me->rank, to, m, mbarrier, {x, 0, 0, 0, y});

@@ -197,3 +197,16 @@ def test_attention_by_warp_specialisation(d, mask, every, tmp_path):
     }[mask]()
     y = (scores.softmax([-1]).cast(DType.f16) @ v).transpose((0, 2, 1, 3))
     check(tracer, y, [(1, 200, 150), (1, 1, 1)], tmp_path, 1, "attention_wgmma", every)
+
+
+@pytest.mark.parametrize(
+    ("channels", "outs", "taps", "dilation", "pad"),
+    [(80, 64, (3, 3), 1, 1), (16, 3, (2, 5), 2, 3), (32, 96, (7,), 3, 0), (16, 72, (2, 3, 1), 1, 1)],
+)
+def test_convolutions_from_a_tile_and_its_halo(channels, outs, taps, dilation, pad, tmp_path):
+    tracer, rank = Tracer(), len(taps)
+    x = tracer.parameter("x", DType.f16, [B, *(2, M, N)[-rank:], channels])
+    conv = ops.Conv((1,) * rank, (dilation,) * rank, (pad,) * rank, (1,) * rank)
+    y = tracer(conv, x, weight(tracer, DType.f16, outs, *taps, channels)) + weight(tracer, DType.f32, outs)
+    y = y + x.widen().slice(-1, 0, 1) if y.dims[:-1] == x.dims[:-1] else y
+    check(tracer, y.cast(DType.f16), [(2, 9, 19 if rank > 1 else 300)], tmp_path, 1, "conv_halo")

@@ -86,7 +86,7 @@ class Block:
         """A start, and one block's tiles; then the busiest unit's blocks, tiles, products and fetched pairs."""
         tiles, width = sym.ceildiv(work.n, self.tile * self.split), (work.d + work.e) // 32
         busiest = 16 * sym.ceildiv(self.count(work), units)
-        swept = busiest * tiles
+        swept = busiest * tiles * (2 if width <= 4 else 3) // 2  # a wide head leaves room for fewer blocks
         return [16, 16 * tiles, busiest * width, swept, swept * width, swept * bool(work.per_pair)]
 
 

@@ -6,9 +6,9 @@
 // With PING_PONG, the warpgroups start their products in a fixed order, so that their softmaxes do not coincide.
 //
 // P gives the head sizes D and E; batches(); the instructions multiply_keys and multiply_values; key_start and
-// value_start, a batch's coordinate in its tensor map; query_start if Q_BY_TMA, and otherwise load_q, with eight
-// lanes; the epilogue, with four; and the score. Where all of a tile's ranges are solid the score is only `unmasked`,
-// and if that is SCALED, only a factor.
+// value_start, a batch's coordinate in its tensor map; query_start if Q_BY_TMA, and otherwise load_q; it and the
+// epilogue have eight lanes; and the score. Where all of a tile's ranges are solid the score is only `unmasked`, and if
+// that is SCALED, only a factor.
 #ifndef ANYSHAPE_ATTENTION_WGMMA
 #define ANYSHAPE_ATTENTION_WGMMA
 
@@ -39,10 +39,6 @@ struct OperandRing {
   DEVICE void load(Cursor at, const TensorMap& map, int row, int batch_start) const {
     full[at.stage].arrive_expecting(BYTES);
     UNROLL for (int i = 0; i < PANELS; ++i) tma_load(stage(at) + i * PANEL_BYTES, map, full[at.stage], 64 * i, row, batch_start);
-  }
-
-  DEVICE void prefetch(const TensorMap& map, int row, int batch_start) const {
-    UNROLL for (int i = 0; i < PANELS; ++i) tma_prefetch(map, 64 * i, row, batch_start);
   }
 
   // By every consumer warp.
@@ -99,8 +95,6 @@ struct WgmmaAttention {
     typename QueryRing::Cursor at;
     for (u32 round = 0; tile_number(round) < tiles; ++round, at.advance()) {
       const Tile t = tile(tile_number(round));
-      if constexpr (P::Q_BY_TMA && P::PREFETCH)
-        if (thread_id() % 32 == 0) q.prefetch(map, t.m0, p.query_start(t.batch));
       q.await_empty(at);
       if constexpr (P::Q_BY_TMA)
         if (thread_id() % 32 == 0) q.load(at, map, t.m0, p.query_start(t.batch));
@@ -122,7 +116,6 @@ struct WgmmaAttention {
       if (thread_id() % 32) continue;
       const int start = batch_start(t.batch);
       for (int n0 = hull.first; n0 < hull.stop; n0 += KEYS, at.advance()) {
-        if (P::PREFETCH > 1) ring.prefetch(map, n0, start);
         ring.await_empty(at);
         ring.load(at, map, n0, start);
       }
@@ -199,21 +192,30 @@ struct WgmmaAttention {
     return P::SCALED ? p.unmasked(1) : 1;
   }
 
-  // Neighbouring threads swap pairs of columns, so that each has four adjacent ones and a quad stores whole sectors.
+  // Between the threads whose numbers differ by DISTANCE, swap the upper half of one's pairs for the lower of the other's.
+  template <int DISTANCE>
+  static DEVICE void swap_pairs(Vec<float, 8>& x) {
+    const bool upper = thread_id() & DISTANCE;
+    LANES(8) if (!(lane / 2 & DISTANCE)) {
+      float &low = x[lane], &high = x[lane + 2 * DISTANCE];
+      const float other = shuffle_xor(upper ? low : high, DISTANCE);
+      low = upper ? other : low, high = upper ? high : other;
+    }
+  }
+
+  // A quad transposes each four fragments, so that a thread has eight adjacent columns and stores 16 bytes at once.
   DEVICE void epilogue(Tile t, const Accumulators& acc, const float (&sums)[2]) const {
-    constexpr int FRAGMENTS = P::E / 8, VECTORS = (FRAGMENTS + 1) / 2;
-    const u32 odd = u32(thread_id()) % 2, vector0 = 2 * odd + u32(thread_id()) / 2 % 2;
+    constexpr int FRAGMENTS = P::E / 8, VECTORS = (FRAGMENTS + 3) / 4;
     UNROLL for (int h = 0; h < 2; ++h) {
       const float sum = team_reduce<Add, 4, 1, 32>(sums[h]);
-      Vec<float, 4> x[VECTORS];
-      UNROLL for (int i = 0; i < VECTORS; ++i)
-        LANES(2) {
-          const float left = acc[2 * i][2 * h + lane], right = acc[minimum(2 * i + 1, FRAGMENTS - 1)][2 * h + lane];
-          const float other = shuffle_xor(odd ? left : right, 1);
-          x[i][lane] = odd ? other : left, x[i][2 + lane] = odd ? right : other;
-        }
+      Vec<float, 8> x[VECTORS];
+      UNROLL for (int i = 0; i < VECTORS; ++i) {
+        LANES(8) x[i][lane] = acc[minimum(4 * i + lane / 2, FRAGMENTS - 1)][2 * h + lane % 2];
+        swap_pairs<1>(x[i]);
+        swap_pairs<2>(x[i]);
+      }
       if (const int m = t.m0 + row() + 8 * h; m < p.m())
-        UNROLL for (int i = 0; i < VECTORS; ++i) finish_attention(p, t.batch, m, 4 * i + vector0, x[i], sum);
+        UNROLL for (int i = 0; i < VECTORS; ++i) finish_attention(p, t.batch, m, 4 * i + u32(thread_id()) % 4, x[i], sum);
     }
   }
 

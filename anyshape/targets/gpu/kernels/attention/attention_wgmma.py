@@ -53,11 +53,9 @@ class SweepTile:
     groups: int
     keys: int
     ping_pong: bool = True
-    prefetch: int = 0
-    q_most: int = 2
 
     def __str__(self) -> str:
-        return f"{self.queries}x{self.keys}{'_pp' * self.ping_pong}_f{self.prefetch}q{self.q_most}"
+        return f"{self.queries}x{self.keys}{'_pingpong' * self.ping_pong}"
 
     @property
     def queries(self) -> int:
@@ -65,7 +63,7 @@ class SweepTile:
 
     @property
     def rates(self) -> tuple[int, ...]:
-        return RATES.get(f"attention_wgmma/{self}", (2000, 300, 20, 50))
+        return RATES[f"attention_wgmma/{self}"]
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -79,7 +77,7 @@ class SweepTile:
 
     def stages(self, work: SweepWork, card: Card) -> tuple[int, int] | None:
         """Of Q, and of K and V. A second of Q hides its load, which matters more than a third of K and V."""
-        choices = [(q, kv) for q in range(self.q_most, 0, -1) for kv in range(_MOST_STAGES, 1, -1)]
+        choices = [(q, kv) for q in (2, 1) for kv in range(_MOST_STAGES, 1, -1)]
         return next((x for x in choices if self.shared_bytes(work, *x) <= card.shared), None)
 
     def suits(self, work: SweepWork, card: Card) -> bool:
@@ -90,21 +88,16 @@ class SweepTile:
         return work.batch * sym.ceildiv(work.m, self.queries)
 
     def counts(self, work: SweepWork, units: Dim) -> list[Dim]:
-        """A start; then the busiest unit's tiles, its thousands of scores, and those times the heads' 64s."""
-        rounds = sym.ceildiv(self.count(work), units)
-        scores = rounds * sym.ceildiv(work.n, self.keys) * (self.queries * self.keys // 64)
-        return [16, 16 * rounds, scores, scores * (work.d + work.e) // 128]
+        """A start; then the busiest unit's tiles by the heads' width, its thousands of scores, and those by the width.
+
+        A larger tile wastes more along the edge of a mask, which counts as half a step more for each tile.
+        """
+        rounds, width = sym.ceildiv(self.count(work), units), work.d + work.e
+        scores = rounds * (2 * sym.ceildiv(work.n, self.keys) + work.ranged) * (self.queries * self.keys // 128)
+        return [16, rounds * width // 8, scores, scores * width // 128]
 
 
-TILES = [
-    *(SweepTile(2, 64, False, f) for f in (0, 1, 2)),
-    *(SweepTile(2, 80, True, f) for f in (0, 2)),
-    *(SweepTile(2, 128, True, f, q) for f, q in ((0, 2), (2, 2), (1, 1), (2, 1))),
-    SweepTile(2, 128, False),
-    SweepTile(2, 176, True, 1),
-    SweepTile(2, 192, True, 1),
-    SweepTile(3, 128),
-]
+TILES = [SweepTile(2, 64, ping_pong=False), SweepTile(2, 128), SweepTile(2, 176), SweepTile(3, 128)]
 
 
 def _is_scaling(x: Instruction) -> bool:
@@ -178,7 +171,7 @@ def attention_wgmma(request: Request) -> list[Kernel]:
         source, stages = request.source(str(tile), "kernels/attention/attention_wgmma"), tile.stages(work, card)
         assert stages
         source.define(D=d, E=e, GROUPS=tile.groups, KEYS=tile.keys, PING_PONG=tile.ping_pong, Q_BY_TMA=by_tma)
-        source.define(PREFETCH=tile.prefetch, Q_STAGES=stages[0], STAGES=stages[1])
+        source.define(Q_STAGES=stages[0], STAGES=stages[1])
         source.define(PRODUCER_REGISTERS=tile.registers[0], CONSUMER_REGISTERS=tile.registers[1])
         source.sizes(batches=batch)
         source.member(instructions.from_shared("multiply_keys", dtype, tile.keys))
@@ -191,7 +184,7 @@ def attention_wgmma(request: Request) -> list[Kernel]:
             hooks.add_load(source, "load_q", problem.q, 8)
         hooks.add_score(source, problem, 1)
         _add_unmasked(source, problem.unmasked)
-        add_softmax(source, problem, 4)
+        add_softmax(source, problem, 8)
         grid = Grid(
             sym.minimum(tile.count(work), UNITS),
             128 * (tile.groups + 1),
