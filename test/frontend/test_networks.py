@@ -4,6 +4,8 @@ import pytest
 from frontend.onnx_cases import Case, parse, sizes
 
 import anyshape
+from anyshape.api.model import build_of
+from anyshape.targets.plan.abi import site_groups
 
 CONSTANTS = """<int64 i0 = {0}, int64 i1 = {1}, int64[1] v0 = {0}, int64[1] v1 = {1}, int64[1] v2 = {2},
     int64[1] v3 = {3}, int64[1] v4 = {4}, int64[1] v8 = {8}, int64[1] m1 = {-1}, int64[1] end = {9223372036854775807},
@@ -99,8 +101,13 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_agrees_with_onnxruntime(name, target):
-    assert not NETWORKS[name].check(target).host_ops
+def test_fuses_and_agrees_with_onnxruntime(name, target):
+    case = NETWORKS[name]
+    model = case.check(target)
+    if target != "ref":
+        assert 0 < len(model.launches) < len(parse(case.graph, case.opset).graph.node)
+        kinds = [group.op.kind for group in site_groups(build_of(model).program.main)]
+        assert kinds.count("attention") == (name in ("encoder", "decoder", "vit"))
 
 
 @pytest.mark.parametrize("name", NETWORKS)
