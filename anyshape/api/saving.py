@@ -22,7 +22,6 @@ from anyshape.api.arrays import ArrayWriter, read_array
 from anyshape.api.container import Reader, Writer
 from anyshape.api.stored import SourcedBuild, StoredProgram
 from anyshape.compiler.ir import Program
-from anyshape.compiler.printer import Printer
 from anyshape.errors import ModelError, TargetError
 from anyshape.targets.base import Build, Target
 from anyshape.targets.forking import no_fork
@@ -68,11 +67,8 @@ def _written(build: Build, writer: Writer, arrays: ArrayWriter) -> dict[str, Any
 
     if not isinstance(build, SourcedBuild):
         raise ModelError("the model cannot be saved, since it was built from IR that had been through the passes")
-    printer, source = Printer(stored=True), build.source
-    lowered = printer.program(build.program)
     try:
-        Program.parse(lowered, printer.constants)
-        source.outline()
+        (source := build.source).outline()
     except ModelError as error:
         raise ModelError(f"the model cannot be saved, since it would not load: {error}") from None
     arrays.next_program()
@@ -82,9 +78,7 @@ def _written(build: Build, writer: Writer, arrays: ArrayWriter) -> dict[str, Any
         "cache": {
             "digest": source_digest(),
             "machine": host_machine() if build.plan else [],
-            "ir": compressed(lowered),
-            "constants": {name: arrays.entry(value) for name, value in printer.constants.items()},
-            "records": compressed(json.dumps(records.encode(build, writer), separators=(",", ":"))),
+            "records": compressed(json.dumps(records.encode(build, writer, arrays), separators=(",", ":"))),
         },
         "ir": compressed(source.text),
         "tensors": [arrays.entry(array) | {"steps": steps} for array, steps in source.tensors],
@@ -129,17 +123,18 @@ class Saved:
             return stored.restored()
 
     @cached_property
-    def lowered(self) -> Program | None:
-        """The program from after the passes, if this very code wrote it. Its constants are views of the file."""
+    def cached(self) -> Build | None:
+        """The build that was saved, if this very code wrote it. Its constants are views of the file."""
         with self._reader.decoding():
-            if (cached := self._entry["cache"])["digest"] != source_digest():
+            if self._entry["cache"]["digest"] != source_digest():
                 return None
-            constants = {name: read_array(self._reader, x) for name, x in cached["constants"].items()}
-            return Program.parse(self._text(cached["ir"]), constants)
+        stored = self.stored
+        with self._reader.decoding():
+            return records.decode(json.loads(self._text(self._entry["cache"]["records"])), self._reader, stored)
 
     def _misfit(self, target: Target) -> str:
         """Why the cache is of no use here, or nothing if it is."""
-        if self.lowered is None:
+        if self.cached is None:
             return f"was saved by another version of anyshape ({self._reader.manifest.get('release')})"
         if target.name != self.target:
             return f"was compiled for {self.target}, and the card here is {target.name}"
@@ -155,12 +150,8 @@ class Saved:
 
             log.warning("%s %s, so it is being compiled again; save it anew to avoid that", self._reader.what, misfit)
             return Recipe.with_options(target, self.options).make(self.source())
-        lowered, stored = self.lowered, self.stored
-        assert lowered is not None
-        with self._reader.decoding():
-            return records.decode(
-                json.loads(self._text(self._entry["cache"]["records"])), self._reader, lowered, stored
-            )
+        assert self.cached
+        return self.cached
 
     @no_fork()
     def read(self, device: int) -> tuple[Target, Build]:

@@ -164,7 +164,9 @@ def _saved_for(path: Path, inputs: Sequence[str]) -> Source:
 
 
 def _saved_source(path: Path, saved: saving.Saved) -> Source:
-    if (final := saved.lowered) is None:
+    if saved.cached:
+        final = saved.cached.program
+    else:
         final = run_passes(saved.source(), Recipe.with_options(targets.resolve(saved.target), saved.options).passes)
     return Source(path.name, final, saved=saved)
 

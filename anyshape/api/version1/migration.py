@@ -22,7 +22,7 @@ class SavedVersion1(Saved):
         super().__init__(reader, {"target": target, "options": options})
 
     @cached_property
-    def lowered(self) -> None:
+    def cached(self) -> None:
         return None
 
     @property
