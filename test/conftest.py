@@ -17,11 +17,14 @@ import pytest
 
 import anyshape
 from anyshape import targets
+from anyshape.targets import cache
 from anyshape.targets.cpu import workers
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 IN_CI = os.environ.get("CI") == "true"
-workers.GROUPS_PER_WORKER = 1 << 30  # another process would not see what a test has planted in this one
+
+# Neither another process nor a cached model would show the faults that a test plants, or the compiles that it counts.
+workers.GROUPS_PER_WORKER, cache.MODEL_LIMIT = 1 << 30, 0
 
 # The same examples in every run, unless a search is asked for: pytest --hypothesis-profile=search
 hypothesis.settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)
@@ -39,8 +42,8 @@ def pytest_configure(config):
         "markers", "needs(*tools): needs 'g++', 'nvrtc', 'hiprtc', 'chromium', 'torch', the 'hub' or a 'gpu'"
     )
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable, and so share the cache
-        os.environ["ANYSHAPE_CACHE"] = cache = tempfile.mkdtemp(prefix="anyshape-test-cache-")
-        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+        os.environ["ANYSHAPE_CACHE"] = folder = tempfile.mkdtemp(prefix="anyshape-test-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_collection_finish():

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from anyshape.api import caching
 from anyshape.api.model import Model
 from anyshape.api.recipe import Recipe
 from anyshape.compiler.ir import Program
@@ -56,9 +57,7 @@ def compile(
     """
     recipe = Recipe.of(target, precision, keep_io_types, threads, device).seeded(seed)
     if not isinstance(source, Program):
-        from anyshape.api.specialise import compile_onnx
-
-        return compile_onnx(source, recipe, dims, input_dims)
+        return caching.compile_source(recipe, source, dims, input_dims)
     if dims or input_dims:
         raise InputError("a Program has its dims already: give dims and input_dims to parse_onnx")
-    return recipe.compile(source)
+    return caching.compile_program(recipe, source)

@@ -37,8 +37,12 @@ class Origin:
 
         if (contents := contents_of(file)) is None:
             return Origin({}, "a ModelProto of over 2 GiB is not kept: compile the model from its path")
+        return Origin.keeping(contents, file.path, copy=copy)
+
+    @staticmethod
+    def keeping(contents: dict[str, memoryview], path: Path | None, *, copy: bool) -> Origin:
         name, model = next(iter(contents.items()))
-        path = file.path if isinstance(model.obj, mmap.mmap) and not copy and len(model) > SMALL else None
+        path = path if isinstance(model.obj, mmap.mmap) and not copy and len(model) > SMALL else None
         if path is None and not isinstance(model.obj, bytes):
             contents[name] = memoryview(bytes(model))
         origin = Origin({name: [data] for name, data in contents.items()}, "", path, _stamp(path) if path else ())

@@ -217,6 +217,8 @@ class SpecialisingModel(Model):
 
     @no_fork()
     def _compiled(self, call: Call, tried: Sequence[Variant], known: Mapping[str, bool]) -> Variant:
+        from anyshape.api.caching import compile_program  # which imports this module
+
         with self._compiling:
             if variant := self._existing(call, tried):  # another thread has just made it
                 return variant
@@ -228,7 +230,7 @@ class SpecialisingModel(Model):
                 raise InputError(f"{[*known][-1]}: that decides a rank, so it must not change during a run")
             level = logging.INFO if imported.kind.values or not self._variants else logging.WARNING
             _log.log(level, "compiling for %s", _described(call, imported.kind))
-            variant = Variant(imported.kind, imported.outputs, self._family.recipe().compile(imported.program))
+            variant = Variant(imported.kind, imported.outputs, compile_program(self._family.recipe(), imported.program))
             with self._lock:
                 self._variants, evicted = (
                     [variant, *self._variants[: MAX_VARIANTS - 1]],

@@ -77,6 +77,10 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError(f"the truth of '{self}' is not known until run time")
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process interns its own."""
+        return polynomial, (self.terms,)
+
     def __repr__(self) -> str:
         from anyshape.compiler.notation import expression_text
 
@@ -112,6 +116,9 @@ class Symbol(Atom):
         assert isinstance(known, Symbol)
         return known
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Symbol, (self.name, self.lo, self.hi, self.extent)
+
 
 class Apply(Atom):
     """floordiv, mod, min, max or broadcast of arguments that allow no further simplification."""
@@ -120,6 +127,9 @@ class Apply(Atom):
     __match_args__ = ("function", "args")
     function: str
     args: tuple[Dim, ...]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return applied, (self.function, self.args, self.lo, self.hi)
 
 
 def lower(x: Dim) -> Bound:

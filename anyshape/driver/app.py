@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import anyshape
-from anyshape.driver import catalogue, explain, inspecting, running, timing, verifying
+from anyshape.driver import caches, catalogue, explain, inspecting, running, timing, verifying
 from anyshape.driver.flags import with_groups
 from anyshape.driver.output import say
 
@@ -31,6 +31,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "explain": explain.explain,
     "op": catalogue.op,
     "info": catalogue.info,
+    "cache": caches.show,
 }
 for name, function in COMMANDS.items():
     app.command(name)(with_groups(function))

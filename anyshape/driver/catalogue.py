@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import anyshape
+from anyshape.api.recipe import Recipe
 from anyshape.compiler.ir import Program
 from anyshape.driver.flags import Json
 from anyshape.driver.output import progress, say, say_json, table
@@ -51,7 +52,7 @@ def info(json: Json = False) -> None:
 def _probed(name: str) -> tuple[bool, str]:
     """Whether a target compiles a tiny program, and runs it too unless it names a card."""
     try:
-        model = anyshape.compile(Program.parse(_PROBE), name)
+        model = Recipe.of(name).compile(Program.parse(_PROBE))  # a cached model would prove nothing
         if name.startswith("gpu:"):
             return True, "compiles"
         right = model.run([[1.0, -2.0]])[0].tolist() == [-1, 2]

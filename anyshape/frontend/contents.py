@@ -12,15 +12,24 @@ from anyshape.frontend.loading import ModelFile, load_model
 from anyshape.frontend.wire import OWN_FILE
 
 
-def contents_of(file: ModelFile) -> dict[str, memoryview] | None:
-    """The binary model and then its external data files, by location. None if it is too large for a protobuf."""
+def _referenced(file: ModelFile) -> dict[str, memoryview]:
     proto, contents = file.proto, dict[str, memoryview]()
     tensors = [*_in_graph(proto.graph), *(x for function in proto.functions for x in _in_nodes(function.node))]
     for location in {entry.value for x in tensors for entry in x.external_data if entry.key == "location"}:
         with suppress(ModelError):  # a file that is missing is an error only where a tensor in it is read
             contents[location] = file.external(location)
+    return contents
+
+
+def external_data(file: ModelFile) -> dict[str, memoryview]:
+    return {location: data for location, data in _referenced(file).items() if location != OWN_FILE}
+
+
+def contents_of(file: ModelFile) -> dict[str, memoryview] | None:
+    """The binary model and then its external data files, by location. None if it is too large for a protobuf."""
+    contents = _referenced(file)
     try:
-        return {OWN_FILE: contents.get(OWN_FILE) or memoryview(proto.SerializeToString()), **contents}
+        return {OWN_FILE: contents.get(OWN_FILE) or memoryview(file.proto.SerializeToString()), **contents}
     except Exception:  # each of protobuf's back ends has an error type of its own
         return None
 

@@ -17,9 +17,8 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from anyshape.compiler import symbolic as sym
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.native import Machine
@@ -32,21 +31,8 @@ GROUPS_PER_WORKER = 6  # starting one costs about as much as two groups do
 _PROGRAM = "import pickle, sys; sys.path = pickle.load(sys.stdin.buffer); from " + __name__ + " import serve; serve()"
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, x: Any) -> Any:
-        """Expressions are interned, so the other process must make its own."""
-        match x:
-            case sym.Symbol():
-                return sym.Symbol, (x.name, x.lo, x.hi, x.extent)
-            case sym.Apply(function, arguments):
-                return sym.applied, (function, arguments, x.lo, x.hi)
-            case sym.Expr():
-                return sym.polynomial, (x.terms,)
-        return NotImplemented
-
-
 def _send(pipe: IO[bytes], message: object) -> None:
-    _Pickler(pipe).dump(message)
+    pickle.dump(message, pipe)
     pipe.flush()
 
 
