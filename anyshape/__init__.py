@@ -1,5 +1,6 @@
 """Compile an ONNX model once, and run it at any shape."""
 
+from anyshape import _preload  # noqa: F401 - it must come before NumPy
 from anyshape.api.compilation import compile, parse_onnx
 from anyshape.api.model import Model, load
 from anyshape.api.quantization import quantize

@@ -57,6 +57,8 @@ def why_missing(tool):
     """The reason that a tool cannot be used here, or None if it can."""
     if tool in ("g++", "chromium"):
         return None if shutil.which(tool) else "it is not on PATH"
+    if tool == "newer-hiprtc":
+        return None if os.environ.get("NEWER_HIPRTC") else "set NEWER_HIPRTC to where .ci/unpack-newer-hiprtc put it"
     if tool == "torch":  # with onnxscript, which its ONNX exporter uses
         absent = [package for package in ("torch", "onnxscript") if importlib.util.find_spec(package) is None]
         return f"pip install {' '.join(absent)}" if absent else None

@@ -61,6 +61,8 @@ def borrow(
             raise InputError(f"the pointer for {who}, {address:#x}, is not the address of a {dtype.value}")
         return Buffer(None, address, dtype, here, (span,))
     found, device = _described(value, who, written, gpu, stream)
+    if written and not found.writable:
+        raise InputError(f"the buffer for {who} is read-only")
     if found.dtype != dtype.numpy or found.dtype is None:
         raise InputError(f"the buffer for {who} must be {dtype.value}, but is {found.dtype or 'of an unknown type'}")
     if found.address % dtype.size:

@@ -57,8 +57,8 @@ class Call:
     def _ready(self, place: Placement) -> Placement:
         """Wait until the repacker, which works on the default stream, may read what the caller's stream writes."""
         if self._stream is not None and (gpu := self._repacker.gpu):
-            gpu.enter()
-            gpu.synchronize(self._stream)
+            with gpu.entered():
+                gpu.synchronize(self._stream)
             self._repacks = True
         return place
 

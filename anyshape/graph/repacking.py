@@ -130,9 +130,9 @@ class Repacker:
         buffer = place.buffer
         if buffer.device and self.gpu:
             copy = host_buffer(np.empty(buffer.shape, buffer.dtype.numpy))
-            self.gpu.enter()
-            self.gpu.copy(copy.address, buffer.address, math.prod(buffer.shape) * buffer.dtype.size, 0)
-            self.gpu.synchronize(0)
+            with self.gpu.entered():
+                self.gpu.copy(copy.address, buffer.address, math.prod(buffer.shape) * buffer.dtype.size, 0)
+                self.gpu.synchronize(0)
             buffer = copy
         packed = self.gather(Placement(buffer, place.layout, tuple(range(len(place.order)))))
         return packed.host_array().flatten()

@@ -95,7 +95,8 @@ class GpuTarget(Target):
             return _Absent(build, f"this model is compiled for {self.name}, which is not here to run it: {error}")
         if opened.card != self.card.name:
             return _Absent(build, f"this model is compiled for {self.name}, but device {device} is {opened.card}")
-        return GpuExecutable(build, opened)
+        with opened.entered():
+            return GpuExecutable(build, opened)
 
 
 class _Absent(Executable):

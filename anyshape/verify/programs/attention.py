@@ -26,6 +26,7 @@ def _scores(q: Term, k: Term) -> Term:
 @sample("f32", "f16", launches=1, head=32)
 @sample("f32", "f16", launches=1, head=80)
 @sample("f16", "bf16", launches=1, head=128)
+@sample("f32", "f16", launches=1, head=256)
 @sample("f32", "f16", launches=1, head=13)
 def attention(g: Sketch, head: int) -> Outputs:
     q, k, v = _operands(g, head)

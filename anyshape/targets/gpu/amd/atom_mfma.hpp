@@ -13,15 +13,42 @@ typedef u32 Words2 __attribute__((vector_size(8)));
 typedef _Float16 Half4 __attribute__((vector_size(8)));
 typedef short Short4 __attribute__((vector_size(8)));
 
-// One of the instructions that a pair of chunks takes.
+// `mfma` is one of the instructions that a pair of chunks takes, and `pieces` is their count.
+#ifdef __gfx950__
+typedef _Float16 Half8 __attribute__((vector_size(16)));
+typedef __bf16 Brain8 __attribute__((vector_size(16)));
+DEVICE constexpr int pieces(f16) { return 1; }
+DEVICE Float4 mfma(Words4 a, Words4 b, int, Float4 c, f16) {
+  return __builtin_amdgcn_mfma_f32_16x16x32_f16(Half8(a), Half8(b), c, 0, 0, 0);
+}
+#else
+DEVICE constexpr int pieces(f16) { return 2; }
 DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, f16) {
   const Words2 x = {a[2 * piece], a[2 * piece + 1]}, y = {b[2 * piece], b[2 * piece + 1]};
   return __builtin_amdgcn_mfma_f32_16x16x16f16(Half4(x), Half4(y), c, 0, 0, 0);
 }
+#endif
+
+#if defined(__gfx950__)
+DEVICE constexpr int pieces(bf16) { return 1; }
+DEVICE Float4 mfma(Words4 a, Words4 b, int, Float4 c, bf16) {
+  return __builtin_amdgcn_mfma_f32_16x16x32_bf16(Brain8(a), Brain8(b), c, 0, 0, 0);
+}
+#elif defined(__gfx908__)
+typedef short Short2 __attribute__((vector_size(4)));
+DEVICE constexpr int pieces(bf16) { return 4; }
+DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, bf16) {
+  return __builtin_amdgcn_mfma_f32_16x16x8bf16(Short2(a[piece]), Short2(b[piece]), c, 0, 0, 0);
+}
+#else
+DEVICE constexpr int pieces(bf16) { return 2; }
 DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, bf16) {
   const Words2 x = {a[2 * piece], a[2 * piece + 1]}, y = {b[2 * piece], b[2 * piece + 1]};
   return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(Short4(x), Short4(y), c, 0, 0, 0);
 }
+#endif
+
+DEVICE constexpr int pieces(float) { return 4; }
 DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, float) {
   return __builtin_amdgcn_mfma_f32_16x16x4f32(Float4(a)[piece], Float4(b)[piece], c, 0, 0, 0);
 }
@@ -29,7 +56,7 @@ DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, float) {
 template <class T>
 struct Atom : AtomShape<T> {
   typedef AtomShape<T> Shape;
-  static constexpr int STEPS = 1, RUNS = 1, PARTS = Shape::PARTS, PIECES = sizeof(T) == 2 ? 2 : 4;
+  static constexpr int STEPS = 1, RUNS = 1, PARTS = Shape::PARTS, PIECES = pieces(T());
   typedef Words4 Fragment;  // a true vector, or the compiler would split its load
   struct Accumulators {
     Float4 parts[PARTS];

@@ -19,12 +19,14 @@ from typing import IO, Any
 
 from anyshape.errors import TargetError
 from anyshape.targets.cache import cached
+from anyshape.targets.gpu.amd.libraries import OLDEST, library_path
 from anyshape.targets.gpu.cards import Card
 
 _MOST_WORKERS = 16
 _KERNELS_IN_A_UNIT = 8  # a unit costs hipRTC more than a small kernel does, and several units keep the cores busy
 # A loop over registers must be unrolled however long its body is, or they move to scratch memory.
-_OPTIONS = ("--hiprtc-no-builtin-header", "-std=c++17", "-O3", "-mllvm", "-pragma-unroll-threshold=262144")
+_OPTIONS = ("-std=c++17", "-O3", "-mllvm", "-pragma-unroll-threshold=262144")
+_NO_HEADERS = ("--hiprtc-no-builtin-header", "-nogpuinc")  # the first also withdraws hipRTC's own use of the second
 
 
 def _stop(process: subprocess.Popen[bytes], messages: IO[bytes], owner: int) -> None:
@@ -47,7 +49,7 @@ class _Worker:
         except OSError as error:
             raise TargetError(f"cannot start a process for hipRTC: {error}") from None
         weakref.finalize(self, _stop, self._process, self._messages, os.getpid())
-        self.identity: str = self.ask(sys.path, "for AMD")
+        self.identity: str = self.ask((sys.path, library_path("hiprtc")), "for AMD")
 
     @property
     def is_alive(self) -> bool:
@@ -68,6 +70,8 @@ class _Worker:
             raise TargetError(
                 f"{context}, hipRTC crashed ({how}); this ROCm may be too old for the card\n{said}"
             ) from None
+        if not succeeded and _NO_HEADERS[0] in answer:
+            raise TargetError("{}, this ROCm's hipRTC is too old: {}.{} or later is needed".format(context, *OLDEST))
         if not succeeded:
             raise TargetError(f"{context}, {answer[:4000]}")
         return answer
@@ -101,7 +105,7 @@ def _compile(card: Card, options: list[str], source: str) -> bytes:
 
 def compile_sources(card: Card, sources: Sequence[str]) -> list[bytes]:
     """Adjacent sources are compiled as one unit, and so get the same binary."""
-    identity, options = _identity(), [f"--offload-arch={card.name}", *_OPTIONS]
+    identity, options = _identity(), [f"--offload-arch={card.name}", *_NO_HEADERS, *_OPTIONS]
 
     def unit(first: int) -> list[bytes]:
         members = sources[first : first + _KERNELS_IN_A_UNIT]

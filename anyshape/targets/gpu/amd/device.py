@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,6 +11,7 @@ from typing import Any
 from anyshape.errors import TargetError
 from anyshape.targets.base import Kernel
 from anyshape.targets.gpu.amd.dialect import HIP, OUT_OF_MEMORY
+from anyshape.targets.gpu.amd.libraries import OLDEST, load_runtime
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.runtime.device import Captured, Device, OutOfMemoryError, collection_paused
 
@@ -22,17 +22,7 @@ def open_device(index: int, card: Card | None) -> Device:
 
 @cache
 def _open(index: int) -> Device:
-    try:
-        from rocm.bindings.util.paths import get_library_path
-    except ImportError:
-        raise TargetError("for AMD, hip-python is missing (install anyshape's 'amd' extra)") from None
-    try:  # the very library that the bindings load, so that the native launcher shares their state
-        library = ctypes.CDLL(os.fsdecode(get_library_path("amdhip64")))
-    except OSError as error:
-        raise TargetError(f"for AMD, ROCm's runtime does not load: install it, or set ROCM_PATH ({error})") from None
-    from rocm.bindings import hip
-
-    return HipDevice(hip, library, index)
+    return HipDevice(*load_runtime(), index)
 
 
 class HipDevice(Device):
@@ -45,18 +35,26 @@ class HipDevice(Device):
         self._hip, self._library = hip, library
         self.index = self.context = index
         try:
-            count = self._call("hipGetDeviceCount")
+            count, version = self._count(), self._call("hipRuntimeGetVersion")
         except TargetError as error:
             raise TargetError(f"for AMD, {error}") from None
+        if (found := divmod(version // 100_000, 100)) < OLDEST:
+            raise TargetError("for AMD, ROCm {}.{} is too old: {}.{} or later is needed".format(*found, *OLDEST))
         if not 0 <= index < count:
             raise TargetError(f"there is no AMD device {index}: this machine has {count}")
         properties = self._call("hipGetDeviceProperties", index)
         # The name may go on, as in gfx942:sramecc+:xnack-. Code that is compiled without such features suits them all.
         self.card = properties.gcnArchName.partition(":")[0]
-        self.units = properties.multiProcessorCount
-        self.enter()
-        self._capturing = int(self._call("hipStreamCreateWithFlags", hip.hipStreamNonBlocking))
+        is_rdna = len(self.card) > len("gfx942")  # there HIP counts workgroup processors, of two compute units each
+        self.units = properties.multiProcessorCount * (2 if is_rdna else 1)
+        with self.entered():
+            self._capturing = int(self._call("hipStreamCreateWithFlags", hip.hipStreamNonBlocking))
         self._capture_lock = threading.RLock()
+
+    def _count(self) -> int:
+        if self._hip.hipGetDeviceCount()[0] == self._hip.hipError_t.hipErrorNoDevice:
+            raise TargetError("no device is present")
+        return int(self._call("hipGetDeviceCount"))
 
     def _call(self, name: str, *arguments: Any) -> Any:
         try:
@@ -75,20 +73,22 @@ class HipDevice(Device):
         except ValueError:
             return f"HIP error {code}"
 
-    def enter(self) -> None:
-        self._call("hipSetDevice", self.index)
+    def current(self) -> int:
+        return int(self._call("hipGetDevice"))
+
+    def make_current(self, context: int) -> None:
+        self._call("hipSetDevice", context)
 
     def function_address(self, name: str) -> int:
         try:
             return ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value or 0
         except AttributeError:
-            raise TargetError(f"this ROCm lacks {name}: version 6 or later is needed") from None
+            raise TargetError(f"this ROCm lacks {name}") from None
 
     def load(self, kernels: Sequence[Kernel]) -> tuple[list[int], Callable[[], None]]:
         modules: dict[bytes, Any] = {}  # HIP may read an image again later, so each is kept as long as its module
 
         def unload() -> None:
-            self.enter()
             self.synchronize(None)
             while modules:
                 self._call("hipModuleUnload", modules.popitem()[1])
@@ -130,13 +130,20 @@ class HipDevice(Device):
         with self._capture_lock:
             self._call("hipDeviceSynchronize")
 
-    def order(self, first: int, then: int) -> None:
-        event = self._call("hipEventCreateWithFlags", self._hip.hipEventDisableTiming)
-        try:
-            self._call("hipEventRecord", event, first)
-            self._call("hipStreamWaitEvent", then, event, 0)
-        finally:
-            self._call("hipEventDestroy", event)
+    def create_event(self) -> int:
+        return int(self._call("hipEventCreateWithFlags", self._hip.hipEventDisableTiming))
+
+    def destroy_event(self, event: int) -> None:
+        self._call("hipEventDestroy", event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._call("hipEventRecord", event, stream)
+
+    def wait(self, event: int, stream: int | None) -> None:
+        if stream is None:
+            self._call("hipEventSynchronize", event)
+        else:
+            self._call("hipStreamWaitEvent", stream, event, 0)
 
     def capture(self, launches: Sequence[Callable[[int], None]]) -> Captured:
         stream, nodes = self._capturing, []

@@ -23,7 +23,10 @@ class _Hip(Dialect):
 
     def __init__(self) -> None:
         self.functions = {
-            "enter": "hipSetDevice",
+            "current": "hipGetDevice",
+            "make_current": "hipSetDevice",
+            "record_event": "hipEventRecord",
+            "wait_event": "hipStreamWaitEvent",
             "copy": "hipMemcpyAsync",
             "synchronize": "hipStreamSynchronize",
             "launch_graph": "hipGraphLaunch",

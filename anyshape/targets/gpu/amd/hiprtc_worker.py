@@ -48,13 +48,13 @@ def main() -> None:
         pickle.dump(answer, replies)
         replies.flush()
 
-    sys.path[:] = pickle.load(sys.stdin.buffer)
+    sys.path[:], library = pickle.load(sys.stdin.buffer)
     try:
         from rocm.bindings import hiprtc
+        from rocm.bindings.util import paths
 
+        paths.get_library_path = lambda *_: os.fsencode(library)  # the parent has chosen it
         reply((True, _identity(hiprtc)))
-    except ImportError:
-        return reply((False, "hip-python is missing: install anyshape's 'amd' extra"))
     except RuntimeError as error:
         return reply((False, f"ROCm's hipRTC is missing: install it, or set ROCM_PATH to where it is ({error})"))
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-// What differs between vendors, for hipRTC. nvidia.hpp offers the same names.
+// What differs between vendors, for hipRTC. nvidia/platform.hpp offers the same names.
 // It needs no HIP header, whose parsing would take ten times as long as a small kernel's whole compile.
 #ifndef ANYSHAPE_PLATFORM
 #define ANYSHAPE_PLATFORM

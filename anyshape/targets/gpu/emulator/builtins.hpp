@@ -6,6 +6,7 @@ Machine machine;
 #define __global__ inline
 #define __shared__ static  // one block runs at a time
 #define __forceinline__ inline
+#define __bf16 short  // only its size matters
 
 #define __atomic_fetch_max(p, x, order) (*(p) = *(p) < (x) ? (x) : *(p))
 #define __builtin_amdgcn_workitem_id_x() machine.thread
@@ -32,6 +33,9 @@ inline Result meet(WaveOp op, const A& a, const B& b, Result result) {
 #define __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_f16, a, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_bf16, a, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_f32, a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x8bf16(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_bf16_k8, a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x32_f16(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_f16_k32, a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf16(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_bf16_k32, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) meet(WaveOp::wmma_f16, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) meet(WaveOp::wmma_bf16, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) meet(WaveOp::wmma12_f16, a, b, c)

@@ -81,7 +81,7 @@ def _module(card: Card, sources: Sequence[str]) -> str:
         arguments = ", ".join(f"Argument{{words[{i}]}}" for i in range(count))
         entries.append(f'  {{"{name}", [](const u64* words) {{ {name}({arguments}); }}, {count}, {threads}}},')
     return "\n".join([
-        _text("interface"), "namespace {", _text("builtins"), *libm, *sources,
+        _text("interface"), "namespace {", f"#define __{card.name}__", _text("builtins"), *libm, *sources,
         "const KernelEntry kernel_entries[] = {", *entries, "  {}};", "}",
         'extern "C" __attribute__((visibility("default"))) const ModuleEntry emulated_module = ',
         f"  {{&machine, {card.wave}, kernel_entries, __bss_start, _end}};",

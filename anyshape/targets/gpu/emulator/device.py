@@ -59,8 +59,11 @@ class EmulatedDevice(Device):
         self._call(name, byref(handle := c_void_p()), *arguments)
         return handle.value or 0
 
-    def enter(self) -> None:
-        self._call("hipSetDevice", self.index)
+    def current(self) -> int:
+        return self._make("hipGetDevice")
+
+    def make_current(self, context: int) -> None:
+        self._call("hipSetDevice", context)
 
     def function_address(self, name: str) -> int:
         return ctypes.cast(getattr(self._library, name), c_void_p).value or 0
@@ -95,8 +98,20 @@ class EmulatedDevice(Device):
     def synchronize(self, stream: int | None) -> None:
         self._call("hipStreamSynchronize", stream or 0)
 
-    def order(self, first: int, then: int) -> None:
-        """Work is done as it is enqueued, so it is in order already."""
+    def create_event(self) -> int:
+        return self._make("hipEventCreateWithFlags", 0)
+
+    def destroy_event(self, event: int) -> None:
+        self._call("hipEventDestroy", event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._call("hipEventRecord", event, stream)
+
+    def wait(self, event: int, stream: int | None) -> None:
+        if stream is None:
+            self._call("hipEventSynchronize", event)
+        else:
+            self._call("hipStreamWaitEvent", stream, event, 0)
 
     def capture(self, launches: Sequence[Callable[[int], None]]) -> Captured:
         graph, last, nodes = c_void_p(), POINTER(c_void_p)(), []

@@ -164,6 +164,7 @@ const char* hipGetErrorString(int code) {
   return "unknown error";
 }
 
+Status hipGetDevice(int* device) { return *device = 0, SUCCESS; }
 Status hipSetDevice(int device) { return device ? INVALID_DEVICE : SUCCESS; }
 
 // Memory
@@ -221,6 +222,13 @@ Status hipModuleLaunchKernel(Function* function, unsigned grid_x, unsigned grid_
 // Streams and graphs
 
 Status hipStreamSynchronize(Stream stream) { return capturing(stream) ? CAPTURE_UNSUPPORTED : SUCCESS; }
+
+// An event has always happened.
+Status hipEventCreateWithFlags(char** event, unsigned) { return *event = new char, SUCCESS; }
+Status hipEventDestroy(char* event) { return delete event, SUCCESS; }
+Status hipEventRecord(char* event, Stream) { return event ? SUCCESS : INVALID_VALUE; }
+Status hipEventSynchronize(char* event) { return event ? SUCCESS : INVALID_VALUE; }
+Status hipStreamWaitEvent(Stream, char* event, unsigned flags) { return event && !flags ? SUCCESS : INVALID_VALUE; }
 
 Status hipStreamBeginCapture(Stream stream, int mode) {
   if (!stream) return CAPTURE_UNSUPPORTED;

@@ -16,7 +16,7 @@ struct Place {
   int lane, item;
 };
 
-// CDNA: V_MFMA_F32_16X16X16_F16 and _BF16, and V_MFMA_F32_16X16X4_F32.
+// CDNA: the V_MFMA_F32_16X16 instructions of one block, at each depth.
 template <int DEPTH>
 struct Mfma {
   static constexpr int WAVE = 64, K = DEPTH, COPIES = 1, PER_LANE = K / (64 / 16);
@@ -96,6 +96,12 @@ inline const char* perform(WaveOp op, const Operands* lanes, int wave) {
       return multiply<Mfma<16>, Brain>(lanes, wave);
     case WaveOp::mfma_f32:
       return multiply<Mfma<4>, float>(lanes, wave);
+    case WaveOp::mfma_bf16_k8:
+      return multiply<Mfma<8>, Brain>(lanes, wave);
+    case WaveOp::mfma_f16_k32:
+      return multiply<Mfma<32>, _Float16>(lanes, wave);
+    case WaveOp::mfma_bf16_k32:
+      return multiply<Mfma<32>, Brain>(lanes, wave);
     case WaveOp::wmma_f16:
       return multiply<Wmma, _Float16>(lanes, wave);
     case WaveOp::wmma_bf16:

@@ -1,4 +1,5 @@
 // The instructions of sm_80 and later for asynchronous copies and warp-wide matrix products.
+// sm_75 has stand-ins for those that it lacks.
 #ifndef ANYSHAPE_AMPERE
 #define ANYSHAPE_AMPERE
 
@@ -20,6 +21,17 @@ DEVICE Vec<u32, 4> ldmatrix(const void* row) {
   return x;
 }
 
+#if __CUDA_ARCH__ == 750
+DEVICE void mma(f16, float (&d)[4], const Vec<u32, 4>& a, u32 b0, u32 b1) {
+  mma_k8(d, a[0], a[1], b0);
+  mma_k8(d, a[2], a[3], b1);
+}
+DEVICE void cp_async(void* to, const void* from, bool there) {
+  store(static_cast<u32*>(to), load<4>(static_cast<const u32*>(from), there));
+}
+DEVICE void cp_async_commit() {}
+template <int PENDING> DEVICE void cp_async_wait() {}
+#else
 #define DEFINE_MMA(T)                                                       \
   DEVICE void mma(T, float (&d)[4], const Vec<u32, 4>& a, u32 b0, u32 b1) { \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T                  \
@@ -40,5 +52,6 @@ DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memor
 template <int PENDING> DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+#endif
 
 #endif

@@ -1,10 +1,16 @@
-// NVIDIA's mma.sync, from sm_80 on: m16n8k16 for fp16 and bf16, and m16n8k8 for tf32.
+// NVIDIA's mma.sync, as m16n8k16 for fp16 and bf16, and m16n8k8 for tf32. sm_75 has only m16n8k8 for fp16.
 // tiles.hpp says what an atom offers.
 #ifndef ANYSHAPE_ATOM
 #define ANYSHAPE_ATOM
 
 #include "kernels/tiles.hpp"
 
+#if __CUDA_ARCH__ == 750
+DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, f16) {
+  mma_k8(c.e, a[0], a[1], b0);
+  mma_k8(c.e, a[2], a[3], b1);
+}
+#else
 #define DEFINE_MMA(T, shape_and_types)                                                                         \
   DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, T) {                                       \
     asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -14,6 +20,7 @@
 DEFINE_MMA(f16, "m16n8k16.row.col.f32.f16.f16.f32")
 DEFINE_MMA(bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
 DEFINE_MMA(float, "m16n8k8.row.col.f32.tf32.tf32.f32")
+#endif
 
 // Each eight lanes name the rows of one matrix. A lane gets, of each matrix, word lane % 4 of row lane / 4.
 DEVICE Chunk load_four_matrices(const Chunk& row) {

@@ -16,6 +16,7 @@ from anyshape.targets.gpu.nvidia.dialect import CudaDialect
 from anyshape.targets.gpu.runtime.device import Captured, Device, OutOfMemoryError, collection_paused
 
 _OUT_OF_MEMORY = 2
+_OLDEST_DRIVER, _OLDEST_CARD = 13_000, (7, 5)  # for the code that NVRTC 13 makes
 
 
 def open_device(index: int, card: Card | None) -> Device:
@@ -41,6 +42,9 @@ class CudaDevice(Device):
 
     def __init__(self, cuda: Any, library: ctypes.CDLL, index: int) -> None:
         self._cuda, self._library, self.index = cuda, library, index
+        if (version := self._call("cuDriverGetVersion")) < _OLDEST_DRIVER:
+            found = f"{version // 1000}.{version % 1000 // 10}"
+            raise TargetError(f"for NVIDIA, the driver is too old: it has CUDA {found}, and 13.0 or later is needed")
         self._call("cuInit", 0)
         if not 0 <= index < (count := self._call("cuDeviceGetCount")):
             raise TargetError(f"there is no NVIDIA device {index}: this machine has {count}")
@@ -49,11 +53,12 @@ class CudaDevice(Device):
             self._call("cuDeviceGetAttribute", getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
+        if (major, minor) < _OLDEST_CARD:
+            raise TargetError(f"NVIDIA device {index} is too old: it is sm_{major}{minor}, and CUDA 13 starts at sm_75")
         self.card, self.dialect = f"sm_{major}{minor}", CudaDialect(overlap=major >= 9)
-        self._context = self._call("cuDevicePrimaryCtxRetain", handle)  # the one that PyTorch and its like use too
-        self.context = int(self._context)
-        self.enter()
-        self._capturing = self._call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+        self.context = int(self._call("cuDevicePrimaryCtxRetain", handle))  # the one that PyTorch and its like use too
+        with self.entered():
+            self._capturing = self._call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
         self._capture_lock = threading.RLock()  # a collection may free memory while this thread is freeing some
 
     def _call(self, name: str, *arguments: Any) -> Any:
@@ -68,8 +73,11 @@ class CudaDevice(Device):
         status, text = self._cuda.cuGetErrorString(self._cuda.CUresult(code))
         return f"CUDA error {code}" + ("" if int(status) else f" ({text.decode()})")
 
-    def enter(self) -> None:
-        self._call("cuCtxSetCurrent", self._context)
+    def current(self) -> int:
+        return int(self._cuda.cuCtxGetCurrent()[1] or 0)  # if the driver has failed, the next call says so
+
+    def make_current(self, context: int) -> None:
+        self._call("cuCtxSetCurrent", context)
 
     def function_address(self, name: str) -> int:
         return ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value or 0
@@ -85,7 +93,6 @@ class CudaDevice(Device):
             )
 
         def unload() -> None:
-            self.enter()
             for module in modules:
                 self._call("cuModuleUnload", module)
 
@@ -114,13 +121,20 @@ class CudaDevice(Device):
         with self._capture_lock:  # waiting for the whole device is not allowed while a stream captures
             self._call("cuCtxSynchronize")
 
-    def order(self, first: int, then: int) -> None:
-        event = self._call("cuEventCreate", self._cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
-        try:
-            self._call("cuEventRecord", event, first)
-            self._call("cuStreamWaitEvent", then, event, 0)
-        finally:
-            self._call("cuEventDestroy", event)
+    def create_event(self) -> int:
+        return int(self._call("cuEventCreate", self._cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+
+    def destroy_event(self, event: int) -> None:
+        self._call("cuEventDestroy", event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._call("cuEventRecord", event, stream)
+
+    def wait(self, event: int, stream: int | None) -> None:
+        if stream is None:
+            self._call("cuEventSynchronize", event)
+        else:
+            self._call("cuStreamWaitEvent", stream, event, 0)
 
     def capture(self, launches: Sequence[Callable[[int], None]]) -> Captured:
         stream, nodes = self._capturing, []

@@ -26,7 +26,10 @@ class CudaDialect(Dialect):
     def __init__(self, overlap: bool) -> None:
         self.overlap = overlap
         self.functions = {
-            "enter": "cuCtxSetCurrent",
+            "current": "cuCtxGetCurrent",
+            "make_current": "cuCtxSetCurrent",
+            "record_event": "cuEventRecord",
+            "wait_event": "cuStreamWaitEvent",
             "copy": "cuMemcpyAsync",
             "synchronize": "cuStreamSynchronize",
             "launch_graph": "cuGraphLaunch",

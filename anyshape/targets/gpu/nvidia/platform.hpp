@@ -1,4 +1,4 @@
-// What differs between vendors, for NVRTC. amd.hpp offers the same names.
+// What differs between vendors, for NVRTC. amd/platform.hpp offers the same names.
 #ifndef ANYSHAPE_PLATFORM
 #define ANYSHAPE_PLATFORM
 
@@ -73,6 +73,15 @@ DEVICE u32 pair_bits(float low, float high, bf16) {
 DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+#endif
+
+#if __CUDA_ARCH__ == 750
+// Turing's deepest matrix instruction, which is the half of m16n8k16 that one register of B feeds.
+DEVICE void mma_k8(float (&d)[4], u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a0), "r"(a1), "r"(b));
 }
 #endif
 

@@ -58,18 +58,20 @@ class DeviceArray:
         if (reader := 0 if stream in (None, device.dlpack_default_stream) else stream) != lease.stream:
             lease.readers = True
             if reader is not None and reader != -1:  # -1 asks for no ordering
-                device.enter()
-                device.order(lease.stream, reader)
-        return dlpack.export(self, self._address, self.__dlpack_device__(), self._words[_KIND], self.shape)
+                with device.entered():
+                    lease.pool.hold(reader)
+        versioned = max_version is not None and max_version[0] >= 1
+        return dlpack.export(self, self._address, self.__dlpack_device__(), self._words[_KIND], self.shape, versioned)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a device array must be copied to reach the host")
         device, host = self._lease.pool.device, np.empty(self.shape, self.dtype)
         if host.size:
-            device.enter()
-            device.copy(host.ctypes.data, self._address, host.nbytes, self._lease.stream)
-            device.synchronize(self._lease.stream)
+            with device.entered():
+                self._lease.pool.hold(0)
+                device.copy(host.ctypes.data, self._address, host.nbytes, 0)
+                device.synchronize(0)
         return host if dtype is None else host.astype(dtype)
 
     def __repr__(self) -> str:

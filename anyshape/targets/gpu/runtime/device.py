@@ -56,13 +56,34 @@ class Device(ABC):
     units: int  # multiprocessors
     dlpack_type: int  # DLPack's code for this kind of device
     dlpack_default_stream: int  # DLPack's number for stream 0
-    context: int  # what the dialect's "enter" function takes
+    context: int  # what `current` gives while this is the current device
     dialect: Dialect
     most_patches: float = math.inf  # of nodes in one graph's life, after which it is captured afresh
 
     @abstractmethod
-    def enter(self) -> None:
-        """Make the device current in this thread."""
+    def current(self) -> int:
+        """The context that is current in this thread."""
+
+    @abstractmethod
+    def make_current(self, context: int) -> None: ...
+
+    def enter(self) -> int:
+        """Make the device current, as the calls below need. Return the caller's context, which `leave` restores."""
+        if (previous := self.current()) != self.context:
+            self.make_current(self.context)
+        return previous
+
+    def leave(self, previous: int) -> None:
+        if previous != self.context:
+            self.make_current(previous)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        previous = self.enter()
+        try:
+            yield
+        finally:
+            self.leave(previous)
 
     @abstractmethod
     def function_address(self, name: str) -> int:
@@ -98,8 +119,18 @@ class Device(ABC):
         """Wait for a stream, or for the whole device."""
 
     @abstractmethod
-    def order(self, first: int, then: int) -> None:
-        """Make later work on stream `then` wait for the work that is on stream `first` now."""
+    def create_event(self) -> int: ...
+
+    @abstractmethod
+    def destroy_event(self, event: int) -> None: ...
+
+    @abstractmethod
+    def record(self, event: int, stream: int) -> None:
+        """Have an event stand for the work that is on a stream now."""
+
+    @abstractmethod
+    def wait(self, event: int, stream: int | None) -> None:
+        """Make a stream's later work wait for an event, or make the host wait."""
 
     @abstractmethod
     def capture(self, launches: Sequence[Callable[[int], None]]) -> Captured:

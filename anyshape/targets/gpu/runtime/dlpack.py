@@ -22,8 +22,10 @@ from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.ir import Pointer, Value
 
 HOST_DEVICES = (1, 3, 11)  # plain, CUDA-pinned and ROCm-pinned host memory
-_NAME = ctypes.create_string_buffer(b"dltensor")
+_NAME, _VERSIONED_NAME = map(ctypes.create_string_buffer, (b"dltensor", b"dltensor_versioned"))
 _DATA, _DEVICE, _KIND, _SHAPE, _STRIDES, _OFFSET, _OWNER, _DELETER = range(8)  # the words of a DLManagedTensor
+_VERSION, _VERSIONED_OWNER, _FLAGS, _TENSOR = 0, 1, 3, 4  # and of a DLManagedTensorVersioned
+_READ_ONLY, _COPIED = 1, 2
 _Words = ctypes.c_int64 * 8
 
 
@@ -32,6 +34,7 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
 
 
 _capsule_pointer = _python("PyCapsule_GetPointer", ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)
+_is_capsule = _python("PyCapsule_IsValid", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
 _new_capsule = _python("PyCapsule_New", ctypes.py_object, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
 _keep = _python("Py_IncRef", None, ctypes.py_object)
 
@@ -59,12 +62,22 @@ class Foreign:
     dtype: np.dtype[Any] | None
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # in elements, or None if it is dense
+    writable: bool = True  # whether its owner allows writes, and would see them
 
 
 def read(value: Any, stream: int) -> Foreign:
     """Borrow a tensor, for use on a stream that is numbered as DLPack numbers them."""
-    capsule = value.__dlpack__(stream=stream)
-    words = _Words.from_address(_capsule_pointer(capsule, _NAME))
+    try:
+        capsule = value.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # the protocol's own way to find that a producer is older than 1.0
+        capsule = value.__dlpack__(stream=stream)
+    if _is_capsule(capsule, _VERSIONED_NAME):
+        head = _Words.from_address(start := _capsule_pointer(capsule, _VERSIONED_NAME))
+        if (major := head[_VERSION] & 0xFFFFFFFF) != 1:
+            raise BufferError(f"its capsule is of DLPack {major}, and 1 was asked for")
+        words, flags = _Words.from_address(start + 8 * _TENSOR), head[_FLAGS]
+    else:
+        words, flags = _Words.from_address(_capsule_pointer(capsule, _NAME)), 0
     rank, dtype = words[_KIND] & 0xFFFFFFFF, TYPES.get(words[_KIND] >> 32)
     shape, strides = (
         tuple((ctypes.c_int64 * rank).from_address(words[at])) if rank and words[at] else ()
@@ -73,17 +86,22 @@ def read(value: Any, stream: int) -> Foreign:
     dense, step = True, 1
     for size, stride in zip(shape[::-1], strides[::-1]):
         dense, step = dense and (size == 1 or stride == step), step * size
-    address = words[_DATA] + words[_OFFSET]
-    return Foreign(capsule, address, dtype and dtype.numpy, shape, None if dense or 0 in shape else strides)
+    address, writable = words[_DATA] + words[_OFFSET], not flags & (_READ_ONLY | _COPIED)
+    return Foreign(capsule, address, dtype and dtype.numpy, shape, None if dense or 0 in shape else strides, writable)
 
 
-def export(owner: object, address: int, device: tuple[int, int], kind: int, shape: Sequence[int]) -> object:
+def export(
+    owner: object, address: int, device: tuple[int, int], kind: int, shape: Sequence[int], versioned: bool = False
+) -> object:
     """A capsule for a dense tensor. `owner` lives until the consumer calls the deleter."""
-    words, dims = _Words(), (ctypes.c_int64 * len(shape))(*shape)
+    words, dims, code = (ctypes.c_int64 * (_TENSOR + _OWNER))(), (ctypes.c_int64 * len(shape))(*shape), _library()
     _keep(held := (owner, words, dims))
-    code = _library()
-    words[:] = [address, device[0] | device[1] << 32, kind, ctypes.addressof(dims), 0, 0, id(held), code["delete"]]
-    capsule: object = _new_capsule(ctypes.addressof(words), _NAME, code["drop"])
+    tensor = [address, device[0] | device[1] << 32, kind, ctypes.addressof(dims), 0, 0]
+    if versioned:
+        words[:], name, drop = [1, id(held), code["delete_versioned"], 0, *tensor], _VERSIONED_NAME, "drop_versioned"
+    else:
+        words[:], name, drop = [*tensor, id(held), code["delete"], 0, 0], _NAME, "drop"
+    capsule: object = _new_capsule(ctypes.addressof(words), name, code[drop])
     return capsule
 
 
@@ -165,31 +183,33 @@ def _scan() -> ir.Function:
     return emit.function("scan", [values, kind, describe, device, kinds, addresses, dims], Value(DType.i64))
 
 
-def _delete() -> ir.Function:
+def _delete(suffix: str, owner: int) -> ir.Function:
     """A tensor's deleter, which any thread may call, even after Python has shut down."""
     emit, tensor = Emitter(), Pointer(DType.i64, "tensor")
     with emit.when(emit("lt", 0, emit.call("Py_IsInitialized", DType.i32))):
         state = emit.call("PyGILState_Ensure", DType.i32)
-        emit.do("Py_DecRef", emit.load(tensor, _OWNER))
+        emit.do("Py_DecRef", emit.load(tensor, owner))
         emit.do("PyGILState_Release", state)
-    return emit.function("delete", [tensor])
+    return emit.function(f"delete{suffix}", [tensor])
 
 
-def _drop() -> ir.Function:
+def _drop(suffix: str) -> ir.Function:
     """A capsule's destructor. A consumer renames the capsule, and so takes over the duty to delete."""
     emit, capsule = Emitter(), Value(DType.i64, hint="capsule")
-    name = emit.allocate("name", DType.u8, len(_NAME))
-    for at, byte in enumerate(_NAME.raw):
+    name = emit.allocate("name", DType.u8, len(text := f"dltensor{suffix}\0".encode()))
+    for at, byte in enumerate(text):
         emit.store(name, at, byte)
     with emit.when(emit("lt", 0, emit.call("PyCapsule_IsValid", DType.i32, capsule, name))):
-        emit.do("delete", emit.locate(emit.call("PyCapsule_GetPointer", DType.i64, capsule, name), DType.i64))
-    return emit.function("drop", [capsule])
+        tensor = emit.call("PyCapsule_GetPointer", DType.i64, capsule, name)
+        emit.do(f"delete{suffix}", emit.locate(tensor, DType.i64))
+    return emit.function(f"drop{suffix}", [capsule])
 
 
 @cache
 def _library() -> dict[str, int]:
-    library = native.Library(native.compile_unit([_scan(), _delete(), _drop()]).binary)
-    addresses = {name: library.address(name) for name in ("scan", "delete", "drop")}
+    functions = [_scan(), _delete("", _OWNER), _drop(""), _delete("_versioned", _VERSIONED_OWNER), _drop("_versioned")]
+    library = native.Library(native.compile_unit(functions).binary)
+    addresses = {function.name: library.address(function.name) for function in functions}
     library.pin()  # a consumer may call the deleter at any time
-    _keep(_NAME)
+    _keep((_NAME, _VERSIONED_NAME))
     return addresses

@@ -39,7 +39,7 @@ def _stream_handle(stream: Any) -> int:
 
 class GpuExecutable(Executable):
     def __init__(self, build: Build, device: Device) -> None:
-        device.enter()
+        """The device must be current."""
         self.device, self.units, self._lock = device, device.units, threading.RLock()
         functions, unload = device.load(build.kernels)
         on_release(self, device, unload)
@@ -63,10 +63,10 @@ class GpuExecutable(Executable):
         self._outputs = Ports("output", build.program.outputs, device)
         self._both = Ports("input", build.program.inputs + build.program.outputs, device)
         self._repeat: tuple[object, Callable[[bool], None]] | None = None  # the last call, and what makes it again
-        self._transfers = Transfers(device)
+        self._fence, self._transfers = queue.fence, Transfers(device, queue.fence)
         self._late = any(self.runner.plan.late)
+        self._has_joined = False  # whether the call under way has put itself behind the last run
         self._checked: object = None  # the last call whose output buffers were found in order
-        self._pending: int | None = None  # the stream of a run that may not have finished
 
     def _upload(self, weights: Sequence[Array], padding: int) -> list[int]:
         """Copy the constants into one allocation. A weight that serves in two shapes, as a tied one does, goes once."""
@@ -92,33 +92,39 @@ class GpuExecutable(Executable):
                 if stream is None:
                     self._raise_fault()
                 else:
-                    self._pending = self._queue.words[launcher.STREAM]
+                    self._fence.stream = self._queue.words[launcher.STREAM]
                 return list(out)
-            self._repeat = None
+            self._repeat, self._has_joined, previous = None, False, self.device.enter()
             try:
                 return self._run(inputs, out, stream)
-            except MemoryError as error:
-                raise InputError(f"out of memory at these sizes: {error}") from None
+            except BaseException as error:
+                if self._has_joined:
+                    self._queue.mark()  # some of the run may be queued
+                if isinstance(error, MemoryError):
+                    raise InputError(f"out of memory at these sizes: {error}") from None
+                raise
             finally:
+                self.device.leave(previous)
                 self._inputs.release()
                 self._outputs.release()
 
-    def _call(self, inputs: Sequence[Any], out: Sequence[Any], stream: Any) -> object:
+    def _call(self, inputs: Sequence[Any], out: Sequence[Any], stream: Any) -> tuple[Any, ...] | None:
         """All that decides a run, if its tensors can be read in one native loop and used where they lie."""
         both, device = self._both, self.device
         if not (exchange := both.scan([*inputs, *out])) or not both.all_taken:
             return None
-        if stream is None:
-            stream = exchange.current_stream(device.dlpack_type, device.index)
-        return bytes(both.addresses), bytes(both.dims), _stream_handle(stream), self.costs.version
+        producer = exchange.current_stream(device.dlpack_type, device.index)
+        own = producer if stream is None else _stream_handle(stream)
+        return producer, own, bytes(both.addresses), bytes(both.dims), self.costs.version
 
     def _run(self, inputs: Sequence[Any], out: Sequence[Any] | None, chosen_stream: Any) -> list[Any]:
         plan, given, wanted = self.runner.plan, self._inputs, self._outputs
-        stream = self._join(given.scan(inputs), chosen_stream)
+        stream = self._join(exchange := given.scan(inputs), chosen_stream)
         given.locate(inputs, stream)
         frame = self.runner.frame(bytes(given.dims))
         if out is not None:
-            wanted.scan(out)
+            if (owner := wanted.scan(out)) and (owner is not exchange):
+                self._follow(owner)
             wanted.locate(out, stream)
             if not self._late:
                 self._check_buffers(frame)
@@ -134,12 +140,11 @@ class GpuExecutable(Executable):
             addresses = np.frombuffer(frame.bytes, np.int64, len(plan.late), 8 * plan.offsets_at) + lease.memory.address
         buffers = bytes(given.addresses) + bytes(addresses.data if lease else addresses)
         frame.bytes[8 * abi.HEADER : 8 * plan.input_dims_at] = buffers
-        self._pending = stream
         repeat = self._submitter.submit(frame, buffers, wait and lease is None)
         if lease is None:
             results = list(out or ())
             if repeat and not staging and (call := self._call(inputs, results, chosen_stream)):
-                self._repeat = call, repeat
+                self._repeat, self._queue.words[launcher.PRODUCER] = (call, repeat), call[0]
         elif out is not None or to_host or self._late:
             results = self._deliver(frame, out, to_host, stream, wait)
         else:
@@ -148,8 +153,10 @@ class GpuExecutable(Executable):
                 self.device.synchronize(stream)
         del staging
         if wait:
-            self._pending = None
+            self._fence.stream, self._has_joined = None, False
             self._raise_fault()
+        else:
+            self._queue.check(self._queue.mark())
         return results
 
     def _join(self, exchange: dlpack.Exchange | None, chosen: Any) -> int:
@@ -159,11 +166,16 @@ class GpuExecutable(Executable):
             stream = _stream_handle(chosen)
         else:
             stream = exchange.current_stream(device.dlpack_type, device.index) if exchange else 0
-        if self._pending is not None and self._pending != stream:  # runs share the arena
-            device.enter()
-            device.order(self._pending, stream)
-        self._queue.words[launcher.STREAM] = stream
+        self._fence.hold(stream)  # runs share the arena
+        self._queue.words[launcher.STREAM] = self._fence.stream = stream
+        self._has_joined = True
+        if exchange and chosen is not None:
+            self._follow(exchange)
         return stream
+
+    def _follow(self, exchange: dlpack.Exchange) -> None:
+        """Put the run behind the work that a library has queued, since `scan` takes its tensors with no ordering."""
+        self._queue.check(self._queue.follow(exchange.current_stream(self.device.dlpack_type, self.device.index)))
 
     def _output_dims(self, frame: Frame) -> bytes:
         return bytes(frame.bytes[8 * self.runner.plan.output_dims_at : 8 * self.runner.plan.offsets_at])
@@ -205,7 +217,6 @@ class GpuExecutable(Executable):
     def profile(self, inputs: Sequence[Any]) -> list[Timing]:
         watch = Stopwatch(self._queue.library.address("launch"), lambda: self.device.synchronize(None))
         with self._lock:
-            self.device.enter()
             self._submitter.stopwatch = watch
             try:
                 self.run(inputs, None, None)
@@ -215,8 +226,8 @@ class GpuExecutable(Executable):
 
     def poison(self) -> None:
         arena = self.runner.arena
-        with self._lock:
-            self.device.enter()
+        with self._lock, self.device.entered():
+            self._fence.hold(None)
             blocks = [(block.address, arena.table[2 * number + 1]) for number, block in arena.blocks.items()]
             for address, size in blocks + [(memory.address, memory.size) for memory in self._transfers.pool.spares]:
                 ones = np.full(size, 0xFF, np.uint8)
@@ -224,9 +235,7 @@ class GpuExecutable(Executable):
                 self.device.synchronize(0)
 
     def synchronize(self) -> None:
-        with self._lock:
-            if self._pending is not None:
-                self.device.enter()
-                self.device.synchronize(self._pending)
-                self._pending = None
+        with self._lock, self.device.entered():
+            self._fence.hold(None)
+            self._fence.stream = None
             self._raise_fault()

@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 from anyshape.errors import TargetError
 from anyshape.targets.gpu.runtime import launcher
 from anyshape.targets.gpu.runtime.device import Device
-from anyshape.targets.gpu.runtime.memory import on_release
+from anyshape.targets.gpu.runtime.memory import Event, Fence, on_release
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.costs import CostTable
 from anyshape.targets.plan.runner import Frame, Runner
@@ -42,7 +42,10 @@ class Queue:
         self.words = (ctypes.c_int64 * (launcher.FUNCTIONS + len(runtime)))()
         self.words[launcher.KERNELS], self.words[launcher.DEVICE] = ctypes.addressof(self._functions), device.context
         self.words[launcher.FUNCTIONS :] = runtime
+        self._produced, self.fence = Event(device), Fence(device)
+        self.words[launcher.PRODUCED], self.words[launcher.FINISHED] = self._produced.handle, self.fence.handle
         self.context = ctypes.addressof(self.words)
+        self.follow, self.mark, self.repeat = map(self._function, ("follow", "mark", "repeat"), (1, 0, 2))
         self.launch, self.play, self.changes, self.patch, self.replay = map(
             self._function, ("launch", "play", "changes", "patch", "replay"), (3, 1, 2, 6, 2)
         )
@@ -96,6 +99,10 @@ class _Graph:
                 queue.check(queue.patch(*addresses, executable, first, stop))
             queue.check(queue.replay(executable, wait and stop == last))
 
+    def repeat(self, wait: bool) -> None:
+        """Make a whole call again, in one foreign call. The graph must be in one part."""
+        self.queue.check(self.queue.repeat(self._parts[0][0], wait))
+
 
 @dataclass(slots=True)
 class _History:
@@ -133,9 +140,8 @@ class Submitter:
                 self._run_plan(frame)
         elif (graph := history.graph) and graph.key == (buffers, runner.arena.version, self._costs.version):
             graph.replay(wait)
-            return graph.replay
+            return graph.repeat
         else:
-            queue.device.enter()
             if runner.plan.reads_back:
                 self._run_plan(frame)
             elif graph := self._graph_for(frame, history):

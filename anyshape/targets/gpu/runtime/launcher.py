@@ -20,7 +20,9 @@ from anyshape.targets.codegen.ir import Pointer, Value
 
 STREAM, KERNELS, TAPE, DEVICE = range(4)  # KERNELS is the address of the table of function handles
 TAPE_ROOM = 4  # the words that the tape can hold
-FUNCTIONS = 5  # from here on, the addresses of the dialect's functions
+PRODUCER = 5  # the stream on which a repeated call's tensors are made
+PRODUCED, FINISHED = 6, 7  # the events that stand for those tensors, and for the last run
+FUNCTIONS = 8  # from here on, the addresses of the dialect's functions
 TAPE_END, TAPE_LAUNCHES, TAPE_SIGNATURE, TAPE_START = range(4)
 MOST_ARGUMENTS = 512
 
@@ -37,8 +39,9 @@ class LaunchWords:
 class Dialect(ABC):
     """A runtime's C interface.
 
-    `functions` maps each role to a C function that returns an int. These roles are needed: enter(DEVICE),
-    copy(to, source, bytes, ..., stream), synchronize(stream) and launch_graph(executable, stream).
+    `functions` maps each role to a C function that returns an int. These roles are needed: current(&context),
+    make_current(context), record_event(event, stream), wait_event(stream, event, flags), synchronize(stream),
+    copy(to, source, bytes, ..., stream) and launch_graph(executable, stream).
     """
 
     functions: dict[str, str]
@@ -190,15 +193,53 @@ def _patch(emit: Calls) -> ir.Function:
 
 def _replay(emit: Calls) -> ir.Function:
     executable, wait = _integers("executable", "wait")
-    emit.runtime("enter", emit.word(DEVICE))
     emit.runtime("launch_graph", executable, emit.word(STREAM))
     with emit.when(emit("lt", 0, wait)):
         emit.runtime("synchronize", emit.word(STREAM))
     return emit.finish("replay", executable, wait)
 
 
+def _follow(emit: Calls) -> ir.Function:
+    """Have the context's stream wait for the work that is on another now."""
+    (producer,) = _integers("producer")
+    with emit.when(emit("not", emit("eq", producer, emit.word(STREAM)))):
+        emit.runtime("record_event", emit.word(PRODUCED), producer)
+        emit.runtime("wait_event", emit.word(STREAM), emit.word(PRODUCED), 0)
+    return emit.finish("follow", producer)
+
+
+def _mark(emit: Calls) -> ir.Function:
+    emit.runtime("record_event", emit.word(FINISHED), emit.word(STREAM))
+    return emit.finish("mark")
+
+
+def _replay_in_order(emit: Calls) -> ir.Function:
+    executable, wait = _integers("executable", "wait")
+    emit.check(emit.call("follow", DType.i64, emit.context, emit.word(PRODUCER)))
+    emit.check(emit.call("replay", DType.i64, emit.context, executable, wait))
+    with emit.when(emit("eq", wait, 0)):
+        emit.check(emit.call("mark", DType.i64, emit.context))
+    return emit.finish("replay_in_order", executable, wait)
+
+
+def _repeat(emit: Calls) -> ir.Function:
+    """All of a repeated call, from entering the device to leaving it."""
+    executable, wait = _integers("executable", "wait")
+    previous = emit.allocate("previous", DType.i64, 1)
+    emit.store(previous, 0, 0)  # HIP writes only the low half
+    emit.runtime("current", previous)
+    foreign = emit("not", emit("eq", emit.load(previous, 0), emit.word(DEVICE)))
+    with emit.when(foreign):
+        emit.runtime("make_current", emit.word(DEVICE))
+    code = emit.call("replay_in_order", DType.i64, emit.context, executable, wait)
+    with emit.when(foreign):
+        emit.runtime("make_current", emit.load(previous, 0))
+    return emit.finish("repeat", executable, wait, result=code)
+
+
 @cache
 def launcher(dialect: Dialect) -> native.Library:
     functions = [write(Calls(dialect)) for write in (_launch, _record, _play, _changes, _patch, _replay)]
+    functions += [write(Calls(dialect)) for write in (_follow, _mark, _replay_in_order, _repeat)]
     functions += [_transfer(Calls(dialect), name) for name in ("read", "copy")]
     return native.Library(native.compile_unit(functions).binary)

@@ -126,6 +126,8 @@ class Ports:
         if tensor.dtype is None:
             raise InputError(f"{who} must be {port.dtype.name}, but is of a type that anyshape does not have")
         signature.check_type(self.role, port, tensor.dtype)
+        if self.role != "input" and not tensor.writable:
+            raise InputError(f"the buffer for {who} is read-only")
         self.borrowed.append(tensor.owner)
         self.on_device = True
         if tensor.strides is not None:
@@ -142,7 +144,6 @@ class Ports:
         reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, strides)]
         low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
         span = np.empty(high - low + port.dtype.itemsize, np.uint8)
-        self.device.enter()
         self.device.copy(span.ctypes.data, tensor.address + low, span.size, stream)
         self.device.synchronize(stream)
         return np.ascontiguousarray(np.ndarray(tensor.shape, port.dtype, span.data, -low, strides))

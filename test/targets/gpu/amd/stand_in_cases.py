@@ -6,7 +6,9 @@ Device 0 is a gfx942 and device 1 a gfx1100. The stand-in runs the emulator's co
 import ctypes
 import gc
 import os
+import sys
 from collections import namedtuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +16,11 @@ from models import normal, onnx_model
 from rocm.bindings import hip
 
 import anyshape
-from anyshape.targets.gpu import amd, emulator
+from anyshape import targets
+from anyshape.api.model import executable_of
+from anyshape.errors import TargetError
+from anyshape.targets.gpu import amd, emulator, nvidia
+from anyshape.targets.gpu.runtime import dlpack, transfers
 
 LIBRARY = ctypes.CDLL(f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so")
 LIBRARY.take_calls.restype = ctypes.c_char_p
@@ -40,6 +46,14 @@ def count(log, name):
     return sum(call.name == name for call in log)
 
 
+def ordering(log):
+    return [(call.name, call.detail) for call in log if call.name in ("hipEventRecord", "hipStreamWaitEvent")]
+
+
+def new_stream():
+    return int(hip.hipStreamCreateWithFlags(0)[1])
+
+
 def check(y, x):
     weights = np.exp(x.astype(np.float64) @ WEIGHT)
     np.testing.assert_allclose(np.asarray(y), weights / weights.sum(-1, keepdims=True), atol=1e-5)
@@ -54,17 +68,151 @@ class RocmTensor:
     def __dlpack_device__(self):
         return 10, self.device
 
-    def __dlpack__(self, *, stream=None, **_):
+    def __dlpack__(self, *, stream=None):
         self.streams.append(stream)
-        capsule = self.array.__dlpack__()
-        get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
+        return self.relabelled(self.array.__dlpack__(), b"dltensor", 8)
+
+    def relabelled(self, capsule, name, offset):
+        (ctypes.c_int32 * 2).from_address(dlpack._capsule_pointer(capsule, name) + offset)[:] = self.__dlpack_device__()
         return capsule
 
 
+class VersionedTensor(RocmTensor):
+    def __dlpack__(self, *, stream, max_version):
+        return self.relabelled(self.array.__dlpack__(max_version=max_version), b"dltensor_versioned", 40)
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+def describe(tensor, to):
+    tensor.capsule = tensor.__dlpack__()
+    ctypes.memmove(to, dlpack._capsule_pointer(tensor.capsule, b"dltensor"), 48)
+    return 0
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
+def current_stream(kind, device, stream):
+    stream[0] = ExchangedTensor.stream
+    return 0
+
+
+class ExchangedTensor(RocmTensor):
+    """Like PyTorch's, it has DLPack's C exchange API, which orders nothing."""
+
+    stream, name = 0, b"dlpack_exchange_api"
+    table = (ctypes.c_void_p * 8)(1, 0, 0, 0, 0, *(ctypes.cast(f, ctypes.c_void_p) for f in (describe, current_stream)))
+    __dlpack_c_exchange_api__ = dlpack._new_capsule(ctypes.addressof(table), name, 0)
+
+
+def test_a_rocm_that_is_too_old_is_told_so_and_auto_takes_the_cpu(monkeypatch):
+    monkeypatch.setattr(amd.device, "_open", amd.device._open.__wrapped__)
+    monkeypatch.setattr(nvidia, "open_device", mock.Mock(side_effect=TargetError("no NVIDIA card")))
+    LIBRARY.set_version(60241133)
+    try:
+        with pytest.raises(anyshape.Error, match=r"ROCm 6\.2 is too old: 6\.3 or later"):
+            anyshape.compile(GRAPH, "gpu")
+        assert targets.resolve("auto").name == "cpu"
+    finally:
+        LIBRARY.set_version(60342134)
+
+
+def test_the_callers_device_stays_current():
+    def is_kept():
+        return hip.hipGetDevice()[1] == 0 and {call.device for call in calls() if call.name != "hipSetDevice"} <= {1}
+
+    amd.open_device(1, None)
+    gc.collect()
+    calls()
+    model, x, stream = anyshape.compile(GRAPH, "gpu:gfx1100", device=1), normal(5, 24), 64
+    given, out = [ExchangedTensor(x, 1)], [ExchangedTensor(np.zeros((5, 40), np.float32), 1)]
+    assert is_kept()
+    steps = [lambda: model.run([x]), *[lambda: model.run(given, out=out, stream=stream)] * 5, model.synchronize]
+    steps += [lambda: np.asarray(model.run(given)[0]), lambda: model.run(given, stream=stream)[0].__dlpack__(stream=8)]
+    for step in [*steps, lambda: executable_of(model).profile([x]), executable_of(model).poison]:
+        step()
+        assert is_kept()
+    with pytest.raises(anyshape.Error):
+        model.run([x.T])
+    assert is_kept()
+    model = steps = step = None
+    gc.collect()
+    assert count(calls(), "hipEventDestroy") == 2
+    assert is_kept()
+
+
+def test_a_stream_may_be_destroyed_once_a_run_is_queued_on_it():
+    model, x = anyshape.compile(GRAPH, "gpu"), normal(3, 24)
+    out = [ExchangedTensor(np.zeros((3, 40), np.float32))]
+    for use in (np.asarray, lambda y: y.__dlpack__(), lambda _: model.synchronize(), lambda _: model.run([x])):
+        stream = new_stream()
+        (y,) = model.run([ExchangedTensor(x)], stream=stream)
+        for _ in range(4):
+            model.run([ExchangedTensor(x)], out=out, stream=stream)
+        hip.hipStreamDestroy(stream)
+        calls()
+        use(y)
+        assert {"hipStreamWaitEvent", "hipEventSynchronize"} & {call.name for call in calls()}
+        check(y, x)
+
+
+def test_an_outputs_memory_is_reused_only_on_the_stream_that_may_still_be_reading_it():
+    model, x, first, second = anyshape.compile(GRAPH, "gpu"), RocmTensor(normal(3, 24)), new_stream(), new_stream()
+    addresses = [model.run([x], stream=stream)[0]._address for stream in (first, second, first, second)]
+    assert addresses[0] == addresses[2] != addresses[1] == addresses[3]
+
+
+def test_a_run_on_a_stream_comes_after_the_producer_of_its_tensors(monkeypatch):
+    model, own = anyshape.compile(GRAPH, "gpu"), new_stream()
+    x, y = ExchangedTensor(normal(3, 24)), ExchangedTensor(np.zeros((3, 40), np.float32))
+    for producer in (new_stream(), new_stream(), own):
+        monkeypatch.setattr(ExchangedTensor, "stream", producer)
+        for _ in range(5):  # launched, captured, replayed, and then repeated in one native call
+            calls()
+            model.run([x], out=[y], stream=own)
+            log, waits = calls(), [("hipEventRecord", producer), ("hipStreamWaitEvent", own)] * (producer != own)
+            assert ordering(log) == [*waits, ("hipEventRecord", own)]
+            assert ordering(log[: len(waits)]) == waits
+        assert executable_of(model)._repeat
+    check(y.array, x.array)
+
+
+def test_versioned_capsules_come_and_go_and_a_read_only_buffer_is_not_written():
+    model, x, y = anyshape.compile(GRAPH, "gpu"), normal(3, 24), np.zeros((3, 40), np.float32)
+    x.flags.writeable = False
+    model.run([VersionedTensor(x)], out=[VersionedTensor(y)])
+    check(y, x)
+    y[:], y.flags.writeable = 0, False
+    with pytest.raises(anyshape.Error, match="the buffer for output 'y' is read-only"):
+        model.run([VersionedTensor(x)], out=[VersionedTensor(y)])
+    assert not y.any()
+    (result,) = model.run([VersionedTensor(x)])
+    assert '"dltensor"' in repr(result.__dlpack__())
+    on_host = VersionedTensor(result)
+    on_host.__dlpack_device__, references = lambda: (1, 0), sys.getrefcount(result)
+    capsule = VersionedTensor.__dlpack__(on_host, stream=None, max_version=(1, 0))
+    taken = np.from_dlpack(type("Holder", (), {"__dlpack__": lambda *_, held=[capsule], **__: held.pop()})())
+    check(taken, x)
+    assert taken.flags.writeable and sys.getrefcount(result) == references + 1
+    result.__dlpack__(max_version=(1, 0))  # a capsule that nobody takes
+    del taken, capsule
+    assert sys.getrefcount(result) == references
+
+
+def test_large_host_arrays_cross_in_pieces(monkeypatch):
+    monkeypatch.setattr(transfers, "_PIECE", 1000)
+    text = (
+        "(float[n] a, float[k] b, float[m] c) => (float[] x, float[] y, float[] z) { x = Neg(a) y = Neg(b) z = Neg(c) }"
+    )
+    model = anyshape.compile(onnx_model(text), "gpu")
+    for sizes, copies in [((1001, 7, 500), 2 * (5 + 1 + 2)), ((3, 251, 250), 3 + 4), ((0, 0, 251), 4)]:
+        inputs = [normal(size, seed=size) for size in sizes]
+        calls()
+        for got, given in zip(model.run(inputs), inputs):
+            np.testing.assert_array_equal(got, -given)
+        assert count(calls(), "hipMemcpyAsync") == copies
+
+
 def test_the_card_is_found_and_a_device_can_be_chosen():
-    assert [(x.card, x.units) for x in (amd.open_device(n, None) for n in (0, 1))] == [("gfx942", 304), ("gfx1100", 48)]
+    assert [(x.card, x.units) for x in (amd.open_device(n, None) for n in (0, 1))] == [("gfx942", 304), ("gfx1100", 96)]
     first, second = (anyshape.compile(GRAPH, "gpu", device=n) for n in (0, 1))
     assert (first.target, second.target) == ("gpu:gfx942", "gpu:gfx1100")
     for device, model in [(0, first), (1, second)] * 4:
@@ -146,18 +294,18 @@ def test_a_graph_is_not_patched_without_end(monkeypatch):
 
 def test_rocm_tensors_come_and_go_on_streams():
     model, x = anyshape.compile(GRAPH, "gpu"), RocmTensor(normal(3, 24))
-    first, second = (int(hip.hipStreamCreateWithFlags(0)[1]) for _ in range(2))
+    first, second = new_stream(), new_stream()
     calls()
     (y,) = model.run([x], stream=first)
     log = calls()
+    assert log[-1] == Call("hipEventRecord", first, 0)
     assert {call.detail for call in log if call.name == "hipModuleLaunchKernel"} == {first} == set(x.streams)
     assert count(log, "hipStreamSynchronize") == 0
     assert y.__dlpack_device__() == (10, 0)
     model.run([x], stream=second)
-    order = [(call.name, call.detail) for call in calls() if call.name in ("hipEventRecord", "hipStreamWaitEvent")]
-    assert order == [("hipEventRecord", first), ("hipStreamWaitEvent", second)]
+    assert ordering(calls()) == [("hipStreamWaitEvent", second), ("hipEventRecord", second)]
     model.synchronize()
-    assert Call("hipStreamSynchronize", second, 0) in calls()
+    assert count(calls(), "hipEventSynchronize") == 1
     check(y, x.array)
     with pytest.raises(anyshape.Error, match="device"):
         model.run([RocmTensor(x.array, device=1)])
@@ -177,7 +325,7 @@ def test_a_model_gives_back_all_that_it_took():
 @pytest.mark.parametrize(
     "name",
     [
-        "hipSetDevice",
+        "hipEventCreateWithFlags",
         "hipModuleLoadData",
         "hipMalloc",
         "hipHostMalloc",

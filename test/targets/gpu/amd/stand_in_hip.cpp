@@ -3,7 +3,8 @@
 
 static std::string calls, failing;
 static int failure;
-static std::set<void*> events;
+static std::set<void*> events, destroyed_streams;
+static int version = 60342134;
 static thread_local int current_device;
 
 static int note(const char* name, long detail) {
@@ -11,6 +12,16 @@ static int note(const char* name, long detail) {
   return failing == name ? failure : 0;
 }
 
+static int note_on(const char* name, Stream stream) {
+  const int code = note(name, long(stream));
+  return destroyed_streams.count(stream) ? INVALID_VALUE : code;
+}
+
+#define ON_STREAM(name, parameters, work)                     \
+  int name parameters {                                       \
+    if (const int code = note_on(#name, stream)) return code; \
+    return work;                                              \
+  }
 #define LOGGED(name, parameters, detail, work)                   \
   int name parameters {                                          \
     if (const int code = note(#name, long(detail))) return code; \
@@ -26,6 +37,7 @@ const char* take_calls() {
   return taken.c_str();
 }
 void make_fail(const char* name, int code) { failing = name, failure = code; }
+void set_version(int number) { version = number; }
 int live_allocations() { return device_memory.size() + pinned_memory.size() + events.size(); }
 
 // The fields of a hipKernelNodeParams, as the runtime reads them.
@@ -35,6 +47,8 @@ void read_node_params(const KernelNodeParams* p, long* out) {
     *out++ = x;
 }
 
+int hipGetDevice(int* device) { return *device = current_device, 0; }
+int hipRuntimeGetVersion(int* number) { return *number = version, 0; }
 LOGGED(hipGetDeviceCount, (int* count), 0, (*count = 2, 0))
 LOGGED(hipSetDevice, (int device), device, unsigned(device) < 2 ? (current_device = device, 0) : INVALID_DEVICE)
 
@@ -48,8 +62,10 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
 LOGGED(hipDeviceSynchronize, (), 0, capture.graph ? CAPTURE_UNSUPPORTED : SUCCESS)
 LOGGED(hipStreamCreateWithFlags, (void** stream, unsigned flags), flags, (*stream = new char, 0))
 LOGGED(hipEventCreateWithFlags, (void** event, unsigned flags), flags, (events.insert(*event = new char), 0))
-LOGGED(hipEventRecord, (void* event, Stream stream), stream, !events.count(event))
-LOGGED(hipStreamWaitEvent, (Stream stream, void* event, unsigned flags), stream, flags || !events.count(event))
+LOGGED(hipStreamDestroy, (Stream stream), stream, !destroyed_streams.insert(stream).second)
+ON_STREAM(hipEventRecord, (void* event, Stream stream), !events.count(event))
+LOGGED(hipEventSynchronize, (void* event), 0, !events.count(event))
+ON_STREAM(hipStreamWaitEvent, (Stream stream, void* event, unsigned flags), flags || !events.count(event))
 LOGGED(hipEventDestroy, (void* event), 0, !events.erase(event))
 
 LOGGED(hipMalloc, (void** p, size_t size), size, inner_hipMalloc(p, size))
@@ -62,12 +78,12 @@ LOGGED(hipModuleLaunchKernel,
        (Function * f, unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by, unsigned bz, unsigned shared,
         Stream stream, void** arguments, void** extra),
        stream, inner_hipModuleLaunchKernel(f, x, y, z, bx, by, bz, shared, stream, arguments, extra))
-LOGGED(hipStreamSynchronize, (Stream stream), stream, inner_hipStreamSynchronize(stream))
+ON_STREAM(hipStreamSynchronize, (Stream stream), inner_hipStreamSynchronize(stream))
 LOGGED(hipStreamBeginCapture, (Stream stream, int mode), mode, inner_hipStreamBeginCapture(stream, mode))
 LOGGED(hipGraphInstantiateWithFlags, (Graph * *to, Graph* graph, unsigned long long flags), flags,
        inner_hipGraphInstantiateWithFlags(to, graph, flags))
 LOGGED(hipGraphExecKernelNodeSetParams, (Graph * graph, const Node* node, const KernelNodeParams* p), 0,
        inner_hipGraphExecKernelNodeSetParams(graph, node, p))
-LOGGED(hipGraphLaunch, (Graph * graph, Stream stream), stream, inner_hipGraphLaunch(graph, stream))
+ON_STREAM(hipGraphLaunch, (Graph * graph, Stream stream), inner_hipGraphLaunch(graph, stream))
 }
 #pragma GCC visibility pop

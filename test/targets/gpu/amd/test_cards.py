@@ -141,7 +141,7 @@ def test_a_crash_inside_hiprtc_is_an_error_and_the_next_compile_works():
 @pytest.mark.needs("hiprtc")
 def test_a_card_that_hiprtc_does_not_know_is_an_error():
     with pytest.raises(anyshape.Error, match="while compiling for gfx999"):
-        build(Card("gfx999", 64, 1 << 16), "(int* out) {}")
+        build(Card("gfx999", "amd", 64, 1 << 16, 1), "(int* out) {}")
 
 
 @pytest.mark.needs("hiprtc")

@@ -7,7 +7,7 @@ from targets.gpu.raw_kernels import run_kernel
 
 import anyshape
 from anyshape.api.model import build_of, executable_of
-from anyshape.targets.gpu.cards import CARDS
+from anyshape.targets.gpu.cards import CARDS, find_card
 from anyshape.targets.gpu.codegen import source
 
 pytestmark = pytest.mark.needs("g++")
@@ -43,7 +43,7 @@ def products_are_exact(model, b, m, n, k):
     [
         *((card, "fp16", tile) for card in ("gfx942", "gfx1100", "gfx1201") for tile in (32, 64, 128)),
         *(("gfx942", None, tile) for tile in (32, 64, 128)),
-        *((card, "bf16", 64) for card in ("gfx90a", "gfx1100", "gfx1201")),
+        *((card, "bf16", 64) for card in ("gfx908", "gfx90a", "gfx950", "gfx1100", "gfx1201")),
     ],
 )
 def test_each_tile_multiplies_in_each_layout(card, precision, tile):
@@ -72,6 +72,16 @@ def test_a_card_with_no_matrix_cores_gets_fma_kernels():
     model = anyshape.compile(PRODUCTS, "emu:gfx1030", precision="fp16")
     assert any("_fma" in name for name in kernel_names(model))
     assert products_are_exact(model, 2, 70, 45, 77)
+
+
+@pytest.mark.parametrize(
+    ("name", "matrix"),
+    [("gfx941", "mfma"), ("gfx1031", None), ("gfx1154", "wmma"), ("gfx1202", "wmma12"), ("sm_110", "mma")],
+)
+def test_an_unknown_card_gets_its_familys_kernels(name, matrix):
+    with pytest.warns(UserWarning, match=f"{name} is not a known card"):
+        card = find_card(name)
+    assert (card.name, card.matrix, card.wgmma, card.dependent_launch) == (name, matrix, False, name == "sm_110")
 
 
 def test_an_unknown_card_gets_fma_kernels_and_a_warning():

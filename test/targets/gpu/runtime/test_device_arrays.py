@@ -159,3 +159,60 @@ def test_an_empty_tensor_is_taken_natively(torch, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__dlpack__", None)
     x, y = torch.empty(3, 0, 8, device="cuda"), torch.randn(3, 2, 8, device="cuda")
     np.testing.assert_array_equal(np.asarray(anyshape.compile(program, "gpu").run([x, y])[0]), y.cpu().numpy())
+
+
+def keep_busy(torch):
+    """Queue tens of milliseconds of work on the current stream."""
+    torch.cuda._sleep(50_000_000)
+
+
+def test_a_run_on_a_stream_waits_for_the_producer_of_its_inputs(torch, model):
+    (x, at), own, producer = inputs(torch, 7), torch.cuda.Stream(), torch.cuda.Stream()
+    out = [torch.empty(1, 8, device="cuda"), torch.empty(7, 8, device="cuda")]
+    torch.cuda.synchronize()
+    for _ in range(6):
+        with torch.cuda.stream(producer):
+            keep_busy(torch)
+            x.normal_()
+            model.run([x, at], out=out, stream=own)
+        torch.cuda.synchronize()
+        check(torch, [x, at], out)
+
+
+def test_an_output_is_not_reused_while_its_stream_still_reads_it(torch, model):
+    (first, second), given, other = (torch.cuda.Stream() for _ in "ab"), inputs(torch, 7), inputs(torch, 7)
+    torch.cuda.synchronize()
+    for _ in range(3):
+        with torch.cuda.stream(first):
+            outputs = [torch.from_dlpack(y) for y in model.run(given, stream=first)]
+            keep_busy(torch)
+            copies = [y.clone() for y in outputs]
+        del outputs
+        with torch.cuda.stream(second):
+            model.run(other, stream=second)
+        torch.cuda.synchronize()
+        check(torch, given, copies)
+
+
+def test_a_stream_may_be_destroyed_and_a_threads_context_is_kept(torch, model):
+    if torch.version.hip:
+        pytest.skip("the stand-in for HIP has this test")
+    from cuda.bindings import driver
+
+    given, results = inputs(torch, 7), []
+    for _ in range(3):
+        stream = driver.cuStreamCreate(1)[1]
+        outputs = model.run(given, stream=int(stream))
+        driver.cuStreamDestroy(stream)
+        check(torch, given, [torch.as_tensor(np.asarray(y)).cuda() for y in outputs])
+        check(torch, given, model.run(given))
+    on_host = [x.cpu().numpy() for x in given]
+
+    def work():
+        for _ in range(4):
+            results.append((model.run(on_host), int(driver.cuCtxGetCurrent()[1])))
+
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert [context for _, context in results] == [0] * 4
+    check(torch, given, [torch.as_tensor(y).cuda() for y in results[-1][0]])

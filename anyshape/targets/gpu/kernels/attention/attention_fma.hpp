@@ -19,8 +19,8 @@ DEVICE void fill_tile(Vec<float, 4> (&tile)[ROWS][PITCH], Load load) {
 template <class P>
 DEVICE void attention_fma(const P p) {
   constexpr int QUERIES = 16, DV = (P::D + 3) / 4, EV = (P::E + 3) / 4, OWN = (EV + 15) / 16;
-  constexpr int KEYS = DV + EV <= 32 ? 64 : DV + EV <= 64 ? 32 : 16, EACH = KEYS / 16;
-  SHARED Vec<float, 4> q[QUERIES][DV | 1], k[KEYS][DV | 1], v[KEYS][EV];
+  constexpr int PITCH = (DV > EV ? DV : EV) | 1, KEYS = PITCH <= 17 ? 64 : PITCH <= 33 ? 32 : 16, EACH = KEYS / 16;
+  SHARED Vec<float, 4> q[QUERIES][DV | 1], tile[KEYS][PITCH];  // the keys, and then the values
   SHARED float weights[QUERIES][KEYS + 1];
 
   const int tiles = (p.m() + QUERIES - 1) / QUERIES, batch = block_x() / tiles, m0 = block_x() % tiles * QUERIES;
@@ -33,13 +33,12 @@ DEVICE void attention_fma(const P p) {
   Vec<float, 4> acc[OWN] = {};
   for (int n0 = keys.first; n0 < keys.stop; n0 += KEYS) {
     barrier();
-    fill_tile<DV>(k, [&](int row, int vector) { return p.load_k(batch, n0 + row, vector); });
-    fill_tile<EV>(v, [&](int row, int vector) { return p.load_v(batch, n0 + row, vector); });
+    fill_tile<DV>(tile, [&](int row, int vector) { return p.load_k(batch, n0 + row, vector); });
     barrier();
     float scores[EACH] = {}, highest = softmax.running_max;
   UNROLL_SPARINGLY for (int d = 0; d < DV; ++d) {
       const Vec<float, 4> x = q[query][d];
-      UNROLL for (int i = 0; i < EACH; ++i) LANES(4) scores[i] += x[lane] * k[member + 16 * i][d][lane];
+      UNROLL for (int i = 0; i < EACH; ++i) LANES(4) scores[i] += x[lane] * tile[member + 16 * i][d][lane];
     }
     UNROLL for (int i = 0; i < EACH; ++i) {
       scores[i] = score_now(p, batch, m0 + query, n0 + member + 16 * i, scores[i]);
@@ -48,11 +47,13 @@ DEVICE void attention_fma(const P p) {
     const float decay = softmax.raise(team_reduce<MaxNumber, 16, 1, 256>(highest));
     UNROLL for (int i = 0; i < EACH; ++i) weights[query][member + 16 * i] = softmax.weigh(scores[i]);
     barrier();
+    fill_tile<EV>(tile, [&](int row, int vector) { return p.load_v(batch, n0 + row, vector); });
+    barrier();
     UNROLL for (int i = 0; i < OWN; ++i) {
       if (member + 16 * i >= EV) break;
       LANES(4) acc[i][lane] *= decay;
       UNROLL_SPARINGLY for (int key = 0; key < KEYS; ++key)
-        LANES(4) acc[i][lane] += weights[query][key] * v[key][member + 16 * i][lane];
+        LANES(4) acc[i][lane] += weights[query][key] * tile[key][member + 16 * i][lane];
     }
   }
   const float sum = team_reduce<Add, 16, 1, 256>(softmax.sum);

@@ -79,6 +79,8 @@ class Block:
     def suits(self, work: AttentionWork, card: Card) -> bool:
         if (self.grouped or self.split > 1) and not card.wgmma:
             return False
+        if self.warps_n == 1 and self.keys < 64:  # short tiles are for heads whose accumulators crowd out all else
+            return work.d + work.e > 128 and self.shared_bytes(work) <= card.shared
         registers = self.slabs * (work.e // 2 + self.keys // 2 * (1 + bool(work.per_pair)))
         return registers <= (128 if self.warps_n == 1 else 256) and self.shared_bytes(work) <= card.shared
 
@@ -96,6 +98,9 @@ BLOCKS = [
     Block(1, 4, 32, 2, split=8),
     Block(1, 8, 16, 2, split=2),
     Block(2, 4, 32, 2),
+    Block(2, 1, 16, 2),
+    Block(4, 1, 16, 2),
+    Block(4, 1, 32, 2),
     Block(4, 1, 64, 3),
     Block(4, 1, 64, 2, slabs=2),
     Block(4, 1, 64, 4, grouped=True),
@@ -147,7 +152,7 @@ def _add_hooks(source: Source, problem: Attention) -> AttentionWork:
 def attention_mma(request: Request) -> list[Kernel]:
     problem, card = Attention(request.group).with_heads_folded(), request.card
     (_, m, n, d, e), dtype = problem.sizes, problem.q.dtype
-    if card.matrix != "mma" or not (dtype.is_half and isinstance(d, int) and isinstance(e, int)):
+    if card.matrix != "mma" or not (dtype in card.matrix_types and isinstance(d, int) and isinstance(e, int)):
         raise Declined("needs mma.sync, 16-bit floats and static heads")
     if not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
         raise Declined("needs keys and values in rows of whole 16 bytes")

@@ -9,6 +9,7 @@ struct WarpProducts {
   typedef typename P::T T;
   static constexpr bool TOGETHER = false;  // so a warp with nothing to do may skip a tile
   static constexpr int PADDING = 8, DS = (P::D + 15) / 16, ES = (P::E + 15) / 16, NS = P::KEYS / 8;
+  static constexpr bool HOLDS_Q = 4 * DS + 8 * ES <= 144;  // in registers, if the accumulators leave room
 
   template <int ROWS, int WIDTH> static DEVICE int place(int row, int column) {
     return row * (WIDTH + PADDING) + column;
@@ -16,24 +17,32 @@ struct WarpProducts {
   static DEVICE void publish() {}
 
   const int lane = thread_id() % 32;
+  const T* const own_query;
   Vec<u32, 4> q[P::SLABS][DS];
 
-  DEVICE WarpProducts(const T* queries, int row0) {
-    UNROLL for (int s = 0; s < P::SLABS; ++s)
-      UNROLL for (int d = 0; d < DS; ++d)
-        q[s][d] = ldmatrix<false>(queries + place<0, 16 * DS>(row0 + 16 * s + lane % 16, 16 * d + lane / 16 * 8));
+  DEVICE Vec<u32, 4> read_q(int s, int d) const {
+    return ldmatrix<false>(own_query + place<0, 16 * DS>(16 * s, 16 * d));
+  }
+
+  DEVICE WarpProducts(const T* queries, int row0)
+      : own_query(queries + place<0, 16 * DS>(row0 + lane % 16, lane / 16 * 8)) {
+    if constexpr (HOLDS_Q) UNROLL for (int s = 0; s < P::SLABS; ++s)
+        UNROLL for (int d = 0; d < DS; ++d) q[s][d] = read_q(s, d);
   }
 
   DEVICE void score(float (&scores)[P::SLABS][NS][4], const T* keys) const {
-    UNROLL for (int d = 0; d < DS; ++d)
+    UNROLL for (int d = 0; d < DS; ++d) {
+      Vec<u32, 4> a[P::SLABS];
+      UNROLL for (int s = 0; s < P::SLABS; ++s) a[s] = HOLDS_Q ? q[s][d] : read_q(s, d);
       UNROLL for (int j = 0; j < NS; j += 2) {
         const auto b = ldmatrix<false>(keys + place<0, 16 * DS>(8 * j + lane / 16 * 8 + lane % 8, 16 * d + lane / 8 % 2 * 8));
         UNROLL for (int s = 0; s < P::SLABS; ++s) {
           if (d == 0) UNROLL for (int i = 0; i < 4; ++i) scores[s][j][i] = scores[s][j + 1][i] = 0;
-          mma(T(), scores[s][j], q[s][d], b[0], b[1]);
-          mma(T(), scores[s][j + 1], q[s][d], b[2], b[3]);
+          mma(T(), scores[s][j], a[s], b[0], b[1]);
+          mma(T(), scores[s][j + 1], a[s], b[2], b[3]);
         }
       }
+    }
   }
 
   DEVICE void weigh(float (&acc)[P::SLABS][2 * ES][4], const Vec<u32, 4> (&weights)[P::SLABS][NS / 2], const T* values) const {

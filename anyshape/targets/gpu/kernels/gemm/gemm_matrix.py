@@ -45,8 +45,8 @@ _LOAD_LATENCY = 400  # nanoseconds, which each step takes at least
 def atom_header(request: Request, dtype: DType) -> str:
     """The header that defines `Atom<T>`, if the card's matrix cores keep the type's arithmetic."""
     card = request.card
-    takes_f32 = card.matrix == "mfma" or (card.matrix == "mma" and request.options.precision == "tf32")
-    if not (card.matrix and (dtype.is_half or (dtype == DType.f32 and takes_f32))):
+    as_tf32 = dtype == DType.f32 and card.tf32 and request.options.precision == "tf32"
+    if not (dtype in card.matrix_types or as_tf32):
         raise Declined(f"needs matrix cores for {dtype}")
     return f"{card.platform}/atom_{card.matrix}"
 

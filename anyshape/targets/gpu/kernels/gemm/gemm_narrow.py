@@ -40,7 +40,7 @@ def _add_row_hooks(source: Source, problem: Matmul, extents: Dims) -> None:
 def gemm_narrow(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     (batch, m, n, k), dtype, anchor = problem.sizes, problem.a.dtype, problem.group.anchor
-    if card.matrix != "mma" or not (dtype.is_half and isinstance(n, int) and isinstance(k, int)):
+    if card.matrix != "mma" or not (dtype in card.matrix_types and isinstance(n, int) and isinstance(k, int)):
         raise Declined("needs mma.sync, 16-bit floats and a static N and K")
     extents = anchor.dims[:-1] if problem.group.kind == "conv" else (m,)
     weights = problem.b.layout and problem.group.constant[problem.b.layout.input]
