@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import anyshape
-from anyshape.driver import caches, catalogue, explain, inspecting, running, timing, verifying
+from anyshape.driver import caches, catalogue, explain, inspecting, running, timing, tuning, verifying
 from anyshape.driver.flags import with_groups
 from anyshape.driver.output import say
 
@@ -28,6 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
     "verify": verifying.verify,
     "perf": timing.perf,
+    "tune": tuning.tune,
     "explain": explain.explain,
     "op": catalogue.op,
     "info": catalogue.info,

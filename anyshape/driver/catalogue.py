@@ -2,6 +2,7 @@
 
 import difflib
 import platform
+from dataclasses import asdict
 from importlib import metadata
 from typing import Annotated
 
@@ -33,7 +34,10 @@ def environment() -> dict[str, str]:
     return found | {"system": platform.platform(), "cpu": " ".join(host_machine())}
 
 
-def info(json: Json = False) -> None:
+def info(
+    report: Annotated[bool, Option("--report", help="Also time each family of kernels, for a bug report.")] = False,
+    json: Json = False,
+) -> None:
     """Say which targets work here, and what the others lack.
 
     Example: anyshape info
@@ -41,12 +45,19 @@ def info(json: Json = False) -> None:
     with progress("trying each target"):
         states = {name: _probed(name) for name in _PROBED}
     facts = environment() | {"cache": str(cache.folder() or "off")}
+    rates = None
+    if report:
+        from anyshape.driver.rates import measure_rates
+
+        rates = measure_rates("auto")
     if json:
         targets = {name: {"works": works, "detail": detail} for name, (works, detail) in states.items()}
-        say_json({"environment": facts, "targets": targets})
+        say_json({"environment": facts, "targets": targets} | ({"rates": asdict(rates)} if rates else {}))
         return
     rows = [(name, "yes" if works else "no", detail) for name, (works, detail) in states.items()]
     say(table(["target", "works", ""], rows) + "\n\n" + "\n".join(f"{key:19}{value}" for key, value in facts.items()))
+    if rates:
+        say(f"\n{rates}")
 
 
 def _probed(name: str) -> tuple[bool, str]:

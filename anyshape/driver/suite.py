@@ -6,10 +6,13 @@ import time
 import traceback
 from dataclasses import asdict, dataclass
 
+from anyshape.api.recipe import Recipe
 from anyshape.driver.catalogue import environment
 from anyshape.driver.output import say, say_json
+from anyshape.driver.verifying import with_all_variants
 from anyshape.errors import InputError
 from anyshape.verify.programs import PROGRAMS, Sample
+from anyshape.verify.variants import sweep_variants
 
 SHAPES = 6
 
@@ -21,31 +24,45 @@ class Outcome:
     shapes: int = 0
     variants: int = 0
     variants_run: int = 0
+    not_reached: tuple[str, ...] = ()
 
 
-def _attempt(sample: Sample, target: str, precision: str | None, shapes: int) -> Outcome:
+def _pins(target: str, all_variants: bool) -> bool:
+    """On a card the suite is its owner's proof, so there every variant always runs."""
+    return all_variants or target.startswith("gpu")
+
+
+def _attempt(sample: Sample, target: str, precision: str | None, shapes: int, all_variants: bool) -> Outcome:
     """Whatever goes wrong in one program, the others still run."""
     try:
-        report = sample.verify(target, shapes, precision)
+        harness = sample.harness(precision := precision or sample.precision)
+        recipe = Recipe.of(target, precision)
+        report = harness.sweep((with_all_variants(recipe) if all_variants else recipe).compile(harness.program), shapes)
+        if _pins(target, all_variants):
+            report = sweep_variants(harness, report)
     except Exception as error:
         return Outcome(sample.name, "".join(traceback.format_exception(error, limit=-1, chain=False)[-2:]).strip())
     compared = sum(not trial.refusal for trial in report.trials)
     fault = "\n".join(map(str, report.failures[:2]))
-    return Outcome(sample.name, fault, compared, len(report.variants), sum(report.variants.values()))
+    idle = tuple(name for name, ran in report.variants.items() if not ran)
+    return Outcome(sample.name, fault, compared, len(report.variants), len(report.variants) - len(idle), idle)
 
 
-def run_suite(target: str, precision: str | None, part: str, shapes: int | None, json: bool) -> bool:
+def run_suite(
+    target: str, precision: str | None, part: str, shapes: int | None, all_variants: bool, json: bool
+) -> bool:
     """Run the programs with `part` in their names, and say whether all passed."""
     if not (samples := [sample for name, sample in PROGRAMS.items() if part in name]):
         raise InputError(f"no verify program has '{part}' in its name")
-    start, outcomes = time.perf_counter(), []
+    start, outcomes, pins = time.perf_counter(), [], _pins(target, all_variants)
     facts = {"target": " ".join(filter(None, [target, precision]))} | environment()
     if not json:  # first, so that it is there even if a driver takes the process down
         say("".join(f"{key:19}{value}\n" for key, value in facts.items()))
     for sample in samples:
-        outcomes.append(outcome := _attempt(sample, target, precision, shapes or SHAPES))
+        outcomes.append(outcome := _attempt(sample, target, precision, shapes or SHAPES, all_variants))
         if not json:
-            say(f"{'FAIL' if outcome.fault else 'ok':6}{outcome.name}")
+            idle = f"  (not reached: {', '.join(outcome.not_reached)})" * bool(pins and outcome.not_reached)
+            say(f"{'FAIL' if outcome.fault else 'ok':6}{outcome.name}{idle}")
     failed = [outcome for outcome in outcomes if outcome.fault]
     if json:
         say_json({"passed": not failed, "environment": facts, "programs": list(map(asdict, outcomes))})

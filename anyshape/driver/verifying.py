@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +22,7 @@ from anyshape.verify.diagnosis import Finding
 from anyshape.verify.harness import SHAPES, Harness, Report, Trial
 from anyshape.verify.references import Reference
 from anyshape.verify.sizes import sizes_text
+from anyshape.verify.variants import sweep_variants
 
 MISMATCH = 1
 _INT8_LIMITS = (math.inf, 0.0, 0.1)  # rounding to bytes moves single elements far, so only the RMS error is judged
@@ -60,6 +61,9 @@ def verify(
     suite: Annotated[
         bool, Option("--suite", help="Run the built-in programs, or those with MODEL in their names.")
     ] = False,
+    all_variants: Annotated[
+        bool, Option("--all-variants", help="Compile every kernel variant, and run each where it is valid.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Compare a compiled model with a reference at many shapes.
@@ -73,16 +77,18 @@ def verify(
 
         usual = ModelFlags(model.model), InputFlags(), JudgingFlags(shapes=judging.shapes), DiagnosisFlags()
         if (model, inputs, judging, diagnose) != usual or target.disable_pass or target.threads or target.device:
-            raise InputError("--suite takes only a target, a precision, --shapes and --json")
-        name = _runnable(target.recipe()).target.name
-        raise Exit(0 if run_suite(name, target.precision, model.model or "", judging.shapes, json) else MISMATCH)
+            raise InputError("--suite takes only a target, a precision, --shapes, --all-variants and --json")
+        name = runnable(target.recipe()).target.name
+        passed = run_suite(name, target.precision, model.model or "", judging.shapes, all_variants, json)
+        raise Exit(0 if passed else MISMATCH)
     check_not_the_model(diagnose.reduce and diagnose.reduce / "model.onnx", model)
     source = open_model(model, fix=False, inputs=inputs.input)
     if diagnose.reduce and source.onnx is None:
         raise InputError("--reduce needs the model as an ONNX file")
     if model.int8 and diagnose != DiagnosisFlags():
         raise InputError("--int8 measures a loss, and there is no fault for --bisect and its like to find in that")
-    program, recipe = source.unquantized or source.graph, _runnable(source.recipe(target))
+    program, recipe = source.unquantized or source.graph, runnable(source.recipe(target))
+    recipe = with_all_variants(recipe) if all_variants else recipe
     limits = [judging.atol, judging.rtol, judging.rms_tol]
     if model.int8:
         limits = [usual if given is None else given for given, usual in zip(limits, _INT8_LIMITS)]
@@ -94,7 +100,10 @@ def verify(
         complain("warning: ref is being compared with itself; choose another target, or --against")
     if not json:
         say(f"compiled {source.name} once for {compiled.target}: {counted(len(compiled.launches), 'launch')}")
-    report = harness.sweep(compiled, judging.shapes or SHAPES, None if json else lambda trial: say(str(trial)))
+    watch = None if json else lambda trial: say(str(trial))
+    report = harness.sweep(compiled, judging.shapes or SHAPES, watch)
+    if all_variants:
+        report = sweep_variants(harness, report, watch)
     if not json:
         say(report.summary)
         if model.int8:
@@ -110,11 +119,15 @@ def verify(
         raise Exit(MISMATCH)
 
 
-def _runnable(recipe: Recipe) -> Recipe:
+def runnable(recipe: Recipe) -> Recipe:
     """A card that is absent is bad usage, and not a mismatch at every shape."""
     if (name := recipe.target.name).startswith("gpu") and (present := resolve("gpu", recipe.device).name) != name:
         raise InputError(f"nothing can run on {name}, since the card here is {present}")
     return recipe
+
+
+def with_all_variants(recipe: Recipe) -> Recipe:
+    return replace(recipe, options=replace(recipe.options, all_variants=True))
 
 
 def _findings(

@@ -127,6 +127,13 @@ class Executable(ABC):
         """Run once, launch by launch, and time each."""
         return []
 
+    def run_each_way(self, inputs: Sequence[Any], decoy: Sequence[Any]) -> tuple[set[int], list[list[Any]]]:
+        """The kernels that a run launches, and its outputs in each way that the target has of running it.
+
+        A GPU's are plain launches, twice; a graph that held the inputs `decoy` and is patched; and its replay.
+        """
+        return {timing.kernel for timing in self.profile(inputs)}, [self.run(inputs, None, None)]
+
 
 class Target(ABC):
     name: str  # in full, such as "gpu:sm_90"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -114,11 +114,14 @@ class Harness:
         reference, tolerance = Reference.named("ref", program), Tolerance().within(program, precision)
         return Harness(program, reference, tolerance, Feeds(program), SizeSpace(program))
 
+    def sizes(self, model: Model) -> Iterator[Sizes]:
+        effort = min(self.effort, _EMULATED_EFFORT) if model.target.startswith("emu") else self.effort
+        return self.space.sweep(effort, partial(chosen_kernels, model))
+
     def sweep(self, model: Model, count: int = SHAPES, watch: Callable[[Trial], object] | None = None) -> Report:
         """Try the model at up to `count` sizes. `watch` sees each trial as it ends."""
-        effort = min(self.effort, _EMULATED_EFFORT) if model.target.startswith("emu") else self.effort
         trials = []
-        for sizes in itertools.islice(self.space.sweep(effort, partial(chosen_kernels, model)), count):
+        for sizes in itertools.islice(self.sizes(model), count):
             trials.append(self.trial(model, sizes))
             if watch:
                 watch(trials[-1])

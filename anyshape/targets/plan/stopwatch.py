@@ -12,18 +12,16 @@ from anyshape.targets.plan import abi
 from anyshape.targets.plan.runner import Frame
 
 _LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
-_BRIEF, _REPEATS = 1e-3, 32
 
 
 class Stopwatch:
-    """`launch` is the address of the real function. `wait` is for a device, on which a launch only enqueues.
+    """`launch` is the address of the real function.
 
-    Waiting costs more than a brief kernel does, so there such a kernel is timed over a train of launches. No kernel
-    writes what it reads, so repeating one changes nothing.
+    On a device a launch only enqueues, so there `measure(kernel, words, count)` is then asked for its time.
     """
 
-    def __init__(self, launch: int, wait: Callable[[], None] | None = None) -> None:
-        self._launch, self._wait, self._callback = _LAUNCH(launch), wait, _LAUNCH(self._timed)
+    def __init__(self, launch: int, measure: Callable[[int, int, int], float] | None = None) -> None:
+        self._launch, self._measure, self._callback = _LAUNCH(launch), measure, _LAUNCH(self._timed)
         self._address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         self.timings: list[Timing] = []
         self._failure: BaseException | None = None
@@ -31,16 +29,10 @@ class Stopwatch:
     def _timed(self, context: int, kernel: int, words: int, count: int) -> int:
         """Called from the plan, which an exception cannot cross."""
         try:
-            for repeats in (1, _REPEATS):
-                start = time.perf_counter()
-                for _ in range(repeats):
-                    if code := self._launch(context, kernel, words, count):
-                        return int(code)
-                if self._wait:
-                    self._wait()
-                seconds = (time.perf_counter() - start) / repeats
-                if not self._wait or seconds > _BRIEF:
-                    break
+            start = time.perf_counter()
+            if code := self._launch(context, kernel, words, count):
+                return int(code)
+            seconds = self._measure(kernel, words, count) if self._measure else time.perf_counter() - start
             site = ctypes.c_int64.from_address(words + 8 * (count - 1)).value  # a group's last argument
             self.timings.append(Timing(site, kernel, seconds))
         except BaseException as error:

@@ -34,11 +34,13 @@ class Sample:
         outputs = self.draw(sketch := Sketch(dtype=self.dtype))
         return sketch.model([outputs] if isinstance(outputs, Term) else outputs)
 
+    def harness(self, precision: str | None, effort: int = _EFFORT) -> Harness:
+        return replace(Harness.of(parse_onnx(self.onnx()), precision), effort=effort)
+
     def verify(self, target: str, shapes: int = SHAPES, precision: str | None = None, effort: int = _EFFORT) -> Report:
         """Compile it once, and compare it with the reference at up to so many shapes."""
-        program, precision = parse_onnx(self.onnx()), precision or self.precision
-        harness = replace(Harness.of(program, precision), effort=effort)
-        return harness.sweep(Recipe.of(target, precision).compile(program), shapes)
+        harness = self.harness(precision := precision or self.precision, effort)
+        return harness.sweep(Recipe.of(target, precision).compile(harness.program), shapes)
 
 
 PROGRAMS: dict[str, Sample] = {}

@@ -14,10 +14,10 @@ from anyshape.compiler.dtype import Array
 from anyshape.errors import InputError, TargetError
 from anyshape.targets import signature
 from anyshape.targets.base import Build, Executable, Timing
-from anyshape.targets.gpu.runtime import dlpack, launcher
+from anyshape.targets.gpu.runtime import dlpack, launcher, tuned
 from anyshape.targets.gpu.runtime.device import Device
-from anyshape.targets.gpu.runtime.graphs import Queue, Submitter
-from anyshape.targets.gpu.runtime.memory import DeviceMemory, PinnedMemory, on_release
+from anyshape.targets.gpu.runtime.graphs import Queue, Submitter, time_launch
+from anyshape.targets.gpu.runtime.memory import DeviceMemory, PinnedMemory, Pool, on_release
 from anyshape.targets.gpu.runtime.ports import Ports, overlapped_inputs
 from anyshape.targets.gpu.runtime.transfers import Transfers, end_to_end
 from anyshape.targets.plan import abi
@@ -54,6 +54,8 @@ class GpuExecutable(Executable):
         self._queue = queue = Queue(device, functions)
         header = {abi.CONTEXT: queue.context, abi.UNITS: device.units, abi.FAULT: self._fault_memory.address}
         self.costs = CostTable(build.kernels)
+        if measured := tuned.read(build.target, device.units):
+            self.costs.rate(measured.rates_of(build.kernels))
         header[abi.COSTS] = ctypes.addressof(self.costs.words)
         for word, name in ((abi.LAUNCH, "launch"), (abi.READ, "read"), (abi.COPY, "copy")):
             header[word] = queue.library.address(name)
@@ -214,15 +216,36 @@ class GpuExecutable(Executable):
             self._fault.value = 0
             raise self.runner.fault(word)
 
-    def profile(self, inputs: Sequence[Any]) -> list[Timing]:
-        watch = Stopwatch(self._queue.library.address("launch"), lambda: self.device.synchronize(None))
+    def _watched(
+        self, inputs: Sequence[Any], measure: Callable[[int, int, int], float] | None
+    ) -> tuple[list[Timing], list[Any]]:
         with self._lock:
-            self._submitter.stopwatch = watch
+            self._submitter.stopwatch = watch = Stopwatch(self._queue.library.address("launch"), measure)
             try:
-                self.run(inputs, None, None)
+                return watch.timings, self.run(inputs, None, None)
             finally:
                 self._submitter.stopwatch = None
-        return watch.timings
+
+    def profile(self, inputs: Sequence[Any]) -> list[Timing]:
+        return self._watched(inputs, partial(time_launch, self._queue))[0]
+
+    def run_each_way(self, inputs: Sequence[Array], decoy: Sequence[Array]) -> tuple[set[int], list[list[Array]]]:
+        """The buffers of the graph's earlier runs are held, so that it must be patched even if `decoy` is alike."""
+        with self._lock:
+            self._submitter.on_trial = {}
+            try:
+                for earlier in (inputs, decoy):
+                    self.run(earlier, None, None)
+                held, self._transfers.pool = self._transfers.pool, Pool(self.device, self._fence)
+                timings, plain = self._watched(inputs, None)
+                ways = [plain, self._watched(inputs, None)[1]]
+                for _ in range(2):
+                    self.poison()
+                    ways.append(self.run(inputs, None, None))
+                del held
+            finally:
+                self._submitter.on_trial = None
+        return {timing.kernel for timing in timings}, ways
 
     def poison(self) -> None:
         arena = self.runner.arena

@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,7 @@ _UPDATABLE_CUTS = (1 / 16, 1 / 4)  # the device runs one part while the host pat
 _FIRST_TAPE = 4096  # words; a tape grows to what a run needs
 _STREAK = 3  # runs in a row, each mostly like the last, that earn an updatable graph
 _FAMILIAR = 32  # visits after which a graph of their own is cheaper for some shapes than patching an updatable one
+_TRAIN_SECONDS, _LONGEST_TRAIN = 5e-4, 32  # of the launches over which a brief kernel is timed
 
 
 class Queue:
@@ -116,6 +118,30 @@ def _new_tape(words: int) -> Any:
     return (ctypes.c_int64 * words)()
 
 
+def time_launch(queue: Queue, kernel: int, words: int, count: int) -> float:
+    """The seconds that a launch takes on the device. No kernel writes what it reads, so it may be repeated.
+
+    Launching and waiting cost more than a brief kernel does, so such a one is timed in a graph of many copies.
+    """
+
+    def timed(work: Callable[[], None]) -> float:
+        queue.device.synchronize(stream := queue.words[launcher.STREAM])
+        start = time.perf_counter()
+        work()
+        queue.device.synchronize(stream)
+        return time.perf_counter() - start
+
+    once = timed(lambda: queue.check(queue.launch(kernel, words, count)))
+    if once > _TRAIN_SECONDS:
+        return min(once, timed(lambda: queue.check(queue.launch(kernel, words, count))))
+    copies = min(max(int(_TRAIN_SECONDS / once), 4), _LONGEST_TRAIN)
+    train = [kernel, count, *(ctypes.c_int64 * count).from_address(words)] * copies
+    tape = _new_tape(launcher.TAPE_START + len(train))
+    tape[:] = [len(tape), copies, 0, *train]
+    graph = _Graph(queue, tape)
+    return min(timed(partial(graph.replay, False)) for _ in range(3)) / copies
+
+
 class Submitter:
     def __init__(self, queue: Queue, runner: Runner, costs: CostTable) -> None:
         self.queue, self.runner, self._costs = queue, runner, costs
@@ -126,6 +152,7 @@ class Submitter:
         self._streak = 0
         self._last_frame: Frame | None = None  # the last one that got no graph of its own
         self.stopwatch: Stopwatch | None = None  # while it is set, runs go through it, launch by launch
+        self.on_trial: dict[int, _Graph] | None = None  # while it is set, all runs of the same kernels share a graph
 
     def submit(self, frame: Frame, buffers: bytes, wait: bool) -> Callable[[bool], None] | None:
         """Run the plan for a frame that holds the addresses `buffers`, on the queue's stream.
@@ -138,6 +165,11 @@ class Submitter:
             queue.device.synchronize(None)
             with self.stopwatch.standing_in(frame):
                 self._run_plan(frame)
+        elif self.on_trial is not None and not runner.plan.reads_back:
+            tape = self._recorded(frame)
+            if not ((graph := self.on_trial.get(tape[launcher.TAPE_SIGNATURE])) and self._is_patchable(graph)):
+                graph = self.on_trial[tape[launcher.TAPE_SIGNATURE]] = _Graph(queue, tape)
+            graph.replay(wait, tape)
         elif (graph := history.graph) and graph.key == (buffers, runner.arena.version, self._costs.version):
             graph.replay(wait)
             return graph.repeat
