@@ -126,15 +126,18 @@ struct FlashAttention {
 
   // Fill the stages, from the tile at n0 on, and bring in the queries.
   DEVICE void prologue(int n0) {
-    constexpr int ACROSS = 2 * DS, COUNT = (QUERIES * ACROSS + THREADS - 1) / THREADS;
+    constexpr int ACROSS = 2 * DS, ALL = (QUERIES * ACROSS + THREADS - 1) / THREADS;
+    constexpr int COUNT = ES > 8 && ALL > 4 ? 4 : ALL;  // loads at a time: wide accumulators leave room for few
     Vec<T, 8> q[COUNT];
     PerKey fetched[P::STAGES];
     UNROLL for (int stage = 0; stage < P::STAGES; ++stage) copy_tile(n0 + stage * STEP, stage);
     UNROLL for (int stage = 0; stage < P::STAGES; ++stage) fetched[stage] = fetch_key(n0 + stage * STEP);
     fetch_pairs(n0);
-    UNROLL for (u32 i = 0, at = thread_id(); i < COUNT; ++i, at += THREADS) q[i] = p.load_q(batch, m0 + at / ACROSS, at % ACROSS);
-    UNROLL for (u32 i = 0, at = thread_id(); i < COUNT; ++i, at += THREADS)
+    ROLLED for (u32 first = 0; first < QUERIES * ACROSS; first += COUNT * THREADS) {
+    UNROLL for (u32 i = 0, at = first + thread_id(); i < COUNT; ++i, at += THREADS) q[i] = p.load_q(batch, m0 + at / ACROSS, at % ACROSS);
+    UNROLL for (u32 i = 0, at = first + thread_id(); i < COUNT; ++i, at += THREADS)
       if (at < QUERIES * ACROSS) store(queries + Products::template place<QUERIES, 16 * DS>(at / ACROSS, at % ACROSS * 8), q[i]);
+    }
     UNROLL for (int stage = 0; stage < P::STAGES; ++stage) share_key(fetched[stage], stage);
   }
 
