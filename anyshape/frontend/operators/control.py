@@ -10,9 +10,8 @@ from onnx import GraphProto
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Guard, Instruction, Op
-from anyshape.compiler.shape import Dims
-from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.compiler.ir import Guard
+from anyshape.compiler.symbolic import Dim
 from anyshape.errors import ModelError
 from anyshape.frontend.choices import settled
 from anyshape.frontend.node import NeedsValues, Node
@@ -32,47 +31,10 @@ from anyshape.frontend.values import (
     tensors_of,
     widened,
 )
-from anyshape.ops import Cast, Constant, If, Iota, Loop, Sizes, View
+from anyshape.ops.subgraphs import Round, Subgraph, branch, loop
 from anyshape.ops.tracing import Tensor, Tracer
 
 _FOREVER = 1 << 61  # rounds
-
-
-class Subgraph(Tracer):
-    """The tracer of a branch or of a loop's body. A body has its loop's `counter`, and its states' `varying` sizes."""
-
-    def __init__(self, outer: Tracer, counter: Symbol | None = None, varying: Iterable[Symbol] = ()) -> None:
-        super().__init__(outer)
-        self.counter, self.own = counter, [] if counter is None else [counter, *varying]
-        self.build.nodes, self.reason = outer.build.nodes, outer.reason
-        self.captured: dict[Instruction, Tensor] = {}
-
-    def take(self, x: Tensor, dims: Dims | None = None) -> Tensor:
-        """A new parameter like `x`."""
-        return self.parameter(f"x{len(self.build.parameters)}", x.dtype, x.dims if dims is None else dims)
-
-    def capture(self, x: Tensor) -> Tensor:
-        """An outer tensor, as seen inside. Constants and sizes are made again, so that they still fold."""
-        steps, base = [], x.ins
-        while isinstance(base.op, View | Cast):
-            steps.append(base)
-            base = base.inputs[0]
-        if isinstance(base.op, Constant | Sizes | Iota):
-            made = self.build.copy(base, [])
-            for step in reversed(steps):
-                made = self.build.copy(step, [made])
-            return Tensor(self, made)
-        if x.ins not in self.captured:
-            self.captured[x.ins] = self.take(x)
-        return self.captured[x.ins]
-
-    def shows(self, dim: Dim) -> bool:
-        """Whether a dim means the same outside."""
-        return sym.symbols(dim).isdisjoint([*self.own, *(s for x in self.finish([]).instructions for s in x.op.binds)])
-
-
-def _results(tracer: Tracer, op: Op, operands: Sequence[Instruction]) -> list[Tensor]:
-    return [Tensor(tracer, y) for y in tracer.build.results(tracer.build(op, *operands))]
 
 
 def _flag(x: Tensor) -> Dim:
@@ -82,7 +44,7 @@ def _flag(x: Tensor) -> Dim:
     return sym.minimum(x.tracer.read_size(x.reshape([1]), "condition"), 1)
 
 
-def _branch(node: Node, name: str) -> tuple[Subgraph, list[Value]] | ModelError:
+def _side(node: Node, name: str) -> tuple[Subgraph, list[Value]] | ModelError:
     side = Subgraph(node.tracer)
     try:
         return side, node.subgraph(name, side, [], side.capture)
@@ -109,25 +71,7 @@ def _joined(node: Node, condition: Dim, *branches: tuple[Subgraph, list[Value]])
     if list(map(form_of, ours)) != list(map(form_of, theirs)):
         return None
     outputs = tensors_of(ours), tensors_of(theirs)
-    return rebuilt(ours, _choice(node.tracer, condition, (first, second), outputs) if outputs[0] else [])
-
-
-def _choice(tracer: Tracer, condition: Dim, sides: Sequence[Subgraph], outputs: Sequence[list[Tensor]]) -> list[Tensor]:
-    symbols: list[Symbol] = []
-
-    def common(a: Dim, b: Dim) -> Dim:
-        if a == b:  # so it has no symbol that a branch binds
-            return a
-        symbols.append(tracer.fresh_symbol("size"))
-        return symbols[-1]
-
-    dims = [tuple(map(common, a.dims, b.dims)) for a, b in zip(*outputs)]
-    operands = list(sides[0].captured | sides[1].captured)
-    for side in sides:
-        taken = [side.capture(Tensor(tracer, x)).ins for x in operands]
-        side.build.parameters = taken
-    then, otherwise = (side.finish(results) for side, results in zip(sides, outputs))
-    return _results(tracer, If(condition, then, otherwise, tuple(dims), tuple(symbols)), operands)
+    return rebuilt(ours, branch(node.tracer, condition, (first, second), outputs) if outputs[0] else [])
 
 
 @operator("If", limits="branches whose results differ in rank are compiled apart, so a loop must keep to one of them")
@@ -135,71 +79,13 @@ def if_(node: Node, condition: Tensor) -> list[Value]:
     """Both branches if one program can hold them. Otherwise the program is for one, and guards the condition."""
     flag = node.tracer.equalities.resolve(_flag(condition))
     if (taken := settled(node.tracer, Guard(1, "<=", flag))) is None:
-        then, otherwise = _branch(node, "then_branch"), _branch(node, "else_branch")
+        then, otherwise = _side(node, "then_branch"), _side(node, "else_branch")
         if isinstance(then, ModelError) and isinstance(otherwise, ModelError):
             raise then
         if isinstance(then, tuple) and isinstance(otherwise, tuple) and (both := _joined(node, flag, then, otherwise)):
             return both
         taken = node.decide(1, "<=", flag, "its condition holds", not isinstance(then, ModelError))
     return node.subgraph("then_branch" if taken else "else_branch", node.tracer, [])
-
-
-@dataclass(frozen=True)
-class Round:
-    """What one round of a loop gives: the next states, a layer of each stacked result, and whether to go on."""
-
-    states: Sequence[Tensor]
-    layers: Sequence[Tensor] = ()
-    proceed: Dim = 1
-
-
-def loop(
-    tracer: Tracer, limit: Dim, initial: Sequence[Tensor], step: Callable[[Subgraph, Dim, list[Tensor]], Round]
-) -> list[Tensor]:
-    """The last states and the stacked layers. `step` traces a round, given the round's number and the states.
-
-    A state is taken to keep its dims until a trace shows otherwise. That dim then becomes a symbol, for a new trace.
-    """
-    counter, resolve = tracer.fresh_symbol("round"), tracer.equalities.resolve
-    varying: dict[tuple[int, int], Symbol] = {}
-    while True:
-        body = Subgraph(tracer, counter, varying.values())
-        states = [
-            body.take(x, tuple(varying.get((at, axis), dim) for axis, dim in enumerate(x.dims)))
-            for at, x in enumerate(initial)
-        ]
-        result, known = step(body, counter, states), len(varying)
-        for at, (old, new) in enumerate(zip(states, result.states, strict=True)):
-            if (old.dtype, old.rank) != (new.dtype, new.rank):
-                raise ModelError(f"its state {at} starts as {old}, but becomes {new}")
-            for axis, (a, b) in enumerate(zip(old.dims, new.dims)):
-                if resolve(a) != resolve(b) and (at, axis) not in varying:
-                    varying[at, axis] = tracer.fresh_symbol("size")
-        if len(varying) == known:
-            break
-    symbols = list(varying.values())
-
-    def outside(dim: Dim) -> Dim:
-        if body.shows(dim):
-            return dim
-        symbols.append(tracer.fresh_symbol("size"))
-        return symbols[-1]
-
-    outputs = [
-        new.reshape([b if a in body.own else a for a, b in zip(old.dims, new.dims)])
-        for old, new in zip(states, result.states)
-    ]
-    stacked = []
-    for layer in result.layers:
-        outputs += [layer] * all(layer.ins is not x.ins for x in outputs)
-        stacked.append([x.ins for x in outputs].index(layer.ins))
-    dims = [tuple(map(outside, x.dims)) for x in states]
-    rounds = limit if result.proceed == 1 else outside(counter)
-    dims += [(rounds, *map(outside, x.dims)) for x in result.layers]
-    op = Loop(
-        body.finish(outputs), counter, limit, len(states), tuple(dims), tuple(stacked), result.proceed, tuple(symbols)
-    )
-    return _results(tracer, op, [*(x.ins for x in initial), *body.captured])
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
-from anyshape.frontend.operators.control import Round, Subgraph, loop
+from anyshape.ops.subgraphs import Round, Subgraph, loop
 from anyshape.ops.tracing import Tensor, Tracer
 from anyshape.ops.views import Window
 

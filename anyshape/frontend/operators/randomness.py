@@ -15,9 +15,9 @@ from anyshape.compiler.ir import parameter_name
 from anyshape.compiler.kinds import RUN, SEED
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.control import Subgraph
 from anyshape.frontend.registry import operator
 from anyshape.ops.sequential import Cumulative
+from anyshape.ops.subgraphs import Subgraph
 from anyshape.ops.tracing import Tensor, Tracer
 
 _BITS = 24  # that a float holds exactly

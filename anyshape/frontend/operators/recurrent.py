@@ -8,10 +8,10 @@ from functools import partial
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.control import Round, Subgraph, loop
 from anyshape.frontend.registry import operator
 from anyshape.ops.decompositions.elements import take
 from anyshape.ops.decompositions.recurrent import Activation, Cell, Elman, Gru, Lstm, Sweep, Weights
+from anyshape.ops.subgraphs import Round, Subgraph, loop
 from anyshape.ops.tracing import Tensor
 
 # Each activation's function of `x`, and the defaults of the alpha and the beta that it takes.

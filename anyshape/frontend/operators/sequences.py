@@ -7,7 +7,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
 from anyshape.errors import ModelError
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.control import Step, Subgraph, carry
+from anyshape.frontend.operators.control import Step, carry
 from anyshape.frontend.operators.rearranging import merge_axes
 from anyshape.frontend.operators.selection import true_positions
 from anyshape.frontend.operators.slicing import consecutive_slices
@@ -25,6 +25,7 @@ from anyshape.frontend.values import (
 )
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.sequential import Cumulative
+from anyshape.ops.subgraphs import Subgraph
 from anyshape.ops.tracing import Tensor
 
 _ONE_RANK = "where the length or a position is not fixed, the items must have one rank"

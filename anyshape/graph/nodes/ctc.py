@@ -12,11 +12,11 @@ from functools import reduce
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
-from anyshape.frontend.operators.control import Round, Subgraph, loop
 from anyshape.graph.nodes.operation import Context, Value, operation, sizes
 from anyshape.ops.decompositions.elements import clamp, take
 from anyshape.ops.decompositions.normalization import log_softmax
 from anyshape.ops.sequential import Cumulative
+from anyshape.ops.subgraphs import Round, Subgraph, loop
 
 
 def _log_add(*terms: Value) -> Value:

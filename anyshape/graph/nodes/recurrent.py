@@ -8,11 +8,11 @@ from functools import reduce
 from operator import methodcaller
 
 from anyshape.compiler.symbolic import Dim
-from anyshape.frontend.operators.control import Round, Subgraph, loop
 from anyshape.graph.enums import RNNMode
 from anyshape.graph.nodes.operation import Arguments, Context, Value, operation, sizes
 from anyshape.ops.decompositions.elements import reverse, take
 from anyshape.ops.decompositions.recurrent import Cell, Elman, Gru, Lstm, Sweep, Weights
+from anyshape.ops.subgraphs import Round, Subgraph, loop
 
 
 @dataclass(frozen=True)
