@@ -1,22 +1,25 @@
 """Finding a program's weights again among the constants that the passes made of them, so that each is held once.
 
 No pass reports what it did. Wherever the lowered program reads a constant, the views in front of it give the operand
-as the op sees it. A source weight is looked for there by its content: as the whole operand or as a run along one axis,
-with its own axes in any order. Every find is compared bit for bit. A weight that is not found is kept as it is.
+as the op sees it. A source weight is looked for there by its content: as the whole operand or as some positions along
+one axis, with its own axes in any order. Every find is compared bit for bit. A weight that is not found stays as it is.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from anyshape import ops
-from anyshape.api.stored import Steps, StoredProgram, viewed
+from anyshape.api.placement import bits, hashes, lattice_of, run_of
+from anyshape.api.stored import Steps, StoredProgram, dims_after, lattice, viewed
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Constant, Instruction, Module, Program
 from anyshape.compiler.printer import INLINE_ELEMENTS, Printer
@@ -26,7 +29,6 @@ _Chain: TypeAlias = tuple[tuple[Any, ...], ...]  # steps that can be hashed
 
 _SMALLEST_ROUNDED = 4096  # elements: above this, every target stores a matrix in the precision's type
 _MOST_ORDERS = 720  # all those of six axes
-_PROBES = np.arange(32) * (5**0.5 - 1) / 2 % 1  # fractions of an array's length, in step with no axis
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,8 @@ def _reads(module: Module, outer: Mapping[Instruction, _Read]) -> Iterator[tuple
     yield from ((known[x], None, 0) for x in module.outputs if x in known)
 
 
-def _bits(x: Array) -> Array:
-    return x.view(f"u{x.itemsize}")
-
-
-def _probed(x: Array) -> Array:
-    return np.asarray(x.flat[(_PROBES * x.size).astype(np.intp)])
-
-
 def _same_bits(a: Array, b: Array) -> bool:
-    return (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides) or np.array_equal(_bits(a), _bits(b))
+    return (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides) or np.array_equal(bits(a), bits(b))
 
 
 @dataclass(eq=False)
@@ -99,18 +93,12 @@ class _Weight:
         """Its rounded form will do only if every use in the source has become a read of that form."""
         return self.exact or (self.rounded if self.rounded_reads >= self.uses else None)
 
-    def steps_from(self, part: Array) -> Steps | None:
-        """What makes this weight of `part`, which has as many elements, if some order of its axes does."""
+    def orders(self) -> Iterator[tuple[Array, Steps]]:
+        """It with its axes in each order, and the steps that lead back."""
         value = self.value.squeeze()
-        wanted = _probed(part)
         for order in itertools.islice(itertools.permutations(range(value.ndim)), _MOST_ORDERS):
-            turned = value.transpose(order)
-            if _same_bits(_probed(turned).astype(part.dtype), wanted) and _same_bits(
-                turned.astype(part.dtype, copy=False), part.reshape(turned.shape)
-            ):
-                back = np.argsort(order).tolist()
-                return [("reshape", turned.shape), ("transpose", back), ("reshape", self.value.shape)]
-        return None
+            turned, back = value.transpose(order), np.argsort(order).tolist()
+            yield turned, [("reshape", turned.shape), ("transpose", back), ("reshape", self.value.shape)]
 
 
 def _in_memory_order(x: Array) -> tuple[Array, Steps]:
@@ -132,60 +120,86 @@ def _without_idle(x: Array, steps: Steps) -> Steps:
     """The steps, less those that do nothing to an array of the dims of `x`."""
     kept: list[Any] = []
     dims = x.shape
-    for kind, *arguments in steps:
-        if kind == "transpose":
-            new, idle = tuple(dims[axis] for axis in arguments[0]), list(arguments[0]) == list(range(len(dims)))
-        else:
-            new = dims if kind == "cast" else tuple(arguments[-1])
-            idle = kind != "cast" and new == dims
+    for step in steps:
+        kind, new = step[0], dims_after(dims, step)
+        keeps_order = list(step[1]) == sorted(step[1]) if kind == "transpose" else kind not in ("cast", "take")
         if kept and kept[-1][0] == kind == "reshape":
-            kept[-1][1] = new
-        elif not idle:
-            kept.append([kind, *arguments])
+            kept[-1] = step
+        elif new != dims or not keeps_order:
+            kept.append(step)
         dims = new
     return kept
 
 
+_Candidate: TypeAlias = tuple[_Weight, Array, Steps]  # a weight, in one of its `orders`
+
+
 class _Search:
     def __init__(self, weights: list[_Weight], half: DType | None) -> None:
-        self._by_first: dict[tuple[np.dtype[Any], bytes], list[_Weight]] = defaultdict(list)
-        self._pending = set(weights)
-        for weight in weights:
-            x = weight.value
-            is_matrix = x.dtype == np.float32 and x.size > _SMALLEST_ROUNDED and x.squeeze().ndim > 1
-            for dtype in [x.dtype, *([half.numpy] if half and weight.may_round and is_matrix else [])]:
-                self._by_first[dtype, x.flat[:1].astype(dtype).tobytes()].append(weight)
+        self._pending, self._half = dict.fromkeys(weights), half.numpy if half else None
+        self._tables: dict[object, dict[int, list[_Candidate]]] = {}
+
+    def _may_be(self, weight: _Weight, dtype: np.dtype[Any]) -> bool:
+        x = weight.value
+        is_matrix = x.dtype == np.float32 and x.size > _SMALLEST_ROUNDED and x.squeeze().ndim > 1
+        return x.dtype == dtype or (self._half is not None and dtype == self._half and is_matrix and weight.may_round)
+
+    def _table(self, dtype: np.dtype[Any], dims: tuple[int, int, int]) -> dict[int, list[_Candidate]]:
+        """The weights that would fit along the middle axis of an operand, by the hash at their first position."""
+        if (table := self._tables.get((dtype, dims))) is None:
+            table = self._tables[dtype, dims] = defaultdict(list)
+            for weight in self._pending:
+                length, rest = divmod(weight.value.size, dims[0] * dims[2])
+                fits = not rest and length <= dims[1] and self._may_be(weight, dtype)
+                for turned, back in weight.orders() if fits else ():
+                    (first,) = hashes(turned, (dims[0], length, dims[2]), dtype, 1).tolist()
+                    table[first].append((weight, turned, back))
+        return table
 
     def look_in(self, constant: Array, steps: _Chain, reads: int) -> None:
-        if not self._pending or constant.size <= INLINE_ELEMENTS or not (operand := viewed(constant, steps)).size:
-            return
-        for axis in reversed(range(operand.ndim)):
-            start = 0
-            while start < operand.shape[axis] and (size := self._run(constant, steps, operand, axis, start, reads)):
-                start += size
-            if start:
+        dims = functools.reduce(dims_after, steps, constant.shape)
+        operand = None  # making it may take a copy
+        for axis in reversed(range(len(dims))) if math.prod(dims) > INLINE_ELEMENTS else ():
+            split = math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])
+            if dims[axis] == 1 or not (table := self._table(constant.dtype, split)):
+                continue
+            operand = viewed(constant, steps) if operand is None else operand
+            found, free = hashes(operand, split, operand.dtype), np.ones(dims[axis], bool)
+            for first in filter(table.__contains__, dict.fromkeys(found.tolist())):
+                for weight, turned, back in table[first]:
+                    while weight in self._pending and (cut := _cut(operand, axis, turned, found, free)):
+                        self._note(weight, constant, [*steps, cut, *back], reads)
+            if not free.all():
                 return
 
-    def _run(self, constant: Array, steps: _Chain, operand: Array, axis: int, start: int, reads: int) -> int:
-        """The length of the weight that begins at `start` along an axis, or 0. Any order of axes has the same ends."""
-        starts = [start * (x == axis) for x in range(operand.ndim)]
-        section = operand.size // operand.shape[axis]
-        for weight in self._by_first.get((operand.dtype, operand[tuple(starts)].tobytes()), ()):
-            size, rest = divmod(weight.value.size, section)
-            if weight not in self._pending or rest or start + size > operand.shape[axis]:
-                continue
-            cut = ("slice", starts, [size if x == axis else dim for x, dim in enumerate(operand.shape)])
-            if (back := weight.steps_from(viewed(operand, [cut]))) is None:
-                continue
-            if operand.dtype == weight.value.dtype:
-                weight.exact = (constant, [*steps, cut, *back])
-            else:
-                weight.rounded = (constant, [*steps, cut, *back, ("cast", DType.f32.name)])
-                weight.rounded_reads += reads
-            if weight.found:
-                self._pending.remove(weight)
-            return int(size)
-        return 0
+    def _note(self, weight: _Weight, constant: Array, steps: Steps, reads: int) -> None:
+        if constant.dtype == weight.value.dtype:
+            weight.exact = (constant, steps)
+        else:
+            weight.rounded = (constant, [*steps, ("cast", DType.f32.name)])
+            weight.rounded_reads += reads
+        if weight.found:
+            del self._pending[weight]
+
+
+def _cut(operand: Array, axis: int, turned: Array, found: Array, free: Array) -> Sequence[Any] | None:
+    """The step that takes a weight out of the free positions along an axis, which are then free no more."""
+    outer, inner = math.prod(operand.shape[:axis]), math.prod(operand.shape[axis + 1 :])
+    if (length := turned.size // (outer * inner)) > free.sum():
+        return None
+    wanted, cut = hashes(turned, (outer, length, inner), operand.dtype), list[Any]()
+    if (start := run_of(wanted, found, free)) is not None:
+        starts, dims = [0] * operand.ndim, list(operand.shape)
+        starts[axis], dims[axis] = start, length
+        cut, positions = ["slice", starts, dims], np.arange(start, start + length)
+    elif place := lattice_of(wanted, found, free):
+        cut, positions = ["take", axis, *place], lattice(*place)
+    if not cut or not _same_bits(
+        turned.astype(operand.dtype, copy=False), viewed(operand, [cut]).reshape(turned.shape)
+    ):
+        return None
+    free[positions] = False
+    return cut
 
 
 def stored_source(source: Program, lowered: Program, half: DType | None) -> StoredProgram:
@@ -201,7 +215,7 @@ def stored_source(source: Program, lowered: Program, half: DType | None) -> Stor
         x, steps = _in_memory_order(value)
         memory = (x.ctypes.data, x.nbytes, x.dtype) if x.flags.c_contiguous else name
         if memory not in positions:
-            rivals = alike[x.dtype, x.shape, _probed(x).tobytes()]
+            rivals = alike[x.dtype, x.shape, hashes(x, (x.size, 1, 1), x.dtype).item()]
             if (weight := next((other for other in rivals if _same_bits(other.value, x)), None)) is None:
                 rivals.append(weight := _Weight(x))
             positions[memory] = len(tensors)

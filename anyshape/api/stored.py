@@ -5,6 +5,7 @@ The steps of a view are plain lists, and part of the file format. docs/file-form
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
@@ -29,6 +30,8 @@ def viewed(x: Array, steps: Steps) -> Array:
                 x = np.broadcast_to(x, dims)
             case ["slice", starts, dims]:
                 x = x[tuple(slice(start, start + size) for start, size in zip(starts, dims, strict=True))]
+            case ["take", axis, start, counts, strides]:
+                x = x[(slice(None),) * axis + (lattice(start, counts, strides),)]
             case ["cast", name]:
                 x = x.astype(DType[name].numpy)
             case _:
@@ -36,12 +39,27 @@ def viewed(x: Array, steps: Steps) -> Array:
     return x
 
 
+def lattice(start: int, counts: Sequence[int], strides: Sequence[int]) -> Array:
+    positions = np.array([start])
+    for count, stride in zip(counts, strides, strict=True):
+        positions = (positions[:, None] + np.arange(count) * stride).reshape(-1)
+    return positions
+
+
+def dims_after(dims: Sequence[int], step: Sequence[Any]) -> tuple[int, ...]:
+    match step:
+        case ["cast", _]:
+            return tuple(dims)
+        case ["transpose", order]:
+            return tuple(dims[axis] for axis in order)
+        case ["take", axis, _, counts, _]:
+            return (*dims[:axis], math.prod(counts), *dims[axis + 1 :])
+    return tuple(step[-1])
+
+
 def _type_and_dims(dtype: np.dtype[Any], dims: Sequence[int], steps: Steps) -> tuple[np.dtype[Any], Sequence[int]]:
-    for kind, *arguments in steps:
-        if kind == "cast":
-            dtype = DType[arguments[0]].numpy
-        else:
-            dims = [dims[axis] for axis in arguments[0]] if kind == "transpose" else arguments[-1]
+    for step in steps:
+        dtype, dims = DType[step[1]].numpy if step[0] == "cast" else dtype, dims_after(dims, step)
     return dtype, dims
 
 

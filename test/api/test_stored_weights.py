@@ -14,6 +14,7 @@ from models import normal, onnx_model
 import anyshape
 from anyshape.api import container, saving
 from anyshape.api.recipe import Recipe
+from anyshape.api.recovery import stored_source
 from anyshape.compiler.ir import Constant
 from anyshape.compiler.printer import Printer
 from anyshape.driver import main
@@ -29,6 +30,16 @@ NETWORKS = {
         }""",
         table=normal(200, N),
         **{name: normal(N, N, seed=seed) for seed, name in enumerate(["wq", "wk", "wv"])},
+    ),
+    "gates": onnx_model(
+        """(float[n, 96] x) => (y) {
+            g = MatMul(x, gate)  u = MatMul(x, up)  s = Sigmoid(g)  h = Mul(s, u)
+            both = Gemm<transB = 1>(h, halves)  a, b = Split<axis = 1, num_outputs = 2>(both)
+            t = Tanh(a)  y = Mul(t, b)
+        }""",
+        gate=normal(N, N),
+        up=normal(N, N, seed=1),
+        halves=normal(2 * N, N),
     ),
     "convolutions": onnx_model(
         """(float[n, 48, h, w] x) => (y) {
@@ -115,6 +126,19 @@ def test_weights_that_differ_in_one_element_are_told_apart(make, fill):
     text = f"(float[n, {N}] x, float[n, {N}] v) => (y, z) {{ y = MatMul(x, a)  z = MatMul(v, b) }}"
     source = source_in(written(make(anyshape.parse_onnx(onnx_model(text, a=first, b=second)))))
     assert [x.tobytes() for x in weights(source)] == [first.tobytes(), second.tobytes()]
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (1, 0, 2)])
+def test_a_weight_is_found_however_its_columns_were_interleaved(order):
+    def product(w):
+        text = "main(x: f32[n, 40]) { %w = constant[@w](); %y = dot(x, %w); return %y }"
+        return anyshape.Program.parse(text, {"w": w})
+
+    weight = normal(40, 48)
+    shuffled = weight.reshape(40, 3, 2, 8).transpose(0, *np.add(order, 1)).reshape(40, 48)
+    packed = np.concatenate([normal(40, 5), shuffled, normal(40, 7)], 1)
+    stored = stored_source(product(weight), product(packed), None)
+    assert stored.tensors[0][0] is packed and np.array_equal(weights(stored.restored())[0], weight)
 
 
 def test_equal_weights_stay_apart_so_that_no_pass_merges_their_products(make):

@@ -6,6 +6,7 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Fused
+from anyshape.ops.region import without_regions
 
 
 def unfuse(module: Module) -> Module:
@@ -18,4 +19,4 @@ def unfuse(module: Module) -> Module:
             return [new[x] for x in body.outputs]
         return build(ins.op.mapped(Module, unfuse), *inputs) if ins.op.modules else None
 
-    return transform(module, replace)
+    return transform(without_regions(module), replace)
