@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
-from anyshape import ops
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
-from anyshape.ops.folding import uniform_value
 from anyshape.targets.base import Kernel
-from anyshape.targets.codegen import ir
-from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Attention, MatrixBatch
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
 from anyshape.targets.gpu.kernels.attention.attention_mma import has_aligned_rows
-from anyshape.targets.gpu.kernels.attention.softmax import add_softmax
+from anyshape.targets.gpu.kernels.attention.softmax import add_softmax, add_unmasked, reads_for_score
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
@@ -100,31 +92,6 @@ class SweepTile:
 TILES = [SweepTile(2, 64, ping_pong=False), SweepTile(2, 128), SweepTile(2, 176), SweepTile(3, 128)]
 
 
-def _is_scaling(x: Instruction) -> bool:
-    """Whether a score is a positive multiple of the product. Roundings on the way are left out."""
-    match x:
-        case Instruction(ops.Cast(dtype), [source]):
-            return dtype.is_float and _is_scaling(source)
-        case Instruction(ops.Pointwise("mul" | "div" as name), [a, b]):
-            value, factor = (b, a) if name == "mul" and uniform_value(a) is not None else (a, b)
-            return 0 < (uniform_value(factor) or 0) < math.inf and _is_scaling(value)
-    return isinstance(x.op, ops.Parameter)
-
-
-def _add_unmasked(source: Source, function: Module) -> None:
-    emit, product, scaled = Emitter(), ir.Value(DType.f32, 1, "product"), _is_scaling(function.outputs[0])
-    lower, values = Lowering(emit, source.group), {function.parameters[0]: product}
-    for ins in function.instructions:
-        operands = [values[x] for x in ins.inputs]
-        if scaled and isinstance(ins.op, ops.Cast):
-            values[ins] = operands[0]
-        else:
-            values[ins] = lower.compute(ins, operands) if operands else lower.value(ins, ())
-    emit.leave(result := emit.cast(values[function.outputs[0]], DType.f32))
-    source.define(SCALED=scaled)
-    source.hook(emit.function("unmasked", [product], result))
-
-
 def _tensor_map(source: Source, word: str, x: MatrixBatch, rows: int) -> tuple[Dims, Dim]:
     """The words of an operand's map, and its validity. It adds the hook `<word>_start`.
 
@@ -161,7 +128,7 @@ def attention_wgmma(request: Request) -> list[Kernel]:
         raise Declined("needs wgmma, 16-bit floats and static heads")
     if not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
         raise Declined("needs keys and values in rows of whole 16 bytes")
-    if any(map(problem.unmasked.uses, problem.unmasked.parameters[1:])):
+    if reads_for_score(problem):
         raise Declined("reads nothing for a score but its mask")
     if sym.upper(m) <= 64 or sym.upper(n) <= 64:
         raise Declined("needs many queries and keys")
@@ -183,7 +150,7 @@ def attention_wgmma(request: Request) -> list[Kernel]:
         if not by_tma:
             hooks.add_load(source, "load_q", problem.q, 8)
         hooks.add_score(source, problem, 1)
-        _add_unmasked(source, problem.unmasked)
+        add_unmasked(source, problem.unmasked)
         add_softmax(source, problem, 8)
         grid = Grid(
             sym.minimum(tile.count(work), UNITS),

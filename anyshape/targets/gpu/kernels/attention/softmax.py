@@ -2,12 +2,49 @@
 
 from __future__ import annotations
 
+import math
+
+from anyshape import ops
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.ops.folding import uniform_value
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Attention
 from anyshape.targets.gpu.codegen import hooks
 from anyshape.targets.gpu.codegen.source import Source
+
+
+def reads_for_score(problem: Attention) -> bool:
+    """Whether the score of a key that no mask touches needs more than its product."""
+    return any(map(problem.unmasked.uses, problem.unmasked.parameters[1:]))
+
+
+def _is_scaling(x: Instruction) -> bool:
+    """Whether a score is a positive multiple of the product. Roundings on the way are left out."""
+    match x:
+        case Instruction(ops.Cast(dtype), [source]):
+            return dtype.is_float and _is_scaling(source)
+        case Instruction(ops.Pointwise("mul" | "div" as name), [a, b]):
+            value, factor = (b, a) if name == "mul" and uniform_value(a) is not None else (a, b)
+            return 0 < (uniform_value(factor) or 0) < math.inf and _is_scaling(value)
+    return isinstance(x.op, ops.Parameter)
+
+
+def add_unmasked(source: Source, function: Module) -> None:
+    """The hook `unmasked(product)`, for a score function that reads nothing else."""
+    emit, product, scaled = Emitter(), ir.Value(DType.f32, 1, "product"), _is_scaling(function.outputs[0])
+    lower, values = Lowering(emit, source.group), {function.parameters[0]: product}
+    for ins in function.instructions:
+        operands = [values[x] for x in ins.inputs]
+        if scaled and isinstance(ins.op, ops.Cast):
+            values[ins] = operands[0]
+        else:
+            values[ins] = lower.compute(ins, operands) if operands else lower.value(ins, ())
+    emit.leave(result := emit.cast(values[function.outputs[0]], DType.f32))
+    source.define(SCALED=scaled)
+    source.hook(emit.function("unmasked", [product], result))
 
 
 def _add_key_range(source: Source, problem: Attention) -> None:
