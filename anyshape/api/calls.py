@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.api.model import ordered
+from anyshape.api.model import Values, ordered
 from anyshape.api.packing import on_host, packed, packed_shapes, shape_of
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array
@@ -23,12 +23,17 @@ from anyshape.targets import signature
 class Call:
     """The inputs of one run, matched with those that the model declares.
 
-    A `partial` call leaves some out, as the command line does with those that it will generate.
+    A partial call leaves some out, as `verify` does with those that it will generate. It has `generated`, the sizes
+    that it will give to some symbols.
     """
 
     def __init__(
-        self, declared: Sequence[Declared], inputs: Mapping[str, Any] | Sequence[Any], *, partial: bool = False
+        self, declared: Sequence[Declared], inputs: Values, generated: Mapping[str, int] | None = None
     ) -> None:
+        partial, self._generated = generated is not None, generated or {}
+        if partial:
+            names = [port.name for port in declared]
+            ordered("input", names, dict.fromkeys([*names, *inputs]))  # refuses unknown names
         if isinstance(inputs, Mapping):
             ports = [port for port in declared if port.name in inputs or not (port.stored or port.optional or partial)]
         else:
@@ -102,7 +107,9 @@ class Call:
         """The values of a kind's symbols."""
         ports = [port for port in kind.inputs if port.name in self.given]
         shapes = [shape for port in ports for shape in packed_shapes(port, self.given[port.name])]
-        return signature.bind([tensor for port in ports for tensor in port.tensors], shapes)
+        symbols = sym.symbols(*(dim for port in kind.inputs for dim in port.dims))
+        named = {x: size for x in symbols if x.lo <= (size := self._generated.get(x.name, -1)) <= x.hi}
+        return named | signature.bind([tensor for port in ports for tensor in port.tensors], shapes)
 
     def tensors(self, kind: Kind, parameters: Sequence[Port]) -> list[Any]:
         """The inputs as the program for a kind takes them. A precision may have changed its `parameters`' types."""

@@ -17,7 +17,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from anyshape.api.calls import Call
-from anyshape.api.model import Model, Values
+from anyshape.api.model import Model, Values, build_of
 from anyshape.api.origin import Origin
 from anyshape.api.packing import unpacked
 from anyshape.compiler import symbolic as sym
@@ -55,7 +55,7 @@ def compile_onnx(source: Source, recipe: Recipe, dims: DimBounds | None, input_d
         del file  # its pages would count against the compile's peak memory
         return recipe.compile(imported.program)
     expects_more = imported is None or imported.is_contingent or any(port.optional for port in inputs)
-    outputs, origin = declared_outputs(file.proto.graph), Origin.of(file, copy=expects_more)
+    outputs, origin = declared_outputs(file.proto.graph), Origin.of(file, copy=imported is None)
     del file
     variants = [Variant(imported.kind, imported.outputs, recipe.compile(imported.program))] if imported else []
     return SpecialisingModel(
@@ -78,19 +78,35 @@ def import_for(file: ModelFile, call: Call, earlier: Sequence[Kind] = (), known:
     sizes = call.sizes(kind)
     while True:
         try:
-            imported = import_kind(file, kind, sizes if call.given or not kind.inputs else None)
-            break
+            imported = import_kind(file, kind, sizes if sizes or call.given or not kind.inputs else None)
         except NeedsValues as need:  # an import stops at the first node that needs one
             if not need.names or not set(need.names) <= call.given.keys():
                 raise
             kind = replace(kind, values={**kind.values, **{name: call.value(name) for name in need.names}})
+            continue
         except ModelError as error:
             if not call.given:
                 raise
             raise InputError(f"with {_described(call, kind)}: {error}") from None
-    if guard := broken_guard(imported.program, sizes):  # inputs that are plainly wrong are not worth a compile
-        raise InputError("\n  ".join([*call.peculiarities(), guard.complaint(sizes)]))
-    return imported
+        if not (guard := broken_guard(imported.program, sizes)):
+            return imported
+        if not (doubt := _doubtful(imported.program, imported.kind, guard.reason, kind.choices)):
+            raise InputError("\n  ".join([*call.peculiarities(), guard.complaint(sizes)]))  # it is not worth a compile
+        kind = replace(kind, choices={**kind.choices, **doubt})
+
+
+def _doubtful(program: Program, kind: Kind, broken: str, known: Mapping[str, bool]) -> dict[str, bool]:
+    """A choice that may be to blame for a broken guard, reversed, or nothing if the inputs are at fault.
+
+    Guards on the inputs' sizes are checked first of all, even those that only follow from a choice about data.
+    """
+    early, doubt = sym.symbols(*(dim for port in program.inputs for dim in port.dims)), dict[str, bool]()
+    for guard in program.main.guards:
+        if guard.reason == broken and guard.symbols <= early:
+            return doubt
+        if guard.reason in kind.choices and guard.reason not in known and not guard.symbols <= early:
+            doubt = {guard.reason: not kind.choices[guard.reason]}
+    return {}
 
 
 def broken_guard(program: Program, sizes: Mapping[Symbol, int]) -> Guard | None:
@@ -203,9 +219,12 @@ class SpecialisingModel(Model):
                     raise refusal
                 outputs = variant.run(call, [port.name for port in self._family.outputs], out, stream, number)
             except BrokenGuard as broken:
-                if broken.reason not in variant.kind.choices:
+                if broken.reason in variant.kind.choices:
+                    known[broken.reason] = not variant.kind.choices[broken.reason]
+                elif doubt := _doubtful(build_of(variant.model).program, variant.kind, broken.reason, known):
+                    known |= doubt
+                else:
                     raise
-                known[broken.reason] = not variant.kind.choices[broken.reason]
             else:
                 if variant is not self._latest:
                     self._use(variant)
@@ -232,10 +251,8 @@ class SpecialisingModel(Model):
             _log.log(level, "compiling for %s", _described(call, imported.kind))
             variant = Variant(imported.kind, imported.outputs, compile_program(self._family.recipe(), imported.program))
             with self._lock:
-                self._variants, evicted = (
-                    [variant, *self._variants[: MAX_VARIANTS - 1]],
-                    self._variants[MAX_VARIANTS - 1 :],
-                )
+                ranked = [variant, *self._variants]
+                self._variants, evicted = ranked[:MAX_VARIANTS], ranked[MAX_VARIANTS:]
         for old in evicted:
             old.model.synchronize()
         return variant

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,8 @@ import numpy as np
 from anyshape import targets
 from anyshape.api import container, draws, family_file, options, saving
 from anyshape.api.calls import Call
-from anyshape.api.compilation import DimBounds, InputDims, OnnxSource
-from anyshape.api.model import Model, ordered
+from anyshape.api.compilation import DimBounds, OnnxSource
+from anyshape.api.model import Model
 from anyshape.api.quantization import quantize
 from anyshape.api.recipe import Recipe
 from anyshape.api.specialise import Family, SpecialisingModel, Variant, broken_guard, compile_onnx, import_for
@@ -142,7 +142,7 @@ def _opened(flags: ModelFlags, fix: bool, inputs: Sequence[str] | None) -> Sourc
         return _saved_for(path, inputs or ())
     with progress(f"reading {flags.model}"):
         source = _onnx_source(flags.model)
-        return Source(path.name, _imported(source, dims, flags.input_dims, inputs or ()), source)
+        return Source(path.name, _imported(source, dims, flags, inputs or ()), source)
 
 
 def _is_imported(path: Path) -> bool:
@@ -155,7 +155,7 @@ def _saved_for(path: Path, inputs: Sequence[str]) -> Source:
     if family_file.KEY not in saving.extras(reader := container.mapped(path)):
         return _saved_source(path, saving.sole_program(reader))
     family, kinds = family_file.read_family(reader, None, 0)
-    call = _call(family.inputs, inputs)
+    call = _call(family.inputs, inputs, {})
     for (kind, _), saved in zip(kinds, saving.programs(reader)):
         if call.is_of(kind) and not broken_guard((source := _saved_source(path, saved)).program, call.sizes(kind)):
             return source
@@ -171,19 +171,17 @@ def _saved_source(path: Path, saved: saving.Saved) -> Source:
     return Source(path.name, final, saved=saved)
 
 
-def _imported(source: OnnxSource, dims: DimBounds, input_dims: InputDims, inputs: Sequence[str]) -> Program:
+def _imported(source: OnnxSource, dims: DimBounds, flags: ModelFlags, inputs: Sequence[str]) -> Program:
     from anyshape.frontend.loading import load_model
     from anyshape.frontend.signature import declared_inputs
 
     file = load_model(source, weights_in_place=True)
-    return _program_for(file, _call(declared_inputs(file.proto, dims or {}, input_dims or {}), inputs))
+    return _program_for(file, _call(declared_inputs(file.proto, dims or {}, flags.input_dims), inputs, flags.sizes))
 
 
-def _call(declared: Sequence[Declared], files: Sequence[str]) -> Call:
+def _call(declared: Sequence[Declared], files: Sequence[str], sizes: Mapping[str, int]) -> Call:
     """The inputs that are given in files. The others will be generated."""
-    given, names = read_inputs(Kind.declared(declared).inputs, files), [port.name for port in declared]
-    ordered("input", names, dict.fromkeys([*names, *given]))  # refuses unknown names
-    return Call(declared, given, partial=True)
+    return Call(declared, read_inputs(Kind.declared(declared).inputs, files), sizes)
 
 
 def _program_for(file: ModelFile, call: Call) -> Program:

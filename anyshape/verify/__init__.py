@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from anyshape.api.compilation import DimBounds, InputDims, OnnxSource, parse_onnx
+from anyshape.api.calls import Call
+from anyshape.api.compilation import DimBounds, InputDims, OnnxSource
 from anyshape.api.recipe import Recipe
+from anyshape.api.specialise import import_for
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Program
 from anyshape.errors import InputError
@@ -39,8 +41,17 @@ def verify(
     """
     if isinstance(source, Program) and (dims or input_dims):
         raise InputError("a Program has its dims already: give dims and input_dims to parse_onnx")
-    program = source if isinstance(source, Program) else parse_onnx(source, dims=dims, input_dims=input_dims)
+    program = source if isinstance(source, Program) else _parsed_for(source, inputs or {}, dims, input_dims)
     reference = Reference.named(against, program, None if isinstance(source, Program) else source)
     feeds, tolerance = Feeds(program, inputs or {}), Tolerance(atol, rtol, rms_tol).within(program, precision)
     harness = Harness(program, reference, tolerance, feeds, SizeSpace(program, feeds.sizes))
     return harness.sweep(Recipe.of(target, precision).compile(program), shapes)
+
+
+def _parsed_for(source: OnnxSource, inputs: Mapping[str, Array], dims: DimBounds, input_dims: InputDims) -> Program:
+    """The program for the kind of the inputs that are given."""
+    from anyshape.frontend.loading import load_model
+    from anyshape.frontend.signature import declared_inputs
+
+    file = load_model(source, weights_in_place=True)
+    return import_for(file, Call(declared_inputs(file.proto, dims or {}, input_dims or {}), inputs, {})).program

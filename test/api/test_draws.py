@@ -50,7 +50,10 @@ def test_a_seed_repeats_the_sequence_across_saving(tmp_path):
     from_ir = anyshape.compile(anyshape.parse_onnx(parse(NOISE)), "ref", seed=7)
     for copy in (anyshape.load(tmp_path / "noise.anyshape"), pickle.loads(pickle.dumps(model)), from_ir):
         assert draws(copy) == first
-    assert not set(first) & set(draws(anyshape.compile(parse(NOISE), "ref", seed=8)))
+
+
+def test_another_seed_gives_another_sequence_in_spite_of_the_cache():
+    assert len({x for seed in (7, 8, None) for x in draws(anyshape.compile(parse(NOISE), "cpu", seed=seed))}) == 9
 
 
 def test_copies_of_a_model_with_no_seed_share_nothing():

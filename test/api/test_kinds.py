@@ -14,6 +14,7 @@ import anyshape
 from anyshape.api import origin, specialise
 from anyshape.api.recipe import Recipe
 from anyshape.errors import InputError, ModelError
+from anyshape.verify import verify
 
 JOIN = "(float[b,s,2] past, float[b,s,2] x) => (float[b,s,2] z) {z = Concat<axis = 1>(past, x)}"
 SUM = "(float[n,m] x, int64[k] a, int64[1] b) => (y) {s = ReduceSum<keepdims = 0>(x, a) y = Unsqueeze(s, b)}"
@@ -114,6 +115,13 @@ KINDS = {
         [floats(x=(3,)) | {"t": np.array(t, "f")} for t in (1, -1, 2, -2, 3)],
         2,
     ),
+    "only the branch that is taken restricts a size": (
+        """(float[n] x, bool c, float[3] w) => (y) {
+            y = If(c) <then_branch = p () => (float[] u) {u = MatMul(x, w)},
+                       else_branch = q () => (float[] v) {v = Neg(x)}>}""",
+        [floats(x=(n,)) | {"c": np.array(c)} for n, c in [(5, False), (3, True), (4, False), (3, False)]],
+        2,
+    ),
     "a computed reshape target comes to -1 or 0": (
         """(float[n,m] x, float[k] v) => (z) <int64[1] two = {2}, int64[1] three = {3}> {
             s = Shape(v) u = Sub(s, two) t = Concat<axis = 0>(u, three) z = Reshape(x, t)}""",
@@ -204,6 +212,17 @@ def test_a_faulty_branch_is_an_error_of_the_runs_that_take_it():
     with pytest.raises(InputError, match="has no axis 3"):
         model.run([normal(2), True])
     assert_same(model.run([normal(2), False]), [-normal(2)])
+
+
+def test_a_size_that_the_taken_branch_refuses_is_an_error():
+    model = anyshape.compile(parse(KINDS["only the branch that is taken restricts a size"][0]), "ref")
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"'MatMul:u'.*n = 5"):
+            model.run([normal(5), True])
+
+
+def test_verify_takes_the_kind_from_its_inputs():
+    assert verify(parse(JOIN), "ref", against="onnxruntime", inputs=join(3, 1)).passed
 
 
 def test_a_rank_that_changes_within_a_loop_is_an_error():

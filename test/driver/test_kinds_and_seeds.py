@@ -33,6 +33,12 @@ def test_a_model_that_waits_for_its_inputs_can_be_saved(anyshape):
     assert "--input" in anyshape("run sum.anyshape", status=2).err
 
 
+def test_a_size_picks_the_kind(anyshape):
+    onnx.save(parse("(float[b,2] x) => (y) {y = Squeeze(x)}"), "squeeze.onnx")
+    shapes = [anyshape(f"run squeeze.onnx --ref --dim b={b} --json").json["outputs"][0]["shape"] for b in (1, 3)]
+    assert shapes == [[2], [3, 2]]
+
+
 def test_the_seed_is_that_of_compile(anyshape):
     def drawn(arguments):
         return anyshape(f"run {arguments} --dim n=8 --json").json["outputs"][0]["first"]
