@@ -4,9 +4,11 @@
 
 TARGET is cpu or gpu. Both sides get the same tensors, where the target has them, and their results are compared first.
 A time is the median of calls that each wait for their result. PyTorch's is that of its fastest setting without TF32:
-its own kernels, or cuDNN's or oneDNN's. The exit status is 1 if any result differs.
+its own kernels, or cuDNN's or oneDNN's. With one CPU thread it is CPU time, which a busy machine disturbs less.
+The exit status is 1 if any result differs.
 """
 
+import itertools
 import statistics
 import sys
 import time
@@ -19,7 +21,7 @@ from anyshape.graph import Graph
 CTC = [(200, 32, 29, 40), (500, 16, 1024, 100)]  # time, batch, classes, label length
 LSTM = [(100, 32, 256), (50, 64, 1024)]  # time, batch, and the size of both the input and the state
 TOLERANCE = 5e-3  # a log-probability in the thousands is coarse in fp32
-SECONDS = 0.3  # for each timing, which has at least five calls
+TURNS, CALLS, SECONDS = 3, 3, 0.1  # a turn has at least so many calls, and lasts at least so long
 
 
 def executing(g, given, outputs, device):
@@ -87,14 +89,18 @@ def difference(ours, theirs):
     return max(((a - b).abs().max() / b.abs().max()).nan_to_num(1).item() for a, b in zip(ours, theirs, strict=True))
 
 
-def milliseconds(run, wait):
-    times = []
-    while len(times) < 5 or sum(times) < SECONDS:
-        start = time.perf_counter()
-        run()
-        wait()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+def milliseconds(runs, wait, clock):
+    """The median of each. They take turns, so that a drift in the machine's speed is shared."""
+    times = {name: [] for name in runs}
+    for _, (name, run) in itertools.product(range(TURNS), runs.items()):
+        turn = []
+        while len(turn) < CALLS or sum(turn) < SECONDS:
+            start = clock()
+            run()
+            wait()
+            turn.append(clock() - start)
+        times[name] += turn
+    return {name: 1000 * statistics.median(seconds) for name, seconds in times.items()}
 
 
 def main(target, threads=None):
@@ -103,13 +109,15 @@ def main(target, threads=None):
     torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
     torch.set_num_threads(int(threads or torch.get_num_threads()))
+    clock = time.process_time if (device, torch.get_num_threads()) == ("cpu", 1) else time.perf_counter
     where = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"{where}, PyTorch {torch.__version__}: milliseconds")
     errors = []
     for case, sizes in [*((ctc, row) for row in CTC), *((lstm, row) for row in LSTM)]:
         ours, peers = case(device, *sizes)
         errors.append(max(difference(ours(), peer()) for peer in peers.values()))
-        own, times = milliseconds(ours, wait), {name: milliseconds(peer, wait) for name, peer in peers.items()}
+        times = milliseconds({"anyshape": ours, **peers}, wait, clock)
+        own = times.pop("anyshape")
         listed = ", ".join(f"{name} {x:.2f}" for name, x in times.items())
         ratio = min(times.values()) / own
         print(
