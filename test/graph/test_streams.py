@@ -28,19 +28,31 @@ def strides(of_input, of_output):
 def test_only_a_call_that_repacks_waits_for_its_stream(monkeypatch):
     g, waits, stream = doubling("emu:gfx942"), [], 7
     gpu, x = g._plans.repacker.gpu, np.arange(8, dtype=np.float32)
+    plan = g._plans.built[0]
     monkeypatch.setattr(gpu, "synchronize", lambda on, wait=gpu.synchronize: waits.append(on) or wait(on))
-    for rows, columns, count in [(3, 6, 0), (4, 6, 2), (3, 8, 1)]:
+    monkeypatch.setattr(plan, "synchronize", lambda wait=plan.synchronize: waits.append("plan") or wait())
+    for rows, columns, expected in [(3, 6, []), (4, 6, [stream, "plan"]), (3, 8, ["plan"])]:
         pack = {1: native_copy(g, x), 2: native_copy(g, np.zeros(16, np.float32))}
         waits.clear()
         g.execute(pack, stream=stream, **strides(rows, columns))
-        assert waits.count(stream) == count
+        assert list(filter(None, waits)) == expected  # the repacker waits for the default stream, 0
         g.synchronize()
-        assert stream in waits
         assert np.asarray(pack[2])[columns : columns + 6].tolist() == x[rows : rows + 3].repeat(2).tolist()
     with pytest.raises(anyshape.Error, match="must be on the device"):
         g.execute({1: x, 2: np.zeros(16, np.float32)}, stream=stream)
     with pytest.raises(anyshape.Error, match="a stream object or its integer handle"):
         g.execute(pack, stream="main")
+
+
+@pytest.mark.needs("g++")
+def test_a_fault_on_a_stream_is_raised_by_synchronize():
+    g = Graph("", "int32", "int32", "int32", target="emu:gfx942")
+    y = g.div(x := g.tensor([4]), x).set_output(True)
+    g.build()
+    pack = {tensor: native_copy(g, np.zeros(4, np.int32)) for tensor in (x, y)}
+    g.execute(pack, stream=7)
+    with pytest.raises(anyshape.Error, match="division by zero"):
+        g.synchronize()
 
 
 def test_the_cpu_has_no_streams():

@@ -122,17 +122,16 @@ class _Network:
 
     def below(self, layer: range, histories: Sequence[Sequence[Value]]) -> Value:
         """The input of a layer."""
-        return (
-            self.output(self.layers[self.layers.index(layer) - 1], histories).cast(self.x.dtype) if layer[0] else self.x
-        )
+        if layer.start == 0:
+            return self.x
+        return self.output(range(layer.start - self.directions, layer.start), histories).cast(self.x.dtype)
 
     def output(self, layer: range, histories: Sequence[Sequence[Value]]) -> Value:
         return self.node.tracer.concat([histories[at][0] for at in layer], 2)
 
     def sweep(self, at: int, x: Value) -> Sweep:
-        return Sweep(
-            self.mode.cell, self.weights[at], self.weights[at].project(x), self.lengths, at % self.directions == 1
-        )
+        weights, backwards = self.weights[at], at % self.directions == 1
+        return Sweep(self.mode.cell, weights, weights.project(x), self.lengths, backwards)
 
     def forward(self, starts: list[list[Value]], kept: int) -> tuple[list[list[Value]], list[list[Value]]]:
         """For each sweep, its last states, and the histories of the first `kept` tensors that its cell gives."""
