@@ -36,11 +36,16 @@ def _source(x: Instruction) -> Instruction:
     return x.inputs[0] if isinstance(x.op, Broadcast) else x
 
 
-def _may_be_mask(x: Instruction) -> bool:
-    """A term that differs between heads is a bias, unless it is a choice between values."""
+def _is_bias(x: Instruction) -> bool:
+    """Whether it differs between heads, other than by choosing among values that do not."""
     source = _source(x)
-    chosen = source.dtype == DType.bool or source.op == Pointwise("where")
-    return source.dims[-1] != 1 and (chosen or source.dims[-3:-2] in ((), (1,)))
+    if source.op == Pointwise("where"):
+        return any(map(_is_bias, source.inputs[1:]))
+    return source.dtype != DType.bool and source.dims[-3:-2] not in ((), (1,))
+
+
+def _may_be_mask(x: Instruction) -> bool:
+    return _source(x).dims[-1] != 1 and not _is_bias(x)
 
 
 @dataclass(frozen=True)

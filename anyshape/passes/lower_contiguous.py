@@ -10,6 +10,8 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module, Result
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import (
+    Attention,
+    Broadcast,
     Concat,
     Conv,
     Cumulative,
@@ -46,6 +48,13 @@ def _is_stored(x: Instruction) -> bool:
     return x.shape.is_dense and all(map(is_alias, views)) and not is_free(base)
 
 
+def _scattered_bias(x: Instruction) -> Instruction | None:
+    """A term for each query and key, before it is broadcast, if its keys do not lie side by side."""
+    source = x.inputs[0] if isinstance(x.op, Broadcast) else x
+    strides = source.shape.strides[-2:]
+    return source if 1 not in source.dims[-2:] and 0 not in strides and strides[-1] != 1 else None
+
+
 def _needed_dense(module: Module, relay_inputs: bool) -> set[Instruction]:
     """The views and free values that must lie densely in memory."""
     needed = {x for x in module.outputs if not _is_stored(x)}
@@ -58,6 +67,8 @@ def _needed_dense(module: Module, relay_inputs: bool) -> set[Instruction]:
                     scattered = isinstance(inner.op, Conv) and x.dims[-1] != 1 and x.shape.strides[-1] != 1
                     scattered &= relay_inputs or view_chain(x)[0] not in module.parameters
                     needed.update([x] if scattered else mixes[-1:])
+                if isinstance(inner.op, Attention):
+                    needed.update(filter(None, (_scattered_bias(outer[x]) for x in inner.inputs[3:] if x in outer)))
         elif not isinstance(ins.op, View | Result):
             needed.update(x for x in ins.inputs if not _is_stored(x))
     return needed

@@ -27,17 +27,26 @@ def _varies_both_ways(x: Instruction) -> bool:
     return all(dim != 1 and stride != 0 for dim, stride in zip(x.dims[-2:], x.shape.strides[-2:]))
 
 
+def _is_shared(x: Instruction) -> bool:
+    return any(dim != 1 and stride == 0 for dim, stride in zip(x.dims[:-2], x.shape.strides))
+
+
 def _is_positional(x: Instruction, depth: int = 4) -> bool:
     base = view_chain(x)[0]
     return is_free(base) or (depth > 0 and _is_cheap(base) and all(_is_positional(y, depth - 1) for y in base.inputs))
 
 
 def _parts(build: Builder, mask: Instruction) -> dict[Instruction, list[Instruction]] | None:
-    """The values to compute, with their operands, all of the scores' dims. None if a stored matrix would remain."""
+    """The values to compute, with their operands, all of the scores' dims.
+
+    None if a stored matrix would remain, unless the batch shares it where the whole would be as large as the scores.
+    """
     found: dict[Instruction, list[Instruction]] = {}
 
     def visit(x: Instruction) -> bool:
         base, views = view_chain(x)
+        if _varies_both_ways(x) and _is_shared(x) and not _is_shared(mask) and not _is_positional(x):
+            return True
         if x in found or not (_is_cheap(base) and (_varies_both_ways(x) or _is_positional(x))):
             return x in found or is_free(base) or not _varies_both_ways(x)
         found[x] = [with_views(build, y, views) for y in base.inputs]
