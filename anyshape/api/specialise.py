@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from anyshape.api.packing import unpacked
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Guard, Port, Program
 from anyshape.compiler.kinds import Declared, Kind, Packing
-from anyshape.compiler.symbolic import Symbol
+from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import BrokenGuard, InputError, ModelError
 from anyshape.targets.forking import no_fork
 
@@ -184,6 +184,40 @@ class Variant:
         return len(sym.symbols(*(dim for port in self.kind.inputs for dim in port.dims)))
 
 
+@dataclass(frozen=True)
+class _Shortcut:
+    """A variant that a run tries before its kind is worked out, since the variant's own checks refuse any other.
+
+    They would let through dims that it holds apart and that are equal, for which another variant may be better.
+    """
+
+    variant: Variant
+    splits: Sequence[
+        Sequence[tuple[str, int, int]]
+    ]  # for each such name, a place of each symbol: input, position, axis
+
+    @staticmethod
+    def of(variant: Variant, declared: Sequence[Declared]) -> _Shortcut | None:
+        ports = variant.kind.inputs
+        if variant.kind.values or not variant.gives_tensors or any(port.sequence for port in ports):
+            return None
+        if [port.name for port in ports] != [port.name for port in declared]:
+            return None
+        places: dict[Dim, dict[Dim, tuple[str, int, int]]] = defaultdict(dict)
+        for position, (stated, port) in enumerate(zip(declared, ports)):
+            for axis, (name, symbol) in enumerate(zip(stated.dims, port.dims)):
+                places[name].setdefault(symbol, (port.name, position, axis))
+        return _Shortcut(variant, [list(own.values()) for own in places.values() if len(own) > 1])
+
+    def is_best(self, inputs: Any) -> bool:
+        by_name = not isinstance(inputs, list | tuple)
+        try:
+            sizes = ({inputs[name if by_name else at].shape[axis] for name, at, axis in own} for own in self.splits)
+            return all(len(distinct) == len(own) for distinct, own in zip(sizes, self.splits))
+        except (LookupError, AttributeError, TypeError):
+            return False
+
+
 class SpecialisingModel(Model):
     """Keeps the most recently used variants. `outputs`, `launches` and the like describe the one that ran last."""
 
@@ -193,7 +227,7 @@ class SpecialisingModel(Model):
         self._lock, self._compiling = threading.Lock(), threading.Lock()
         self._runs = itertools.count()
         self._latest: Variant | None = None
-        self._usual: Variant | None = None  # a variant that is tried before the inputs are even looked at
+        self._shortcut: _Shortcut | None = None  # to the latest variant
         self.inputs: tuple[Port, ...] = Kind.declared(family.inputs).inputs
         self.outputs, self.target, self.launches, self.host_ops = family.outputs, family.target, (), ()
         if variants:
@@ -205,18 +239,18 @@ class SpecialisingModel(Model):
         return getattr(variants[0].model, name)
 
     def _run(self, inputs: Values, out: Values | None, stream: Any, number: int) -> list[Any]:
-        refusal = None
-        if usual := self._usual:
+        refusals = {}
+        if (shortcut := self._shortcut) and (not shortcut.splits or shortcut.is_best(inputs)):
             try:
-                return usual.model._run(inputs, out, stream, number)
+                return shortcut.variant.model._run(inputs, out, stream, number)
             except InputError as error:
-                refusal = error
+                refusals[shortcut.variant] = error
         call, tried, known = Call(self._family.inputs, inputs), list[Variant](), dict[str, bool]()
         while True:
             tried.append(variant := self._existing(call, tried) or self._compiled(call, tried, known))
             try:
-                if refusal and variant is usual:
-                    raise refusal
+                if variant in refusals:
+                    raise refusals.pop(variant)
                 outputs = variant.run(call, [port.name for port in self._family.outputs], out, stream, number)
             except BrokenGuard as broken:
                 if broken.reason in variant.kind.choices:
@@ -258,18 +292,15 @@ class SpecialisingModel(Model):
         return variant
 
     def _use(self, variant: Variant) -> None:
-        """Make a variant the latest. It becomes the usual one if it turns away all that another would serve better."""
+        """Make a variant the latest."""
         model, kind = variant.model, variant.kind
         with self._lock:
-            self._latest = variant
+            self._latest, self._shortcut = variant, _Shortcut.of(variant, Kind.declared(self._family.inputs).inputs)
             self._variants = sorted(self._variants, key=lambda other: other is not variant)
             self.target, self.outputs, self.launches = model.target, variant.ports(self._family.outputs), model.launches
-            is_bare = variant.gives_tensors and not any(port.sequence for port in kind.inputs)
-            if is_bare and self._family.declares(kind):
-                self._usual = variant
+            if self._family.declares(kind) and not any(port.sequence for port in kind.inputs):
+                # A precision may have changed their types.
                 self.inputs = tuple(ours if ours.optional else its for ours, its in zip(kind.inputs, model.inputs))
-            else:
-                self._usual = None
 
     def synchronize(self) -> None:
         for variant in self._variants:

@@ -88,6 +88,8 @@ def onnxruntime_runner(
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its error types share no other base
         raise TargetError(f"onnxruntime cannot load the model: {error}") from None
+    if any("seq(" in x.type for x in (*session.get_inputs(), *session.get_outputs())):
+        raise InputError("a model that takes or gives a sequence can be compared with ref, but not with onnxruntime")
     types = [x.type for x in session.get_inputs()]
 
     def run(inputs: Sequence[Array]) -> list[Array]:

@@ -177,6 +177,15 @@ def test_equal_dims_go_back_to_the_variant_that_knows_them_equal():
     assert str(model.outputs[0]) == "z: float32[b, 2*s, 2]"
 
 
+def test_a_run_of_the_latest_kind_is_not_matched_again(monkeypatch):
+    unranked = KINDS["an input has no declared rank"]
+    for graph, inputs in [(JOIN, join(2, 2)), (JOIN, join(3, 1)), (unranked[0], unranked[1][0])]:
+        expected = (model := anyshape.compile(parse(graph), "ref")).run(inputs)
+        with monkeypatch.context() as patch:
+            patch.delattr(specialise, "Call")
+            assert_same(model.run(inputs) + model.run(list(inputs.values())), expected * 2)
+
+
 def test_dims_that_must_agree_are_an_error_and_cost_no_compile(compiles):
     model = anyshape.compile(parse("(float[n] x, float[n] y) => (z) {z = Add(x, y)}"), "ref")
     with pytest.raises(InputError, match=r"(?s)'y' has n = 3, but 'x' has n = 2.*node 'Add:z'"):

@@ -9,6 +9,7 @@ import anyshape
 from anyshape import ops
 from anyshape.api.recipe import Recipe
 from anyshape.errors import InputError
+from anyshape.verify import verify
 
 CONSTANTS = "<bool yes = {1}, int64 zero = {0}, int64 one = {1}, int64 last = {-1}, int64[1] at0 = {0}>"
 OPTIONAL = "optional(float[])"
@@ -214,6 +215,13 @@ def test_a_list_that_is_only_appended_to_is_not_copied_each_round():
 def test_explains_a_bad_run(name, inputs, complaint):
     with pytest.raises(InputError, match=complaint):
         anyshape.compile(parse(CASES[name][0], 18), "ref").run(inputs)
+
+
+def test_verify_compares_sequences_with_ref_alone():
+    proto = parse(CASES["branches give lists of different lengths"][0], 18)
+    assert verify(proto, "cpu", shapes=2).passed
+    with pytest.raises(InputError, match="not with onnxruntime"):
+        verify(proto, "ref", against="onnxruntime")
 
 
 def test_a_session_names_the_types_as_onnxruntime_does():
