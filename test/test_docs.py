@@ -20,7 +20,17 @@ from anyshape.driver.app import app
 from anyshape.driver.demo import encoder
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ["ir", "command-line", "python", "dynamic-shapes", "verifying", "file-format", "migrating", "provider"]
+PAGES = [
+    "architecture",
+    "ir",
+    "command-line",
+    "python",
+    "dynamic-shapes",
+    "verifying",
+    "file-format",
+    "migrating",
+    "provider",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

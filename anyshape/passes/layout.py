@@ -39,33 +39,33 @@ def _leader(operands: Sequence[Instruction]) -> Instruction:
 @rule(Elementwise, Concat)
 def sink_below_join(ins: Instruction, build: Rewriter) -> Instruction | None:
     """Follow one operand, and turn the others its way."""
-    if not isinstance(turn := _leader(ins.inputs).op, Transpose):
+    if not isinstance(transpose := _leader(ins.inputs).op, Transpose):
         return None
     if isinstance(op := ins.op, Concat):
-        op = Concat(turn.order[op.axis])
+        op = Concat(transpose.order[op.axis])
         if op.axis != ins.shape.rank - 1 and any(x.op != turn for x in ins.inputs):
-            return None  # it does not join channels, and a key-value cache is not to be turned for one new row
+            return None  # it does not join channels, and a key-value cache is not to be transposed for one new row
     return build(turn, build(op, *(build(turn.inverse, x) for x in ins.inputs)))
 
 
 @rule(Reduce, Pad, Slice, Window, Gather)
 def sink_below_axis_op(ins: Instruction, build: Rewriter) -> Instruction | None:
     """Do the same along the axes' old places."""
-    if not isinstance(turn := ins.inputs[0].op, Transpose):
+    if not isinstance(transpose := ins.inputs[0].op, Transpose):
         return None
     x, rest = ins.inputs[0].inputs[0], ins.inputs[1:]
     match ins.op:
         case Reduce(combiner, axes):
-            y = build(Reduce(combiner, tuple(sorted(turn.order[axis] for axis in axes))), x)
+            y = build(Reduce(combiner, tuple(sorted(transpose.order[axis] for axis in axes))), x)
         case Pad(before, after):
             y = build(Pad(_unpermuted(before, turn), _unpermuted(after, turn)), x, *rest)
         case Slice(starts, steps, dims):
             y = build(Slice(*(_unpermuted(values, turn) for values in (starts, steps, dims))), x)
         case Window(axis, count, size, stride, dilation):
-            y = build(Window(turn.order[axis], count, size, stride, dilation), x)
-            turn = Transpose((*turn.order, len(turn.order)))
+            y = build(Window(transpose.order[axis], count, size, stride, dilation), x)
+            turn = Transpose((*transpose.order, len(turn.order)))
         case Gather(axis) if len(rest) == 1 and rest[0].shape.rank == 1:
-            y = build(Gather(turn.order[axis]), x, *rest)
+            y = build(Gather(transpose.order[axis]), x, *rest)
         case _:
             return None
     return build(turn, y)
@@ -86,18 +86,18 @@ def _runs(old: Dims, new: Dims) -> list[tuple[range, range]]:
 @rule(Reshape)
 def sink_below_reshape(ins: Instruction, build: Rewriter) -> Instruction | None:
     """Put the runs of axes that a reshape keeps apart in the order in which they lie, if another is then the last."""
-    (turned,) = ins.inputs
-    if not isinstance(turn := turned.op, Transpose) or 0 in turned.dims + ins.dims:
+    (transposed,) = ins.inputs
+    if not isinstance(transpose := transposed.op, Transpose) or 0 in transposed.dims + ins.dims:
         return None
     depths = {
-        run: max((turn.order[axis] for axis in run[0] if turned.dims[axis] != 1), default=-1)
-        for run in _runs(turned.dims, ins.dims)
+        run: max((transpose.order[axis] for axis in run[0] if transposed.dims[axis] != 1), default=-1)
+        for run in _runs(transposed.dims, ins.dims)
     }
     if not (sizable := [depth for depth in depths.values() if depth >= 0]) or sizable[-1] == max(sizable):
         return None
     moved = sorted(depths, key=depths.__getitem__)
     before, after = (tuple(axis for run in moved for axis in run[side]) for side in (0, 1))
-    y = build(Reshape(tuple(ins.dims[axis] for axis in after)), build(Transpose(before), turned))
+    y = build(Reshape(tuple(ins.dims[axis] for axis in after)), build(Transpose(before), transposed))
     return build(Transpose(after).inverse, y)
 
 

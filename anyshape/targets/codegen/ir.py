@@ -1,6 +1,7 @@
 """The kernel IR: structured, imperative code over scalars and short vectors.
 
-It carries kernel bodies, template hooks and the host plan. Targets schedule it; printers decide nothing.
+It carries kernel bodies, template hooks and the host plan. Targets schedule it, and a printer picks each access's
+instructions from its address.
 
 Indices are symbolic integers, over the sizes, the loop indices and `lane(n)`. A value is uniform (`lanes == 1`) or
 varies with the lane, and the two may be mixed freely: a uniform operand is the same in every lane. A function uses
