@@ -37,12 +37,12 @@ def test_every_variant_runs_though_the_costs_would_pick_few(anyshape, product):
 
 
 def test_a_fault_in_a_variant_that_is_never_picked_is_found_and_named(anyshape, product, monkeypatch):
-    header, loop = source.header, "k0 < p.k(); k0 +="
+    header, loop = source.header, "k0 < stop; k0 +="
     assert loop in header("kernels/gemm/gemm_matrix")
-    monkeypatch.setattr(source, "header", lambda x: header(x).replace(loop, f"P::TILE_M != 128 && {loop}"))
+    monkeypatch.setattr(source, "header", lambda x: header(x).replace(loop, f"P::TILE_M != 256 && {loop}"))
     anyshape(f"verify {product} --dim m=70")
     found = anyshape(f"verify {product} --dim m=70 --all-variants", status=1).out
-    assert re.findall(r"with these variants: \w+_(mfma_\w+)", found) == ["mfma_128"]
+    assert re.findall(r"with these variants: \w+_(mfma_\w+)", found) == ["mfma_256x128"]
 
 
 def test_a_runtime_that_loses_a_patch_is_found(anyshape, product, monkeypatch):

@@ -24,6 +24,7 @@ class Card:
     deep_unrolling: bool = False  # whether many masked loads can be under way without spilling their masks
     wgmma: bool = False  # whether it has warpgroup matrix instructions, TMA and clusters
     dependent_launch: bool = False  # whether a kernel may start while the one before it runs
+    dies: int = 1  # to which adjacent blocks are dealt in turn, each with an L2 cache of its own
     lookahead: int = 0  # how far ahead in the weights, in bytes, products fetch into the L2 cache
 
 
@@ -43,8 +44,8 @@ CARDS = {
     for card in [
         replace(_CDNA, name="gfx908", units=120),
         replace(_CDNA, name="gfx90a"),
-        replace(_CDNA, name="gfx942", units=304),
-        replace(_CDNA, name="gfx950", shared=160 * _KIB, units=256),
+        replace(_CDNA, name="gfx942", units=304, dies=8),
+        replace(_CDNA, name="gfx950", shared=160 * _KIB, units=256, dies=8),
         replace(_RDNA, name="gfx1030"),
         replace(_RDNA3, name="gfx1100", units=96),
         replace(_RDNA3, name="gfx1101", units=60),

@@ -5,6 +5,7 @@ from importlib import import_module
 from unittest import mock
 
 import anyshape
+from anyshape.api.recipe import Recipe
 from anyshape.targets import building
 from anyshape.targets.gpu.cards import CARDS
 from anyshape.verify.programs import PROGRAMS
@@ -16,8 +17,7 @@ def unbuilt_kernels(card, graph, precision=None):
         mock.patch.object(platform, "compile_sources", lambda card, sources: [b""] * len(sources)),
         mock.patch.object(building, "compile_plan"),  # a third of the time, and no part of a kernel
     ):
-        model = anyshape.compile(graph, f"gpu:{card}", precision=precision)
-    return list(dict.fromkeys(kernel for site in model.launches for kernel in site.kernels))
+        return Recipe.of(f"gpu:{card}", precision).make(anyshape.parse_onnx(graph)).kernels
 
 
 def distinct_kernels(card, programs):

@@ -8,13 +8,15 @@
 #include "kernels/tiles.hpp"
 
 typedef float Float8 __attribute__((vector_size(32)));
+typedef u32 Words4 __attribute__((vector_size(16)));
+typedef u32 Words8 __attribute__((vector_size(32)));
 typedef _Float16 Half16 __attribute__((vector_size(32)));
 typedef short Short16 __attribute__((vector_size(32)));
 
-DEVICE Float8 wmma(const Vec<f16, 16>& a, const Vec<f16, 16>& b, const Float8& c) {
+DEVICE Float8 wmma(const Words8& a, const Words8& b, const Float8& c, f16) {
   return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<Half16>(a), bit_cast<Half16>(b), c);
 }
-DEVICE Float8 wmma(const Vec<bf16, 16>& a, const Vec<bf16, 16>& b, const Float8& c) {
+DEVICE Float8 wmma(const Words8& a, const Words8& b, const Float8& c, bf16) {
   return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Short16>(a), bit_cast<Short16>(b), c);
 }
 
@@ -22,14 +24,16 @@ template <class T>
 struct Atom : AtomShape<T> {
   typedef AtomShape<T> Shape;
   static constexpr int STEPS = 2, RUNS = 2;
-  typedef Vec<T, 16> Fragment;
+  typedef Words8 Fragment;  // made of true vectors, or the compiler would split their loads
   struct Accumulators {
     Float8 parts[2];
   };
 
   template <class Read>
   DEVICE static Fragment left(Read read, int step) {
-    return bit_cast<Fragment>(Vec<Chunk, 2>{{read(row(0), 2 * step), read(row(0), 2 * step + 1)}});
+    const Chunk &first = read(row(0), 2 * step), &second = read(row(0), 2 * step + 1);
+    const Words4 x = *reinterpret_cast<const Words4*>(&first), y = *reinterpret_cast<const Words4*>(&second);
+    return Fragment{x[0], x[1], x[2], x[3], y[0], y[1], y[2], y[3]};
   }
   template <class Read>
   DEVICE static Fragment right(Read read, int step) {
@@ -46,8 +50,10 @@ struct Atom : AtomShape<T> {
   }
 
   DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[2]) {
-    UNROLL for (int part = 0; part < 2; ++part) acc.parts[part] = wmma(b[part], a, acc.parts[part]);
+    UNROLL for (int part = 0; part < 2; ++part) acc.parts[part] = wmma(b[part], a, acc.parts[part], T());
   }
+
+  DEVICE static void end_step() { keep_order(); }
 
   DEVICE static Vec<float, 8> run(const Accumulators& acc, int r) { return bit_cast<Vec<float, 8>>(acc.parts[r]); }
   DEVICE static int row(int) { return Shape::lane() % 16; }

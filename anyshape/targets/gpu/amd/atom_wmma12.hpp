@@ -8,13 +8,14 @@
 #include "kernels/tiles.hpp"
 
 typedef float Float8 __attribute__((vector_size(32)));
+typedef u32 Words4 __attribute__((vector_size(16)));
 typedef _Float16 Half8 __attribute__((vector_size(16)));
 typedef short Short8 __attribute__((vector_size(16)));
 
-DEVICE Float8 wmma(const Vec<f16, 8>& a, const Vec<f16, 8>& b, const Float8& c) {
+DEVICE Float8 wmma(Words4 a, Words4 b, const Float8& c, f16) {
   return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(bit_cast<Half8>(a), bit_cast<Half8>(b), c);
 }
-DEVICE Float8 wmma(const Vec<bf16, 8>& a, const Vec<bf16, 8>& b, const Float8& c) {
+DEVICE Float8 wmma(Words4 a, Words4 b, const Float8& c, bf16) {
   return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(bit_cast<Short8>(a), bit_cast<Short8>(b), c);
 }
 
@@ -22,23 +23,26 @@ template <class T>
 struct Atom : AtomShape<T>, InOrder {
   typedef AtomShape<T> Shape;
   static constexpr int STEPS = 2, RUNS = 2;
-  typedef Vec<T, 8> Fragment;
+  typedef Words4 Fragment;  // a true vector, or the compiler would split its load
   struct Accumulators {
     Float8 parts[2];
   };
 
   template <class Read>
   DEVICE static Fragment left(Read read, int step) {
-    return bit_cast<Fragment>(Chunk(read(row(0), chunk(step))));
+    const Chunk& words = read(row(0), chunk(step));
+    return *reinterpret_cast<const Fragment*>(&words);
   }
   template <class Read>
   DEVICE static Fragment right(Read read, int step) {
     return left(read, step);
   }
-  DEVICE static Fragment left_of_runs(const Vec<T, 8> (&runs)[RUNS], int step) { return runs[step]; }
+  DEVICE static Fragment left_of_runs(const Vec<T, 8> (&runs)[RUNS], int step) {
+    return bit_cast<Fragment>(runs[step]);
+  }
 
   DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[2]) {
-    UNROLL for (int part = 0; part < 2; ++part) acc.parts[part] = wmma(b[part], a, acc.parts[part]);
+    UNROLL for (int part = 0; part < 2; ++part) acc.parts[part] = wmma(b[part], a, acc.parts[part], T());
   }
 
   DEVICE static Vec<float, 8> run(const Accumulators& acc, int r) { return bit_cast<Vec<float, 8>>(acc.parts[r]); }

@@ -11,8 +11,16 @@
 #endif
 
 #define DEVICE __device__ __forceinline__
+// Two waves on a SIMD leave each 256 registers. CDNA then keeps its accumulators in the ordinary ones, and stops
+// copying them to and from the others at every step. gfx908's matrix cores can use only the others.
+#ifdef __gfx908__
+#define LEAST_WAVES(blocks) 1
+#else
+#define LEAST_WAVES(blocks) (blocks ? 2 : 1)
+#endif
 #define KERNEL(threads, blocks) \
-  extern "C" __global__ __attribute__((amdgpu_flat_work_group_size(threads, threads))) void
+  extern "C" __global__         \
+      __attribute__((amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(LEAST_WAVES(blocks)))) void
 #define SHARED __shared__
 #define COPY_BYTES __builtin_memcpy
 #define UNROLL _Pragma("unroll")
@@ -40,13 +48,29 @@ DEVICE int atomic_add(int* p, int x) { return __atomic_fetch_add(p, x, __ATOMIC_
 DEVICE void atomic_max(int* p, int x) { __atomic_fetch_max(p, x, __ATOMIC_RELAXED); }
 DEVICE void keep_whole(u32&) {}
 
+// A condition on which a wave's lanes agree. Once the compiler knows that, it branches and does not mask.
+DEVICE bool in_unison(bool x) {
+#ifdef __AMDGCN__
+  return __builtin_amdgcn_readfirstlane(int(x));
+#else
+  return x;
+#endif
+}
+
+// The compiler moves no instruction across this.
+DEVICE void keep_order() {
+#ifdef __AMDGCN__
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 // `x` is computed by here, and nothing later starts before. That bounds the registers that loads can take.
 template <class T>
 DEVICE void complete(T& x) {
 #ifdef __AMDGCN__
   asm volatile("" : "+v"(x));
-  __builtin_amdgcn_sched_barrier(0);
 #endif
+  keep_order();
 }
 
 // A kernel starts only when the one before it has finished, so there is nothing to overlap.
@@ -55,6 +79,12 @@ DEVICE void prefetch_line(const void*) {}
 
 DEVICE float to_f32(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
 DEVICE f16 to_f16(float x) { return {__builtin_bit_cast(u16, _Float16(x))}; }
+
+#define NATIVE_F16_PAIRS
+DEVICE u32 pair_bits(float low, float high, f16) {
+  typedef _Float16 Half2 __attribute__((vector_size(4)));
+  return __builtin_bit_cast(u32, Half2{_Float16(low), _Float16(high)});
+}
 
 extern "C" __device__ float __ocml_pow_f32(float, float);
 extern "C" __device__ double __ocml_pow_f64(double, double);

@@ -31,8 +31,10 @@ DEVICE bf16 to_bf16(float x) {
   return {x != x ? u16(0x7fc0) : u16((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
 
-#ifndef NATIVE_PAIRS
+#ifndef NATIVE_F16_PAIRS
 DEVICE u32 pair_bits(float low, float high, f16) { return to_f16(low).bits | u32(to_f16(high).bits) << 16; }
+#endif
+#ifndef NATIVE_BF16_PAIRS
 DEVICE u32 pair_bits(float low, float high, bf16) { return to_bf16(low).bits | u32(to_bf16(high).bits) << 16; }
 #endif
 

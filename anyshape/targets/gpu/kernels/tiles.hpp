@@ -3,13 +3,14 @@
 // A chunk is 16 bytes of a row along K, and a slab is four chunks. Each family of matrix instructions has a header that
 // defines Atom<T>: one wave's product of 16 rows of A and COLUMNS rows of B, over one slab, in STEPS steps.
 //
-//   left(read, step)       the fragment of A, where read(row, chunk) gives a chunk of the slab
-//   right(read, step)      the same for B, for 16 of its rows
-//   multiply(accumulators, a, b)   add a step's product, where b holds COLUMNS / 16 fragments
-//   run(accumulators, r)           the r-th of this thread's RUNS runs of adjacent accumulators; a run has a chunk's
-//   count of them row(r), chunk(r)       where that run lies column(row)            which column a tile's row of B must
-//   hold for the runs to be adjacent; place() is its inverse prepared(word)         four bytes of an operand, as the
-//   instruction wants them
+//   left(read, step)      the fragment of A, where read(row, chunk) gives a chunk of the slab
+//   right(read, step)     the same for B, for 16 of its rows
+//   multiply(acc, a, b)   add a step's product, where b holds COLUMNS / 16 fragments
+//   run(acc, r)           the r-th of this thread's RUNS runs of adjacent accumulators, each as many as a chunk holds
+//   row(r), chunk(r)      where that run lies
+//   column(row)           the column that a tile's row of B holds, so that runs are adjacent; place() is its inverse
+//   prepared(word)        four bytes of an operand, as the instruction wants them
+//   end_step()            may keep the next step's fragments from being read early, where registers are short
 //
 // COLUMNS is a slab's depth, so accumulators have the shape of an operand, and attention can feed them straight back
 // in.
@@ -23,6 +24,7 @@ struct AtomShape {
   static constexpr int RUN = 16 / sizeof(T), COLUMNS = 4 * RUN, PARTS = COLUMNS / 16;
   DEVICE static int lane() { return u32(thread_id()) % WAVE; }
   DEVICE static u32 prepared(u32 word) { return word; }
+  DEVICE static void end_step() {}
 };
 
 struct InOrder {
@@ -52,7 +54,7 @@ template <class T, int ROWS, int SLABS, int THREADS, bool TRANSPOSED, class Orde
 struct Carrier {
   static constexpr int RUN = 16 / sizeof(T), PACK = TRANSPOSED ? 4 / sizeof(T) : 1, PIECES = ROWS * SLABS * 4 / PACK;
   static constexpr int LOADS = (PIECES + THREADS - 1) / THREADS;
-  Vec<T, RUN> held[LOADS][PACK];
+  Chunk held[LOADS][PACK];  // as whole words: taking a pair of halves apart would wait for its load
 
   // load(line, vector) is the hook. `first_k` is a multiple of a slab's depth, and `first_row` of RUN.
   template <class Load>
@@ -62,9 +64,9 @@ struct Carrier {
       if (PIECES % THREADS && at >= PIECES) break;
       if constexpr (TRANSPOSED) {
         const int k = first_k + (at / 16 / (ROWS / RUN) * 16 + at % 16) * PACK;
-        UNROLL for (int j = 0; j < PACK; ++j) held[i][j] = load(k + j, u32(first_row) / RUN + at / 16 % (ROWS / RUN));
+        UNROLL for (int j = 0; j < PACK; ++j) held[i][j] = bit_cast<Chunk>(load(k + j, u32(first_row) / RUN + at / 16 % (ROWS / RUN)));
       } else {
-        held[i][0] = load(first_row + Order::column(at / (4 * SLABS)), u32(first_k) / RUN + at % (4 * SLABS));
+        held[i][0] = bit_cast<Chunk>(load(first_row + Order::column(at / (4 * SLABS)), u32(first_k) / RUN + at % (4 * SLABS)));
       }
     }
   }
@@ -77,12 +79,12 @@ struct Carrier {
       if constexpr (TRANSPOSED) {
         LANES(RUN) {
           Vec<T, PACK> word;
-          UNROLL for (int j = 0; j < PACK; ++j) word[j] = held[i][j][lane];
+          UNROLL for (int j = 0; j < PACK; ++j) word[j] = bit_cast<Vec<T, RUN>>(held[i][j])[lane];
           const int row = Order::place(at / 16 % (ROWS / RUN) * RUN + lane);
           tile.at(row, at / 16 / (ROWS / RUN), at % 16 / 4)[at % 4] = Atom::prepared(bit_cast<u32>(word));
         }
       } else {
-        Chunk chunk = bit_cast<Chunk>(held[i][0]);
+        Chunk chunk = held[i][0];
         LANES(4) chunk[lane] = Atom::prepared(chunk[lane]);
         tile.at(at / (4 * SLABS), at / 4 % SLABS, at % 4) = chunk;
       }

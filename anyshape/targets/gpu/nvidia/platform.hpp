@@ -59,7 +59,8 @@ DEVICE f16 to_f16(float x) {
 }
 
 #if __CUDA_ARCH__ >= 800
-#define NATIVE_PAIRS
+#define NATIVE_F16_PAIRS
+#define NATIVE_BF16_PAIRS
 DEVICE u32 pair_bits(float low, float high, f16) {
   u32 y;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low));

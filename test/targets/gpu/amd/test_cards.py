@@ -4,17 +4,18 @@ Every program is built for all five cards. To run them all needs `--exhaustive`.
 programs that reach every template, and a share of the others. test/verify runs a share on emu:gfx942.
 """
 
+import functools
 import os
-import re
+import shlex
 import signal
-from unittest import mock
+import sys
 
 import pytest
 from models import onnx_model
 from targets.gpu.amd import code_objects
+from targets.gpu.drafts import distinct_kernels
 
 import anyshape
-from anyshape.targets import building
 from anyshape.targets.gpu import amd
 from anyshape.targets.gpu.amd import compiler
 from anyshape.targets.gpu.cards import CARDS, Card
@@ -22,6 +23,7 @@ from anyshape.targets.gpu.codegen.source import prelude
 from anyshape.verify.programs import PROGRAMS
 
 AMD = ["gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
+NEEDS_NEWER = ["gfx950", "gfx1153"]  # than hipRTC 6.3.3
 TEMPLATES = ["linear_gelu_k128_n192_f16", "conv_c64_o64_taps3_bf16", "gemm_transposed_a1_b0_f32"]
 TEMPLATES += ["attention_with_padding_head64_f16", "causal_attention_head128_bf16", "attention_head80_f32"]
 SHARE = 25  # a card runs one in so many of the others
@@ -47,39 +49,61 @@ def batches():
         for card in AMD:
             yield pytest.param(card, names[first : first + BATCH], id=f"{card}-from-{names[first]}")
     for card in CARDS.values():
-        if card.platform == "amd" and card.name not in AMD:  # their near relatives get one program
-            yield pytest.param(card.name, ["dot_add_relu_f16"], id=card.name)
+        if card.platform == "amd" and card.name not in (*AMD, *NEEDS_NEWER):  # their near relatives get one program
+            yield pytest.param(card.name, TEMPLATES if card.name == "gfx908" else ["dot_add_relu_f16"], id=card.name)
 
 
-def unbuilt_kernels(card, sample):
-    with (
-        mock.patch.object(amd, "compile_sources", lambda card, sources: [b""] * len(sources)),
-        mock.patch.object(building, "compile_plan"),  # a third of the time, and no part of a kernel
-    ):
-        model = anyshape.compile(sample.onnx(), f"gpu:{card}", precision=sample.precision)
-    return [kernel for site in model.launches for kernel in site.kernels]
+def check_kernels(card, programs, monkeypatch):
+    monkeypatch.setattr(compiler, "_MOST_WORKERS", 1)  # other tests have the other cores, and a worker is slow to start
+    monkeypatch.setattr(compiler, "_KERNELS_IN_A_UNIT", 64)
+    family, kernels, faults = CARDS[card].matrix, distinct_kernels(card, programs), {}
+    for program in set(programs) & set(TEMPLATES):
+        on_matrix_cores = any("Atom<T>" in source for name, (_, source) in kernels.items() if name.startswith(program))
+        assert on_matrix_cores == (family == "mfma" or bool(family and program.endswith("16"))), program
+    for multiplies in (False, True):
+        sources = {name: source for name, (_, source) in kernels.items() if ("Atom<T>" in source) == multiplies}
+        readable = multiplies and card not in NEEDS_NEWER  # by the older LLVM's disassembler
+        codes = code_objects.read(amd.compile_sources(CARDS[card], list(sources.values())), disassemble=readable)
+        for name in sources:
+            faults[name] = codes[name].faults(CARDS[card])
+            if readable:
+                assert any(word.startswith(f"v_{family[:4]}_f32") for word in codes[name].instructions), name
+                assert codes[name].instructions & {"ds_read_b128", "ds_load_b128"}, name
+    assert not "\n".join(f"{name}: {', '.join(found)}" for name, found in faults.items() if found)
 
 
 @pytest.mark.needs("hiprtc")
 @pytest.mark.parametrize(("card", "programs"), list(batches()))
 def test_compiles_with_no_spill_and_with_matrix_instructions(card, programs, monkeypatch):
-    monkeypatch.setattr(compiler, "_MOST_WORKERS", 1)  # other tests have the other cores, and a worker is slow to start
-    monkeypatch.setattr(compiler, "_KERNELS_IN_A_UNIT", 64)
-    family, owners = CARDS[card].matrix, {}  # by a kernel's source, with @@ for its name
-    for program in programs:
-        kernels = unbuilt_kernels(card, PROGRAMS[program])
-        owners |= {re.sub(rf"\b{x.name}", "@@", x.source): f"{program}_{x.name}" for x in kernels}
-        if program in TEMPLATES:
-            on_matrix_cores = any("Atom<T>" in kernel.source for kernel in kernels)
-            assert on_matrix_cores == (family == "mfma" or bool(family and program.endswith("16"))), program
-    for multiplies in (False, True):
-        sources = {name: x.replace("@@", name) for x, name in owners.items() if ("Atom<T>" in x) == multiplies}
-        codes = code_objects.read(amd.compile_sources(CARDS[card], list(sources.values())), disassemble=multiplies)
-        for name in sources:
-            assert not codes[name].faults(CARDS[card]), name
-            if multiplies:
-                assert any(word.startswith(f"v_{family[:4]}_f32") for word in codes[name].instructions), name
-                assert codes[name].instructions & {"ds_read_b128", "ds_load_b128"}, name
+    check_kernels(card, programs, monkeypatch)
+
+
+@pytest.fixture
+def newer_hiprtc(monkeypatch, tmp_path):
+    """Debian sid's, which needs sid's C library, and so a worker that starts under that library's own loader."""
+    folder = f"{os.path.abspath(os.environ['NEWER_HIPRTC'])}/usr/lib/x86_64-linux-gnu"
+    command = shlex.join([f"{folder}/ld-linux-x86-64.so.2", "--library-path", folder, sys.executable])
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nunset ROCM_PATH\nexec {command} "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(compiler, "library_path", lambda _: f"{folder}/libhiprtc.so.6")
+    monkeypatch.setattr(compiler, "_identity", functools.cache(compiler._identity.__wrapped__))
+    monkeypatch.setattr(compiler, "_idle", [])
+    assert folder in compiler._identity()
+
+
+@pytest.mark.needs("hiprtc", "newer-hiprtc")
+@pytest.mark.parametrize("card", [*NEEDS_NEWER, "gfx1201"])
+def test_a_newer_hiprtc_compiles_too(card, newer_hiprtc, monkeypatch):
+    others = ["residual_layer_norm_width768_f16", "cumulative_sum_f32", "pointwise_chain_f16"]
+    check_kernels(card, TEMPLATES[:1] if card == "gfx1153" else TEMPLATES + others, monkeypatch)
+
+
+@pytest.mark.needs("hiprtc")
+def test_a_hiprtc_that_cannot_do_without_its_header_is_told_that_it_is_too_old(monkeypatch):
+    monkeypatch.setattr(compiler, "_NO_HEADERS", ("--hiprtc-flag-of-a-later-release",))
+    with pytest.raises(anyshape.Error, match=r"hipRTC is too old: 6\.3 or later"):
+        build(CARDS["gfx942"], "(int* out) {}")
 
 
 @pytest.mark.needs("g++")

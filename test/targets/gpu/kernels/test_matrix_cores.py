@@ -1,5 +1,8 @@
 """The matrix-core templates, on the emulator: every tile, every layout of the operands, and their use of LDS."""
 
+import itertools
+from unittest import mock
+
 import numpy as np
 import pytest
 from models import normal, onnx_model
@@ -7,8 +10,10 @@ from targets.gpu.raw_kernels import run_kernel
 
 import anyshape
 from anyshape.api.model import build_of, executable_of
+from anyshape.api.recipe import Recipe
 from anyshape.targets.gpu.cards import CARDS, find_card
 from anyshape.targets.gpu.codegen import source
+from anyshape.targets.gpu.kernels.gemm import gemm_matrix
 
 pytestmark = pytest.mark.needs("g++")
 
@@ -25,10 +30,12 @@ def kernel_names(model):
     return {kernel.name for site in model.launches for kernel in site.kernels}
 
 
-def compile_with_one_tile(card, precision, tile):
-    model = anyshape.compile(PRODUCTS, f"emu:{card}", precision=precision)
-    variant = f"gemm_matrix/{CARDS[card].matrix}_{tile}"
-    executable_of(model).costs.pin(x for x in build_of(model).kernels if x.variant == variant)
+def compile_with_one_tile(card, precision, tile, **dims):
+    """Any other kernel of the products is left out."""
+    tilings = gemm_matrix._tilings
+    with mock.patch.object(gemm_matrix, "_tilings", lambda *x: [t for t in tilings(*x) if str(t) == str(tile)]):
+        model = Recipe.of(f"emu:{card}", precision).compile(anyshape.parse_onnx(PRODUCTS, dims=dims))
+    executable_of(model).costs.pin(x for x in build_of(model).kernels if x.variant.startswith("gemm_matrix"))
     return model
 
 
@@ -50,6 +57,17 @@ def test_each_tile_multiplies_in_each_layout(card, precision, tile):
     model = compile_with_one_tile(card, precision, tile)
     assert sum(name.endswith(f"_{CARDS[card].matrix}_{tile}") for name in kernel_names(model)) == 2
     for sizes in [(1, 1, 1, 1), (2, tile + 3, 2 * tile - 5, 77), (1, tile, tile, 272), (1, 5, 9, 0)]:
+        assert products_are_exact(model, *sizes), sizes
+
+
+@pytest.mark.parametrize(
+    ("card", "tile"),
+    [("gfx942", "256x128"), ("gfx942", "64_split"), ("gfx1100", "128"), ("gfx1201", "128x64"), ("gfx1201", "64_split")],
+)
+def test_the_tiles_for_aligned_rows_in_bands_and_in_shares_of_k(card, tile):
+    model = compile_with_one_tile(card, "fp16", tile, k=328)
+    assert any(name.endswith(f"_{tile}") for name in kernel_names(model))
+    for sizes in [(3, 5, 9, 328), (1, 1100, 130, 328)]:
         assert products_are_exact(model, *sizes), sizes
 
 
@@ -113,13 +131,31 @@ def test_attention_with_a_mask_in_each_layout(card, precision, d, e, tolerance):
         }}"""
     )
     model = anyshape.compile(graph, f"emu:{card}", precision=precision)
-    assert sum(name.startswith("attention") and CARDS[card].matrix in name for name in kernel_names(model)) == 2
-    for m, n in [(1, 1), (17, 64), (70, 150)]:
+    kernels = [x for x in build_of(model).kernels if x.variant.startswith("attention_matrix")]
+    variants = {x.variant for x in kernels}
+    assert len(kernels) == 2 * len(variants) > 0
+    for variant, (m, n) in itertools.product(variants, [(1, 1), (17, 64), (70, 150)]):
+        executable_of(model).costs.pin(x for x in kernels if x.variant == variant)
         q, k, v = normal(2, m, d) / d**0.5, normal(2, n, d, seed=1), normal(2, n, e, seed=2)
         mask = np.where(np.arange(n) >= 2 * np.arange(m)[:, None] % n, 0, -np.inf).astype(np.float32)
         weights = np.exp(q.astype(np.float64) @ k.swapaxes(1, 2) + mask)
         for y in model.run([q, k, k.swapaxes(1, 2), v, v.swapaxes(1, 2), mask]):
             np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ v, atol=tolerance)
+
+
+@pytest.mark.parametrize("card", ["gfx942", "gfx1100"])
+def test_causal_attention_whose_scores_keep_rising(card):
+    """Whole tiles lie inside every query's range, and the running max both lags and is raised."""
+    text = "(float16[1, 1, n, 32] q, float16[1, 1, n, 32] k) => (float16[] y) { y = Attention<is_causal = 1>(q, k, k) }"
+    (graph := onnx_model(text)).opset_import[0].version = 23
+    model, n = anyshape.compile(graph, f"emu:{card}"), 200
+    q, k = np.ones((1, 1, n, 32), "f2"), (normal(1, 1, n, 32) / 4 + np.arange(n)[:, None] / 64).astype("f2")
+    weights = np.tril(np.exp(q.astype(np.float64) @ k.swapaxes(2, 3) / 32**0.5))
+    kernels = [x for x in build_of(model).kernels if x.variant.startswith("attention_matrix")]
+    assert len(kernels) == 2
+    for kernel in kernels:
+        executable_of(model).costs.pin([kernel])
+        np.testing.assert_allclose(model.run([q, k])[0], weights / weights.sum(-1, keepdims=True) @ k, atol=6e-3)
 
 
 # LDS serves a 16-byte access eight lanes at a time, and a 4-byte access 32 at a time. CDNA's reads group their lanes
@@ -141,8 +177,10 @@ ACCESSES = """(int* reads, u32* straight, u32* transposed) {
   const auto trace = [&](auto carrier, u32* out, int stores) {
     for (int i = 0; i < carrier.LOADS; ++i)
       for (int j = 0; j < RUN; ++j)
-        for (auto& vector : carrier.held[i])
-          vector[j] = bit_cast<Vec<T, 4 / sizeof(T)>>((i * stores + j %% stores) * WAVE + thread_id())[0];
+        for (auto& chunk : carrier.held[i]) {
+          const u32 number = (i * stores + j %% stores) * WAVE + thread_id();
+          reinterpret_cast<T*>(&chunk)[j] = bit_cast<Vec<T, 4 / sizeof(T)>>(number)[0];
+        }
     barrier();
     carrier.template put<Atom<T>>(tile);
     barrier();

@@ -1,59 +1,123 @@
-// GEMM and convolution on the matrix cores of any family, over double-buffered shared memory.
+// GEMM and convolution on the matrix cores of any family. Operands pass through registers into shared memory.
 //
-// P gives the type T; a block's TILE_M, TILE_N and depth in SLABS; its grid of WAVES_M by WAVES_N waves; A_TRANSPOSED
-// and B_TRANSPOSED, which say that an operand's hook gives vectors along M or N and not along K; the sizes m(), n() and
-// k(); and the hooks load_a, load_b and finish, with a chunk's count of lanes each.
+// P gives the type T; a block's TILE_M, TILE_N and depth in SLABS; its grid of WAVES_M by WAVES_N waves; its BUFFERS of
+// shared memory; A_TRANSPOSED and B_TRANSPOSED, which say that an operand's hook gives vectors along M or N and not
+// along K; the card's DIES; the sizes m(), n() and k(); and load_a, load_b and the epilogue, with a chunk's lanes each.
 #ifndef ANYSHAPE_GEMM_MATRIX
 #define ANYSHAPE_GEMM_MATRIX
 
+// Blocks are dealt to a card's dies in turn. This renumbers them, so that each die's have adjacent tiles.
+template <int DIES>
+DEVICE u32 tile_number() {
+  const u32 block = block_x(), blocks = grid_x(), die = block % DIES;
+  return die * (blocks / DIES) + minimum(die, blocks % DIES) + block / DIES;
+}
+
 template <class P>
-DEVICE void gemm_matrix(const P p) {
+struct MatrixGemm {
   typedef typename P::T T;
   typedef Atom<T> Core;
-  constexpr int THREADS = P::WAVES_M * P::WAVES_N * WAVE, DEPTH = P::SLABS * Core::COLUMNS;
-  constexpr int DOWN = P::TILE_M / P::WAVES_M / 16, ACROSS = P::TILE_N / P::WAVES_N / Core::COLUMNS;  // a wave's atoms
-  SHARED Tile<P::TILE_M, P::SLABS> a[2];
-  SHARED Tile<P::TILE_N, P::SLABS> b[2];
+  typedef Tile<P::TILE_M, P::SLABS> TileA;
+  typedef Tile<P::TILE_N, P::SLABS> TileB;
+  static constexpr int THREADS = P::WAVES_M * P::WAVES_N * WAVE, DEPTH = P::SLABS * Core::COLUMNS;
+  static constexpr int DOWN = P::TILE_M / P::WAVES_M / 16, ACROSS = P::TILE_N / P::WAVES_N / Core::COLUMNS;  // atoms
+  static constexpr int BAND = 1024 / P::TILE_M;  // rows of tiles, which go column by column and so share the L2 cache
 
-  const u32 tiles_n = (p.n() + P::TILE_N - 1) / P::TILE_N, tiles_m = (p.m() + P::TILE_M - 1) / P::TILE_M;
-  const u32 block = block_x(), wave = u32(thread_id()) / WAVE;
-  const int n0 = block % tiles_n * P::TILE_N, m0 = block / tiles_n % tiles_m * P::TILE_M;
-  const int batch = block / tiles_n / tiles_m;
+  const P& p;
+  const u32 wave = u32(thread_id()) / WAVE;
   const int row = wave / P::WAVES_N * DOWN * 16, column = wave % P::WAVES_N * ACROSS * Core::COLUMNS;
-  Carrier<T, P::TILE_M, P::SLABS, THREADS, P::A_TRANSPOSED> next_a;
-  Carrier<T, P::TILE_N, P::SLABS, THREADS, P::B_TRANSPOSED, Core> next_b;
-  const auto load_a = [&](int line, int vector) { return p.load_a(batch, line, vector); };
-  const auto load_b = [&](int line, int vector) { return p.load_b(batch, line, vector); };
-  wait_for_inputs();
-
+  int batch, m0, n0;
   typename Core::Accumulators acc[DOWN][ACROSS] = {};
-  next_a.fetch(m0, 0, load_a);
-  next_b.fetch(n0, 0, load_b);
-  ROLLED for (int k0 = 0, side = 0; k0 < p.k(); k0 += DEPTH, side ^= 1) {
-    next_a.template put<Core>(a[side]);
-    next_b.template put<Core>(b[side]);
-    barrier();  // one is enough: a wave that runs ahead fills the other side
-    if (k0 + DEPTH < p.k()) {
-      next_a.fetch(m0, k0 + DEPTH, load_a);
-      next_b.fetch(n0, k0 + DEPTH, load_b);
-    }
+
+  DEVICE MatrixGemm(const P& p) : p(p) {
+    const u32 tiles_n = (p.n() + P::TILE_N - 1) / P::TILE_N, tiles_m = (p.m() + P::TILE_M - 1) / P::TILE_M;
+    const u32 number = tile_number<P::DIES>(), own = number % (tiles_m * tiles_n);
+    const u32 top = own / (BAND * tiles_n) * BAND, height = minimum<u32>(tiles_m - top, BAND), at = own - top * tiles_n;
+    batch = number / (tiles_m * tiles_n), m0 = (top + at % height) * P::TILE_M, n0 = at / height * P::TILE_N;
+  }
+
+  DEVICE void multiply(TileA& a, TileB& b) {
     UNROLL for (int at = 0; at < P::SLABS * Core::STEPS; ++at) {
       const int slab = at / Core::STEPS, step = at % Core::STEPS;
       typename Core::Fragment right[ACROSS][Core::PARTS];
       UNROLL for (int j = 0; j < ACROSS * Core::PARTS; ++j)
-        right[j / Core::PARTS][j % Core::PARTS] = Core::right(b[side].reader(column + 16 * j, slab), step);
+        right[j / Core::PARTS][j % Core::PARTS] = Core::right(b.reader(column + 16 * j, slab), step);
       UNROLL for (int i = 0; i < DOWN; ++i) {
-        const auto left = Core::left(a[side].reader(row + 16 * i, slab), step);
+        const auto left = Core::left(a.reader(row + 16 * i, slab), step);
         UNROLL for (int j = 0; j < ACROSS; ++j) Core::multiply(acc[i][j], left, right[j]);
       }
+      Core::end_step();
     }
   }
-  UNROLL for (int i = 0; i < DOWN; ++i)
-    UNROLL for (int j = 0; j < ACROSS; ++j)
-      UNROLL for (int r = 0; r < Core::RUNS; ++r) {
-        const int vector = u32(n0 + column) / Core::RUN + 4 * j + Core::chunk(r);
-        finish_now(p, batch, m0 + row + 16 * i + Core::row(r), vector, Core::run(acc[i][j], r));
-      }
+
+  DEVICE void main_loop(int first, int stop) {
+    SHARED TileA a[P::BUFFERS];
+    SHARED TileB b[P::BUFFERS];
+    Carrier<T, P::TILE_M, P::SLABS, THREADS, P::A_TRANSPOSED> next_a;
+    Carrier<T, P::TILE_N, P::SLABS, THREADS, P::B_TRANSPOSED, Core> next_b;
+    const auto fetch = [&](int k0) {
+      next_a.fetch(m0, k0, [&](int line, int vector) { return p.load_a(batch, line, vector); });
+      next_b.fetch(n0, k0, [&](int line, int vector) { return p.load_b(batch, line, vector); });
+    };
+    fetch(first);
+    ROLLED for (int k0 = first, side = 0; k0 < stop; k0 += DEPTH, side ^= P::BUFFERS - 1) {
+      if constexpr (P::BUFFERS == 1) barrier();  // with two, a wave that runs ahead fills the other
+      next_a.template put<Core>(a[side]);
+      next_b.template put<Core>(b[side]);
+      barrier();
+      if (k0 + DEPTH < stop) fetch(k0 + DEPTH);
+      multiply(a[side], b[side]);
+    }
+  }
+
+  // visit(i, j, r) sees each run of this thread's accumulators.
+  template <class Visit>
+  static DEVICE void each_run(Visit visit) {
+    UNROLL for (int i = 0; i < DOWN; ++i)
+      UNROLL for (int j = 0; j < ACROSS; ++j)
+        UNROLL for (int r = 0; r < Core::RUNS; ++r) visit(i, j, r);
+  }
+
+  DEVICE void finish(int i, int j, int r, const Vec<float, Core::RUN>& run) const {
+    finish_now(p, batch, m0 + row + 16 * i + Core::row(r), u32(n0 + column) / Core::RUN + 4 * j + Core::chunk(r), run);
+  }
+
+  // A thread's place in the workspace for one run of one share of K.
+  DEVICE Vec<float, Core::RUN>& partial(int share, int i, int j, int r) const {
+    const i64 run = ((i64(share) * grid_x() + block_x()) * DOWN * ACROSS + i * ACROSS + j) * Core::RUNS + r;
+    return reinterpret_cast<Vec<float, Core::RUN>*>(p.workspace)[run * THREADS + thread_id()];
+  }
+};
+
+template <class P>
+DEVICE void gemm_matrix(const P p) {
+  MatrixGemm<P> gemm(p);
+  wait_for_inputs();
+  gemm.main_loop(0, p.k());
+  gemm.each_run([&](int i, int j, int r) { gemm.finish(i, j, r, Atom<typename P::T>::run(gemm.acc[i][j], r)); });
+}
+
+// Split K. In the first phase each block along y takes a share. The second adds them in order, so results repeat.
+template <class P>
+DEVICE void gemm_matrix(const P p, int phase, int shares) {
+  typedef Atom<typename P::T> Core;
+  MatrixGemm<P> gemm(p);
+  wait_for_inputs();
+  if (phase == 0) {
+    const i64 steps = (p.k() + gemm.DEPTH - 1) / gemm.DEPTH;
+    const auto start = [&](int share) { return int(quotient(steps * share, shares)) * gemm.DEPTH; };
+    gemm.main_loop(start(block_y()), start(block_y() + 1));
+    gemm.each_run([&](int i, int j, int r) { gemm.partial(block_y(), i, j, r) = Core::run(gemm.acc[i][j], r); });
+    return;
+  }
+  gemm.each_run([&](int i, int j, int r) {
+    Vec<float, Core::RUN> sum = {};
+    for (int share = 0; share < shares; ++share) {
+      const Vec<float, Core::RUN> part = gemm.partial(share, i, j, r);
+      LANES(Core::RUN) sum[lane] += part[lane];
+    }
+    gemm.finish(i, j, r, sum);
+  });
 }
 
 #endif

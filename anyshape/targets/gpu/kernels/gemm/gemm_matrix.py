@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -12,34 +13,76 @@ from anyshape.ops.scalar import SCALARS
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.codegen import hooks
-from anyshape.targets.gpu.codegen.source import Grid
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.codegen import costs, hooks
+from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 
 CHUNK, SLAB = 16, 64  # in bytes; tiles.hpp explains them
-_FEW_BLOCKS = 24  # a larger tile that gives no more than this would leave most of any card idle
 _LONGEST_EPILOGUE = 48  # a longer one takes too long to compile once for each of a thread's 64 sums
+_MOST_VARIANTS, _MOST_SHARES = 4, 16
+_LOAD_LATENCY = 400  # nanoseconds, which each step takes at least
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What the choice of a tiling depends on. `slabs` is K's length in them."""
+
+    batch: Dim
+    m: Dim
+    n: Dim
+    slabs: Dim
+    slowness: int  # of the type's matrix instruction, beside a 16-bit one
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    """A square tile. It needs at most 32 KiB of shared memory, so two blocks fit on a unit of every card."""
+    """The fields are explained in gemm_matrix.hpp. Each tiling leaves room for two waves on a SIMD of every card."""
 
-    side: int
+    rows: int
+    columns: int
     slabs: int
     waves: tuple[int, int]
-    slab_time: int  # nanoseconds for a slab, on a unit that has other blocks to hide the loads behind
+    buffers: int = 2
+    split: bool = False
 
-    def blocks(self, problem: Matmul) -> Dim:
-        batch, m, n, _ = problem.sizes
-        return batch * sym.ceildiv(m, self.side) * sym.ceildiv(n, self.side)
+    def __str__(self) -> str:
+        return str(self.rows) + f"x{self.columns}" * (self.columns != self.rows) + "_split" * self.split
+
+    @property
+    def rates(self) -> tuple[int, ...]:
+        """Estimates: a slab takes a time for its products and one for its loads. `anyshape tune` measures them."""
+        area = self.rows * self.columns
+        return 2000 * (1 + self.split), _LOAD_LATENCY, area // 100 + (self.rows + self.columns) // 2, area // 16
+
+    def tiles(self, work: _Work) -> Dim:
+        return work.batch * sym.ceildiv(work.m, self.rows) * sym.ceildiv(work.n, self.columns)
+
+    def shares(self, work: _Work, units: Dim) -> Dim:
+        """Of K: enough for two blocks on each unit, if each gets a few steps."""
+        wanted = sym.minimum(2 * units // sym.maximum(self.tiles(work), 1), work.slabs // (2 * self.slabs))
+        return sym.clamp(wanted, 1, _MOST_SHARES) if self.split else 1
+
+    def counts(self, work: _Work, units: Dim) -> list[Dim]:
+        """A start, and one block's steps; then the busiest unit's slabs and epilogues."""
+        shares = self.shares(work, units)
+        steps = sym.ceildiv(sym.ceildiv(work.slabs, self.slabs), shares)
+        busiest = 16 * sym.ceildiv(self.tiles(work) * shares, units)
+        return [16, 16 * steps, busiest * steps * self.slabs * work.slowness, busiest * (1 + self.split)]
 
 
-_TILINGS = {
-    64: [_Tiling(32, 4, (2, 1), 40), _Tiling(64, 2, (2, 2), 100), _Tiling(128, 1, (2, 2), 280)],
-    32: [_Tiling(32, 2, (2, 1), 40), _Tiling(64, 2, (2, 2), 100), _Tiling(128, 1, (4, 2), 280)],
-}
-_LOAD_LATENCY = 400  # nanoseconds, which each step takes at least
+def _tilings(wave: int, plain: bool) -> list[_Tiling]:
+    """An operand that is not `plain` needs registers for indices and masks, or for transposing, at each load."""
+    deep = wave == 64  # with twice the threads for a tile, a step can hold twice as much
+    small = [
+        _Tiling(32, 32, 4 if deep and plain else 2, (2, 1)),
+        _Tiling(64, 64, 2, (2, 2)),
+        _Tiling(64, 64, 2, (2, 2), split=True),
+    ]
+    if not plain:
+        return [*small, _Tiling(128, 64, 1, (4, 1)), _Tiling(128, 128, 1, (2, 2) if deep else (4, 2))]
+    large = [(128, 64, (2, 2)), (128, 128, (2, 2)), (256, 128, (4, 2))]
+    return small + [_Tiling(rows, columns, 1 + deep, waves, 2 - deep) for rows, columns, waves in large]
 
 
 def atom_header(request: Request, dtype: DType) -> str:
@@ -57,38 +100,49 @@ def _length(group: Group) -> int:
     return sum(8 if SCALARS[name].libm else 1 for name in names)
 
 
-def _is_useful(tiling: _Tiling, problem: Matmul) -> bool:
-    _, m, n, _ = problem.sizes
-    if tiling.side > 64 and _length(problem.group) > _LONGEST_EPILOGUE:
+def _suits(tiling: _Tiling, work: _Work, group: Group) -> bool:
+    if tiling.rows > 64 and _length(group) > _LONGEST_EPILOGUE:
         return False
-    return min(sym.upper(m), sym.upper(n)) > tiling.side // 2 and sym.upper(tiling.blocks(problem)) > _FEW_BLOCKS
+    return not tiling.split or sym.upper(work.slabs) >= 4 * tiling.slabs
+
+
+def _shortlist(tilings: list[_Tiling], work: _Work, card: Card) -> list[_Tiling]:
+    cases = [
+        replace(work, batch=batch, m=m, n=n, slabs=slabs)
+        for batch in costs.samples(work.batch, [1, 16])
+        for m in costs.samples(work.m, [20, 64, 200, 1000, 5000, 30000])
+        for n in costs.samples(work.n, [64, 2048])
+        for slabs in costs.samples(work.slabs, [4, 64])
+    ]
+    return costs.shortlist(tilings, cases, _MOST_VARIANTS, card.units)
 
 
 @family("dot", "conv", tier=Tier.TUNED)
 def gemm_matrix(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
-    dtype, (_, m, n, k) = problem.a.dtype, problem.sizes
-    atom = atom_header(request, dtype)
-    lanes, depth = CHUNK // dtype.size, sym.ceildiv(k, SLAB // dtype.size)
+    dtype, (batch, m, n, k) = problem.a.dtype, problem.sizes
+    atom, lanes = atom_header(request, dtype), CHUNK // dtype.size
+    work = _Work(batch, m, n, sym.ceildiv(k, SLAB // dtype.size), dtype.size // 2)
     transposed = [hooks.lies_along_rows(x) for x in (problem.a, problem.b)]
-    smallest, *larger = _TILINGS[card.wave]
-    drafts = []
-    for tiling in [smallest, *(x for x in larger if _is_useful(x, problem))]:
-        slabs, (waves_m, waves_n) = tiling.slabs, tiling.waves
-        if not (problem.a.layout and problem.b.layout):  # each load then needs registers for indices and masks
-            slabs = min(slabs, 2)
-        while slabs > 1 and sym.upper(depth) <= slabs // 2:
-            slabs //= 2
-        source = request.source(f"{card.matrix}_{tiling.side}", atom, "kernels/gemm/gemm_matrix")
-        source.define(T=dtype, TILE_M=tiling.side, TILE_N=tiling.side, SLABS=slabs, WAVES_M=waves_m, WAVES_N=waves_n)
+    plain = all(x.layout and x.layout.column_stride == 1 for x in (problem.a, problem.b)) and sym.divides(lanes, k)
+    tilings, drafts = [x for x in _tilings(card.wave, plain) if _suits(x, work, problem.group)], []
+    for tiling in tilings if request.options.all_variants else _shortlist(tilings, work, card):
+        while tiling.slabs > 1 and sym.upper(work.slabs) <= tiling.slabs // 2:
+            tiling = replace(tiling, slabs=tiling.slabs // 2)
+        source = request.source(f"{card.matrix}_{tiling}", atom, "kernels/gemm/gemm_matrix")
+        source.define(T=dtype, TILE_M=tiling.rows, TILE_N=tiling.columns, SLABS=tiling.slabs, BUFFERS=tiling.buffers)
+        source.define(WAVES_M=tiling.waves[0], WAVES_N=tiling.waves[1], DIES=card.dies)
         source.define(A_TRANSPOSED=transposed[0], B_TRANSPOSED=transposed[1])
         source.sizes(m=m, n=n, k=k)
         hooks.add_load(source, "load_a", problem.a, lanes, transposed[0])
         hooks.add_load(source, "load_b", problem.b, lanes, transposed[1])
         hooks.add_product_epilogue(source, problem, lanes)
-        blocks = tiling.blocks(problem)
-        step = sym.ceildiv(blocks, UNITS) * slabs * tiling.slab_time * (dtype.size // 2) + _LOAD_LATENCY
-        grid = Grid(blocks, waves_m * waves_n * card.wave, resident=2)
-        cost = 2000 + sym.ceildiv(depth, slabs) * step
-        drafts.append(source.draft("gemm_matrix", grid, valid=hooks.fit(m, n, k), cost=cost))
+        tiles, shares = tiling.tiles(work), tiling.shares(work, UNITS)
+        grids = [Grid(tiles, math.prod(tiling.waves) * card.wave, resident=1 if tiling.rows > 128 else 2)]
+        if tiling.split:
+            phases = enumerate((shares, 1))
+            grids = [replace(grids[0], blocks_y=y, arguments={PHASE: phase, CHUNKS: shares}) for phase, y in phases]
+        workspace = 4 * tiling.rows * tiling.columns * tiles * shares * tiling.split
+        cost = costs.cost(tiling, work, UNITS)
+        drafts.append(source.draft("gemm_matrix", *grids, valid=hooks.fit(m, n, k), cost=cost, workspace=workspace))
     return drafts
