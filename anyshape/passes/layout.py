@@ -38,14 +38,14 @@ def _leader(operands: Sequence[Instruction]) -> Instruction:
 
 @rule(Elementwise, Concat)
 def sink_below_join(ins: Instruction, build: Rewriter) -> Instruction | None:
-    """Follow one operand, and turn the others its way."""
+    """Follow one operand, and transpose the others its way."""
     if not isinstance(transpose := _leader(ins.inputs).op, Transpose):
         return None
     if isinstance(op := ins.op, Concat):
         op = Concat(transpose.order[op.axis])
-        if op.axis != ins.shape.rank - 1 and any(x.op != turn for x in ins.inputs):
+        if op.axis != ins.shape.rank - 1 and any(x.op != transpose for x in ins.inputs):
             return None  # it does not join channels, and a key-value cache is not to be transposed for one new row
-    return build(turn, build(op, *(build(turn.inverse, x) for x in ins.inputs)))
+    return build(transpose, build(op, *(build(transpose.inverse, x) for x in ins.inputs)))
 
 
 @rule(Reduce, Pad, Slice, Window, Gather)
@@ -58,17 +58,17 @@ def sink_below_axis_op(ins: Instruction, build: Rewriter) -> Instruction | None:
         case Reduce(combiner, axes):
             y = build(Reduce(combiner, tuple(sorted(transpose.order[axis] for axis in axes))), x)
         case Pad(before, after):
-            y = build(Pad(_unpermuted(before, turn), _unpermuted(after, turn)), x, *rest)
+            y = build(Pad(_unpermuted(before, transpose), _unpermuted(after, transpose)), x, *rest)
         case Slice(starts, steps, dims):
-            y = build(Slice(*(_unpermuted(values, turn) for values in (starts, steps, dims))), x)
+            y = build(Slice(*(_unpermuted(values, transpose) for values in (starts, steps, dims))), x)
         case Window(axis, count, size, stride, dilation):
             y = build(Window(transpose.order[axis], count, size, stride, dilation), x)
-            turn = Transpose((*transpose.order, len(turn.order)))
+            transpose = Transpose((*transpose.order, len(transpose.order)))
         case Gather(axis) if len(rest) == 1 and rest[0].shape.rank == 1:
             y = build(Gather(transpose.order[axis]), x, *rest)
         case _:
             return None
-    return build(turn, y)
+    return build(transpose, y)
 
 
 def _runs(old: Dims, new: Dims) -> list[tuple[range, range]]:

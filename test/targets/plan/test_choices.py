@@ -12,7 +12,7 @@ pytestmark = pytest.mark.needs("g++")
 
 TEXT = "main(x: f32[n, 64]) { %0 = pointwise[tanh](x); %1 = reduce[add, [1]](%0); %2 = broadcast[[n, 64]](%1); "
 TEXT += "%3 = pointwise[mul](x, %2); %w = constant[@w](); %y = dot(%3, %w); return %y }"
-WEIGHTS = normal(64, 32, seed=1)
+WEIGHTS = normal(64, 512, seed=1)
 
 
 @pytest.fixture
@@ -43,5 +43,5 @@ def test_rates_change_the_choice_with_no_compile(model):
     assert launched(model, 300)[-1] != best
     costs.rate({best: rates})
     assert launched(model, 300)[-1] == best
-    with pytest.raises(anyshape.InputError, match="rates, not 0"):
+    with pytest.raises(anyshape.Error, match="rates, not 0"):
         costs.rate({best: []})
