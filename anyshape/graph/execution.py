@@ -19,7 +19,7 @@ from anyshape.graph.lowering import is_viewed, port_name
 from anyshape.graph.placement import Layout
 from anyshape.graph.repacking import Placement, Repacker
 from anyshape.graph.tensor import Tensor
-from anyshape.targets.gpu.runtime.executable import _stream_handle
+from anyshape.targets.gpu.runtime.executable import stream_handle
 
 
 class Call:
@@ -37,7 +37,7 @@ class Call:
         self._graph, self._repacker, self._by_uid = graph, repacker, graph.get_tensors_by_uid()
         if stream is not None and not repacker.gpu:
             raise InputError(f"the {ports.target} target has no streams: leave `stream` out")
-        self._stream, self._repacks = None if stream is None else _stream_handle(stream), False
+        self._stream, self._repacks = None if stream is None else stream_handle(stream), False
         self._values = self._entries(variant_pack)
         self._layouts = self._overrides(*overrides)
         owners = {port_name(x, part): (x, part) for x in graph._tensors for part in ("", "lengths", "dims")}

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.registry import operator
-from anyshape.ops.tracing import Operand, Tensor
+from anyshape.ops.decompositions.elements import clamp
+from anyshape.ops.decompositions.normalization import log_softmax
+from anyshape.ops.tracing import Tensor
 
 Activation = Callable[[Node, Tensor], Tensor]
 
@@ -23,10 +25,6 @@ def activation(*names: str) -> Callable[[Activation], Activation]:
         return function
 
     return register
-
-
-def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
-    return x.apply("max", low).apply("min", high)
 
 
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
@@ -126,12 +124,5 @@ def softmax(node: Node, x: Tensor) -> Tensor:
 
 
 @activation("LogSoftmax")
-def log_softmax(node: Node, x: Tensor) -> Tensor:
-    axes = softmax_axes(node, x)
-    shifted = x - x.reduce("max", axes)
-    # The largest term is 1. Summing the others apart from it keeps a log-probability near zero accurate.
-    is_peak = shifted.apply("eq", 0)
-    others = is_peak.where(0, shifted.apply("exp")).reduce("add", axes) + (
-        is_peak.cast(x.dtype).reduce("add", axes) - 1
-    )
-    return shifted - others.apply("log1p")
+def log_softmax_op(node: Node, x: Tensor) -> Tensor:
+    return log_softmax(x, softmax_axes(node, x))

@@ -15,7 +15,6 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.errors import ModelError
 from anyshape.frontend.choices import settled
 from anyshape.frontend.node import NeedsValues, Node
-from anyshape.frontend.operators.indexing import take
 from anyshape.frontend.ordering import reads
 from anyshape.frontend.registry import operator
 from anyshape.frontend.values import (
@@ -31,6 +30,7 @@ from anyshape.frontend.values import (
     tensors_of,
     widened,
 )
+from anyshape.ops.decompositions.elements import reverse, take
 from anyshape.ops.subgraphs import Round, Subgraph, branch, loop
 from anyshape.ops.tracing import Tensor, Tracer
 
@@ -174,10 +174,6 @@ def loop_(node: Node, count: Tensor | None, condition: Tensor | None, *initial: 
     return carry(node.tracer, limit if condition is None else limit * _flag(condition), initial, step, appended)
 
 
-def flipped(x: Tensor, axis: int = 0) -> Tensor:
-    return x.slice(axis, x.dims[axis] - 1, x.dims[axis], -1)
-
-
 def _scan(node: Node, tracer: Tracer, operands: Sequence[Tensor], capture: Callable[[Tensor], Tensor]) -> list[Tensor]:
     """`capture` brings a tensor of the node's own graph into `tracer`."""
     carried = len(operands) - node.positive("num_scan_inputs")
@@ -207,7 +203,7 @@ def _scan(node: Node, tracer: Tracer, operands: Sequence[Tensor], capture: Calla
     results = loop(tracer, length, operands[:carried], step)
     stacks = results[carried:]
     ways = zip(stacks, each("scan_output_directions", len(stacks)), each("scan_output_axes", len(stacks)))
-    return [*results[:carried], *((flipped(y) if back else y).moveaxis(0, axis) for y, back, axis in ways)]
+    return [*results[:carried], *((reverse(y, 0) if back else y).moveaxis(0, axis) for y, back, axis in ways)]
 
 
 @operator("Scan", limits="no sequence_lens at opset 8")

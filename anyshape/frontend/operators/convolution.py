@@ -13,10 +13,10 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.indexing import scatter
 from anyshape.frontend.operators.rearranging import merge_axes, split_axis
-from anyshape.frontend.operators.reduction import reverse
 from anyshape.frontend.registry import operator
 from anyshape.frontend.windows import Sliding, auto_pad, sliding, stated_sliding
 from anyshape.ops.contraction import Conv
+from anyshape.ops.decompositions.elements import reverse
 from anyshape.ops.tracing import Tensor
 from anyshape.ops.views import replaced
 

@@ -7,6 +7,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.arithmetic import floored_mod
 from anyshape.frontend.registry import operator
+from anyshape.ops.decompositions.elements import take
 from anyshape.ops.folding import symbolic_value
 from anyshape.ops.sequential import Scatter
 from anyshape.ops.tracing import Tensor
@@ -15,11 +16,6 @@ from anyshape.ops.tracing import Tensor
 def _indices(node: Node, x: Tensor) -> Tensor:
     node.check(x.dtype.is_integer, f"indices must be integers, but got {x}")
     return x.cast(DType.i64)
-
-
-def take(x: Tensor, axis: int, position: sym.Dim) -> Tensor:
-    """`x[..., position, ...]` for a position that is known to be in range."""
-    return x.slice(axis, position, 1).squeeze(axis)
 
 
 @operator("Gather")

@@ -5,10 +5,11 @@ from __future__ import annotations
 from anyshape.compiler.dtype import DType
 from anyshape.errors import ModelError
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.activation import clamp, gelu
+from anyshape.frontend.operators.activation import gelu
 from anyshape.frontend.operators.convolution import add_bias, convolve
 from anyshape.frontend.operators.matmul import gemm
 from anyshape.frontend.registry import MICROSOFT, operator
+from anyshape.ops.decompositions.elements import clamp
 from anyshape.ops.decompositions.normalization import affine, inverse_rms, standardize
 from anyshape.ops.tracing import Tensor
 

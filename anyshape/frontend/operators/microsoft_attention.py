@@ -5,12 +5,11 @@ from __future__ import annotations
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.activation import clamp
 from anyshape.frontend.operators.attention import attend, key_distances, merge_heads, rotate, split_heads
 from anyshape.frontend.operators.convolution import add_bias
-from anyshape.frontend.operators.indexing import take
 from anyshape.frontend.operators.rearranging import quotient
 from anyshape.frontend.registry import MICROSOFT, operator
+from anyshape.ops.decompositions.elements import clamp, take
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.tracing import Tensor
 

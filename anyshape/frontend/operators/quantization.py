@@ -11,12 +11,12 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.errors import ModelError
 from anyshape.frontend.node import Node
-from anyshape.frontend.operators.activation import clamp
 from anyshape.frontend.operators.conversion import convert, integer_range
 from anyshape.frontend.operators.convolution import add_bias, convolve
 from anyshape.frontend.operators.rearranging import merge_axes, split_axis
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.frontend.tensors import carrier_of, code_of, type_name, typed
+from anyshape.ops.decompositions.elements import clamp
 from anyshape.ops.tracing import Tensor, Tracer
 from anyshape.ops.views import replaced
 

@@ -11,6 +11,7 @@ from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import softmax_axes
 from anyshape.frontend.operators.rearranging import merge_axes
 from anyshape.frontend.registry import operator
+from anyshape.ops.decompositions.elements import reverse
 from anyshape.ops.reduction import identity
 from anyshape.ops.sequential import Cumulative
 from anyshape.ops.tracing import Tensor
@@ -71,10 +72,6 @@ def arg_reduction(node: Node, x: Tensor) -> Tensor:
     node.tracer.require(sym.minimum(sym.product(replaced(x.dims, axis, 1)), 1), "<=", x.dims[axis], "the axis's size")
     y = arg_extreme(x, axis, node.op_type[3:].lower(), node.flag("select_last_index"))
     return y if node.flag("keepdims", True) else y.squeeze(axis)
-
-
-def reverse(x: Tensor, axis: int) -> Tensor:
-    return x.slice(axis, x.dims[axis] - 1, x.dims[axis], -1)
 
 
 @operator("CumSum", "CumProd")

@@ -8,10 +8,10 @@ from dataclasses import replace
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.shape import Dims
 from anyshape.frontend.operators.convolution import channels_last_conv, transposed_conv
-from anyshape.frontend.operators.reduction import reverse
 from anyshape.frontend.windows import Sliding
 from anyshape.graph.enums import ConvolutionMode
 from anyshape.graph.nodes.operation import Context, Value, common_dims, declared, operation, sizes
+from anyshape.ops.decompositions.elements import reverse
 
 
 @operation()

@@ -26,7 +26,7 @@ from anyshape.targets.plan.runner import Frame, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
 
-def _stream_handle(stream: Any) -> int:
+def stream_handle(stream: Any) -> int:
     if type(stream) is int:
         return stream
     if hasattr(stream, "__cuda_stream__"):
@@ -116,7 +116,7 @@ class GpuExecutable(Executable):
         if not (exchange := both.scan([*inputs, *out])) or not both.all_taken:
             return None
         producer = exchange.current_stream(device.dlpack_type, device.index)
-        own = producer if stream is None else _stream_handle(stream)
+        own = producer if stream is None else stream_handle(stream)
         return producer, own, bytes(both.addresses), bytes(both.dims), self.costs.version
 
     def _run(self, inputs: Sequence[Any], out: Sequence[Any] | None, chosen_stream: Any) -> list[Any]:
@@ -165,7 +165,7 @@ class GpuExecutable(Executable):
         """Settle the run's stream: the caller's choice, or else that of the inputs' library, which needs no event."""
         device = self.device
         if chosen is not None:
-            stream = _stream_handle(chosen)
+            stream = stream_handle(chosen)
         else:
             stream = exchange.current_stream(device.dlpack_type, device.index) if exchange else 0
         self._fence.hold(stream)  # runs share the arena
