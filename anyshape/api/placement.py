@@ -6,6 +6,7 @@ Either way the positions are a sum of multiples of strides, which a few numbers 
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,15 @@ def bits(x: Array) -> Array:
     return x.view(f"u{x.itemsize}")
 
 
+@lru_cache(maxsize=256)
+def _probes(length: int) -> Array:
+    return np.unique((_PROBES * length).astype(np.intp))
+
+
 def hashes(x: Array, dims: tuple[int, int, int], dtype: np.dtype[Any], count: int | None = None) -> Array:
     """With `x` read as `dims` of `dtype`: for the first positions of the middle axis, a hash of some elements there."""
     outer, length, inner = dims
-    rows, columns = np.divmod(np.unique((_PROBES * outer * inner).astype(np.intp)), inner)
+    rows, columns = np.divmod(_probes(outer * inner), inner)
     places = (rows * length * inner + columns)[:, None] + np.arange(count or length) * inner
     probed = bits(x[np.unravel_index(places, x.shape)].astype(dtype))
     return np.asarray((probed * _FACTORS[: len(rows), None]).sum(0, np.uint64))
@@ -32,7 +38,7 @@ def hashes(x: Array, dims: tuple[int, int, int], dtype: np.dtype[Any], count: in
 def run_of(wanted: Array, found: Array, free: Array) -> int | None:
     """The first free position from which the hashes `found` are those `wanted`."""
     starts = np.flatnonzero(free[: len(found) - len(wanted) + 1])
-    for offset in dict.fromkeys((_PROBES * len(wanted)).astype(int).tolist()):
+    for offset in _probes(len(wanted))[:8]:
         starts = starts[found[starts + offset] == wanted[offset]]
     return next((int(x) for x in starts if np.array_equal(found[x : x + len(wanted)], wanted)), None)
 

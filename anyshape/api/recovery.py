@@ -63,8 +63,8 @@ def _reads(module: Module, outer: Mapping[Instruction, _Read]) -> Iterator[tuple
         elif isinstance(ins.op, ops.View):
             if ins.inputs[0] in known:
                 known[ins] = _through(known[ins.inputs[0]], ins)
-        elif isinstance(ins.op, ops.Fused):
-            body = ins.op.body
+        elif isinstance(ins.op, ops.Fused | ops.Region):
+            body = ins.op.modules[0]  # a region's other sequences repeat its reads
             yield from _reads(body, {x: known[y] for x, y in zip(body.parameters, ins.inputs) if y in known})
         else:
             yield from ((known[x], ins, at) for at, x in enumerate(ins.inputs) if x in known)

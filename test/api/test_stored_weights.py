@@ -15,6 +15,7 @@ import anyshape
 from anyshape.api import container, saving
 from anyshape.api.recipe import Recipe
 from anyshape.api.recovery import stored_source
+from anyshape.api.stored import viewed
 from anyshape.compiler.ir import Constant
 from anyshape.compiler.printer import Printer
 from anyshape.driver import main
@@ -139,6 +140,20 @@ def test_a_weight_is_found_however_its_columns_were_interleaved(order):
     packed = np.concatenate([normal(40, 5), shuffled, normal(40, 7)], 1)
     stored = stored_source(product(weight), product(packed), None)
     assert stored.tensors[0][0] is packed and np.array_equal(weights(stored.restored())[0], weight)
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([["reshape", [4, 2]]], [[0, 1], [2, 3], [4, 5], [6, 7]]),
+        ([["reshape", [2, 2, 2]], ["transpose", [1, 2, 0]]], [[[0, 4], [1, 5]], [[2, 6], [3, 7]]]),
+        ([["slice", [1, 1], [1, 2]], ["broadcast", [2, 2]]], [[5, 6], [5, 6]]),
+        ([["take", 1, 1, [2, 2], [-1, 2]]], [[1, 3, 0, 2], [5, 7, 4, 6]]),
+    ],
+)
+def test_the_steps_mean_what_the_format_says(steps, expected):
+    got = viewed(np.arange(8, dtype=np.float16).reshape(2, 4), [*steps, ["cast", "f32"]])
+    assert got.dtype == np.float32 and got.tolist() == expected
 
 
 def test_equal_weights_stay_apart_so_that_no_pass_merges_their_products(make):
