@@ -85,13 +85,18 @@ def _code_generator(machine: Machine, optimize: bool) -> llvm.TargetMachine:
     )
 
 
-def _tidy(module: llvm.ModuleRef, generator: llvm.TargetMachine) -> None:
+@cache  # llvmlite never frees one
+def _pass_manager() -> llvm.ModulePassManager:
     """Schedules choose vectors and unrolling, and the printer moves code out of loops, so few passes are needed."""
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    with llvm.create_pass_builder(generator, options) as builder, llvm.create_new_module_pass_manager() as passes:
-        for name in _PASSES.split():
-            getattr(passes, f"add_{name}_pass")()
-        passes.run(module, builder)
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES.split():
+        getattr(passes, f"add_{name}_pass")()
+    return passes
+
+
+def _tidy(module: llvm.ModuleRef, generator: llvm.TargetMachine) -> None:
+    with llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options(speed_level=2)) as builder:
+        _pass_manager().run(module, builder)
 
 
 def _object_file(source: str, machine: Machine, optimize: bool) -> bytes:
@@ -135,17 +140,18 @@ class Library:
                 tracker = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process().link(self._jit, "unit")
             except RuntimeError as error:
                 raise TargetError(f"cannot load the compiled code: {error}") from None
-        self._trackers = [tracker]
+        self._trackers, self._addresses = [tracker], dict[str, int]()
         weakref.finalize(self, _unload, self._jit, self._trackers).atexit = False
 
     def address(self, name: str) -> int:
         with llvm_lock:
-            try:
-                tracker = self._jit.lookup("unit", name)
-            except RuntimeError as error:
-                raise TargetError(f"the compiled code has no function '{name}' that links: {error}") from None
-            self._trackers.append(tracker)
-            return int(tracker[name])
+            if name not in self._addresses:
+                try:
+                    self._trackers.append(tracker := self._jit.lookup("unit", name))
+                except RuntimeError as error:
+                    raise TargetError(f"the compiled code has no function '{name}' that links: {error}") from None
+                self._addresses[name] = int(tracker[name])
+            return self._addresses[name]
 
     def pin(self) -> None:
         """Keep the code until the process ends, for threads that may be in it while the interpreter shuts down."""
