@@ -6,6 +6,7 @@ import json
 import struct
 import weakref
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from models import normal, onnx_model
 
 import anyshape
 from anyshape.api import container, saving
+from anyshape.api.options import RecipeOptions
 from anyshape.api.recipe import Recipe
 from anyshape.api.recovery import stored_source
 from anyshape.api.stored import viewed
@@ -179,6 +181,12 @@ def test_an_unknown_option_is_refused_by_name(tmp_path, make):
     (tmp_path / "m").write_bytes(struct.pack("<8sIIQQ", b"ANYSHAPE", 2, zlib.crc32(body), start, len(text)) + body)
     with pytest.raises(anyshape.Error, match=r"does not know \('telepathy'\): upgrade it"):
         anyshape.load(tmp_path / "m")
+
+
+def test_the_format_gives_every_option_with_its_default():
+    text = (Path(__file__).parents[2] / "docs" / "file-format.md").read_text()
+    for name, default in vars(RecipeOptions()).items():
+        assert f"| `{name}` | `{json.dumps(default)}` |" in text
 
 
 def test_a_disabled_pass_stays_disabled_and_rounded_weights_are_owned_up_to(tmp_path, monkeypatch, capsys):
