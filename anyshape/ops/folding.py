@@ -25,10 +25,15 @@ _MOST_TERMS = 256  # in one of them: each choice or product can double the count
 _GROWTH = 1 << 20  # the most elements that folding may make beyond those that it was given
 
 
+def _is_symbolic(ins: Instruction) -> bool:
+    """A slice's start need not show in its shape: not along an axis that repeats one element."""
+    return bool(ins.shape.symbols) or ins.op.mapped(Expr, lambda _: 0) is not ins.op
+
+
 def constant_value(ins: Instruction) -> Array | None:
     """The value of a constant, or of static views on one."""
     base, views = view_chain(ins)
-    if not isinstance(base.op, Constant) or any(view.shape.symbols or isinstance(view.op, Window) for view in views):
+    if not isinstance(base.op, Constant) or any(_is_symbolic(view) or isinstance(view.op, Window) for view in views):
         return None
     value = base.op.value
     for view in views:
@@ -173,7 +178,7 @@ def fold(ins: Instruction, build: Builder) -> Instruction | None:
     op = ins.op
     if not ins.inputs or isinstance(op, Broadcast | Window | Nested) or op.binds or len(ins.shapes) > 1:
         return None
-    if ins.shape.symbols or op.mapped(Expr, lambda _: 0) is not op:
+    if _is_symbolic(ins):
         return None
     if (rounded := _rounded_ratio(ins)) is not None:
         return _if_it_fits(build, rounded, ins.dtype)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+import onnx
+
 from anyshape.compiler.dtype import DType
-from anyshape.errors import ModelError
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import gelu
 from anyshape.frontend.operators.convolution import add_bias, convolve
 from anyshape.frontend.operators.matmul import gemm
-from anyshape.frontend.registry import MICROSOFT, operator
-from anyshape.ops.decompositions.elements import clamp
+from anyshape.frontend.registry import MICROSOFT, OPERATORS, operator
 from anyshape.ops.decompositions.normalization import affine, inverse_rms, standardize
 from anyshape.ops.tracing import Tensor
 
@@ -72,31 +75,29 @@ def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return (arranged(a, "A").dot(arranged(b, "B")) * node.number("alpha", 1.0)).cast(a.dtype)
 
 
-def _activated(node: Node, x: Tensor, *parameters: float) -> Tensor:
-    match node.text("activation", ""), parameters:
-        case "", _:
-            return x
-        case "Relu" | "Sigmoid" | "Tanh" as name, _:
-            return x.apply(name.lower())
-        case "LeakyRelu", (slope, *_):
-            return (x < 0).where(x * slope, x)
-        case "Clip", (low, high):
-            return clamp(x, low, high)
-        case "HardSigmoid", (slope, shift):
-            return clamp(x * slope + shift, 0, 1)
-    raise ModelError(f"the activation '{node.text('activation')}' with {len(parameters)} parameters is not supported")
+_ACTIVATIONS = "Relu Tanh Sigmoid Softplus Softsign LeakyRelu Elu ThresholdedRelu HardSigmoid ScaledTanh Selu Clip"
 
 
-_ACTIVATIONS = "Relu, LeakyRelu, Sigmoid, HardSigmoid, Tanh or Clip"
+def _activated(node: Node, x: Tensor, attributes: Mapping[str, float]) -> Tensor:
+    """Apply the op that the node names as its activation, with these for its attributes."""
+    if not (name := node.choice("activation", "", "ParametricSoftplus", *_ACTIVATIONS.split())):
+        return x
+    made = {key: onnx.helper.make_attribute(key, value) for key, value in attributes.items()}
+    (y,) = OPERATORS["", name](replace(node, op_type=name, inputs=[x], attributes=made))
+    assert isinstance(y, Tensor)
+    return y
 
 
-@operator("FusedConv", domain=MICROSOFT, limits=_ACTIVATIONS)
+@operator("FusedConv", domain=MICROSOFT)
 def fused_conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
     y = affine(add_bias(convolve(node, x, w), bias), None, skip and skip.moveaxis(1, -1))
-    return _activated(node, y, *node.numbers("activation_params", ())).cast(x.dtype).moveaxis(-1, 1)
+    names = ("min", "max") if node.text("activation", "") == "Clip" else ("alpha", "beta")
+    return _activated(node, y, dict(zip(names, node.numbers("activation_params", ())))).cast(x.dtype).moveaxis(-1, 1)
 
 
-@operator("FusedGemm", domain=MICROSOFT, limits=_ACTIVATIONS)
+@operator("FusedGemm", domain=MICROSOFT)
 def fused_gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    parameters = [node.number(name) for name in ("activation_alpha", "activation_beta") if node.has(name)]
-    return _activated(node, gemm(node, a, b, c), *parameters)
+    given = {key: node.number(name) for key in ("alpha", "beta", "gamma") if node.has(name := f"activation_{key}")}
+    if node.text("activation", "") == "Clip":
+        given = dict(zip(("min", "max"), given.values()))
+    return _activated(node, gemm(node, a, b, c), given)

@@ -7,11 +7,14 @@ from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.attention import attend, key_distances, merge_heads, rotate, split_heads
 from anyshape.frontend.operators.convolution import add_bias
+from anyshape.frontend.operators.microsoft_quantization import matmul_integer_to_float
 from anyshape.frontend.operators.rearranging import quotient
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.ops.decompositions.elements import clamp, take
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.tracing import Tensor
+
+_PROJECTED = "no rotary embedding, shared cache buffer or 4-D mask"
 
 
 def _scale(node: Node) -> float | None:
@@ -64,7 +67,7 @@ def _attend_with_past(
     return merge_heads(attend(q, k, v, masks, _scale(node)).output), k, v
 
 
-@operator("Attention", domain=MICROSOFT, limits="no rotary embedding, shared cache buffer or 4-D mask")
+@operator("Attention", domain=MICROSOFT, limits=_PROJECTED)
 def projected_attention(
     node: Node,
     x: Tensor,
@@ -74,16 +77,32 @@ def projected_attention(
     past: Tensor | None = None,
     score_bias: Tensor | None = None,
 ) -> list[Tensor]:
-    _refuse(node, "do_rotary", "past_present_share_buffer")
     projected = add_bias(node.of_rank(x, "the input", 3).dot(node.of_rank(weights, "the weights", 2)), bias)
+    return _attend_to_projections(node, projected.cast(x.dtype), mask, past, score_bias)
+
+
+@operator("QAttention", domain=MICROSOFT, limits=_PROJECTED)
+def quantized_attention(
+    node: Node, x: Tensor, weights: Tensor, bias: Tensor, x_scale: Tensor, w_scale: Tensor, mask: Tensor | None = None,
+    x_zero: Tensor | None = None, w_zero: Tensor | None = None, past: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """Only the projection is in integers."""
+    x, weights = node.of_rank(x, "the input", 3), node.of_rank(weights, "the weights", 2)
+    projected = matmul_integer_to_float(node, x, weights, x_scale, w_scale, x_zero, w_zero, bias)
+    return _attend_to_projections(node, projected, mask, past, None)
+
+
+def _attend_to_projections(
+    node: Node, projected: Tensor, mask: Tensor | None, past: Tensor | None, score_bias: Tensor | None
+) -> list[Tensor]:
+    """`projected` holds the queries, the keys and the values side by side."""
+    _refuse(node, "do_rotary", "past_present_share_buffer")
     widths = [node.size(size, "a hidden size") for size in node.integers("qkv_hidden_sizes", ())]
-    widths = widths or [quotient(weights.dims[1], 3)] * 3
+    widths = widths or [quotient(projected.dims[2], 3)] * 3
     node.check(len(widths) == 3, "qkv_hidden_sizes must have three elements")
-    node.tracer.require(sym.total(widths), "==", weights.dims[1], "the hidden sizes of Q, K and V together")
+    node.tracer.require(sym.total(widths), "==", projected.dims[2], "the hidden sizes of Q, K and V together")
     q, k, v = (
-        split_heads(
-            projected.cast(x.dtype).slice(2, sym.total(widths[:part]), widths[part]), node.positive("num_heads")
-        )
+        split_heads(projected.slice(2, sym.total(widths[:part]), widths[part]), node.positive("num_heads"))
         for part in range(3)
     )
     cache = [] if past is None else [take(past.assume((2, *past.dims[1:])), 0, part) for part in range(2)]
@@ -153,6 +172,18 @@ def _positions(node: Node, given: Tensor, count: sym.Dim, total: sym.Dim) -> Ten
     return is_prompt.where(first + node.tracer.iota(count, 1, 2), given)
 
 
+def _with_sinks(
+    k: Tensor, v: Tensor, masks: list[Tensor], sinks: Tensor, heads: int
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """A sink is the score of one more key, which every query sees and whose value is 0."""
+    keys, zeros = k.dims[2], (0, 0, 0)
+    wide = [mask.broadcast(mask.tracer.broadcast_dims(mask.dims, (1, 1, 1, keys))) for mask in masks]
+    masks = [mask.pad((*zeros, 0), (*zeros, 1), mask.dtype == DType.bool) for mask in wide]
+    scores = sinks.assume([heads], "the number of sinks").reshape([1, heads, 1, 1]).pad((*zeros, keys), (*zeros, 0))
+    k, v = (x.pad((*zeros, 0), (0, 0, 1, 0)) for x in (k, v))
+    return k, v, [*masks, scores]
+
+
 def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: sym.Dim) -> Tensor:
     """A cache of `length` rows: each sequence's past up to its start, then its new rows, then zeros."""
     tracer, (batch, heads, count, _) = new.tracer, new.dims
@@ -166,7 +197,7 @@ def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: sym
 
 
 @operator(
-    "GroupQueryAttention", domain=MICROSOFT, limits="no head sink, smooth softmax, Q and K norms or quantised cache"
+    "GroupQueryAttention", domain=MICROSOFT, limits="no Q and K norms, quantised or windowed cache, or query lengths"
 )
 def group_query_attention(
     node: Node,
@@ -181,10 +212,10 @@ def group_query_attention(
     sin: Tensor | None = None,
     positions: Tensor | None = None,
     score_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> list[Tensor]:
     """`last` is where each sequence's last token stands. The cache may be longer than what it holds."""
     _refuse(node, "sliding_window_cache", "qk_output", "kv_cache_bit_width")
-    node.check(node.integer("smooth_softmax", 0) != 1, "the attribute 'smooth_softmax' is not supported")
     heads, shared = node.positive("num_heads"), node.positive("kv_num_heads")
     batch, count, _ = node.of_rank(query, "the query", 3).dims
     if key is None or value is None:
@@ -209,4 +240,6 @@ def group_query_attention(
         masks.append(distances >= 0)
     if (window := node.integer("local_window_size", -1)) >= 0:
         masks.append(distances < window)
+    if sinks is not None or node.integer("smooth_softmax", 0) == 1:
+        k, v, masks = _with_sinks(k, v, masks, sinks or node.tracer.full([heads], 0, q.dtype), heads)
     return [merge_heads(attend(q, k, v, masks, _scale(node), node.number("softcap", 0.0)).output), *present]

@@ -20,6 +20,7 @@ from anyshape.frontend.operators.quantization import (
     saturated,
 )
 from anyshape.frontend.operators.rearranging import merge_axes
+from anyshape.frontend.operators.recurrent import lstm
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.frontend.tensors import code_of
 from anyshape.ops.tracing import Tensor
@@ -113,7 +114,22 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(node, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-def _unpacked(node: Node, x: Tensor, bits: int) -> Tensor:
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT, limits="the weights are decoded, and the activations stay floats")
+def dynamic_quantize_lstm(
+    node: Node, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, lengths: Tensor | None, hidden: Tensor | None,
+    memory: Tensor | None, peepholes: Tensor | None, w_scale: Tensor, w_zero: Tensor, r_scale: Tensor, r_zero: Tensor,
+) -> list[Tensor]:  # fmt: skip
+    def weights(codes: Tensor, *parameters: Tensor) -> Tensor:
+        """They come as `[directions, inputs, gates]`, with parameters for each direction or for each of its gates."""
+        directions, _, gates = node.of_rank(codes, "the weights", 3).dims
+        lined = [p.assume([directions, gates][: p.rank], "the dims of a scale or zero point") for p in parameters]
+        return _real(codes, *(p.reshape([directions, 1, gates if p.rank > 1 else 1]) for p in lined)).moveaxis(1, 2)
+
+    w, r = decoded(weights, w, w_scale, w_zero), decoded(weights, r, r_scale, r_zero)
+    return lstm(node, x, w, r, b, lengths, hidden, memory, peepholes)
+
+
+def unpacked(node: Node, x: Tensor, bits: int) -> Tensor:
     """The codes in bytes along the last axis, the lowest bits first."""
     node.check(x.dtype == DType.u8, f"packed codes must be bytes, but are {x}")
     if bits == 8:
@@ -133,9 +149,9 @@ def matmul_n_bits(
     blocks = sym.ceildiv(inner, block)
 
     def weights(b: Tensor, scales: Tensor, zeros: Tensor, order: Tensor | None = None) -> Tensor:
-        codes = _unpacked(node, b.reshape([columns, blocks * block * bits // 8]), bits).slice(1, 0, inner)
+        codes = unpacked(node, b.reshape([columns, blocks * block * bits // 8]), bits).slice(1, 0, inner)
         if zeros.dtype == DType.u8:
-            zeros = _unpacked(node, zeros.reshape([columns, sym.ceildiv(blocks * bits, 8)]), bits).slice(1, 0, blocks)
+            zeros = unpacked(node, zeros.reshape([columns, sym.ceildiv(blocks * bits, 8)]), bits).slice(1, 0, blocks)
         parameters = [x.reshape([columns, blocks]) for x in (scales, zeros)]
         if order is None:
             return in_blocks(partial(dequantized, a.dtype), 1, block, codes, *parameters)

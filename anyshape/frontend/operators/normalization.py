@@ -25,7 +25,10 @@ def layer_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None)
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(node: Node, x: Tensor, scale: Tensor) -> list[Tensor]:
     inverse = inverse_rms(x.widen(), trailing_axes(node, x), node.number("epsilon", 1e-5))
-    return [affine(x.widen() * inverse, scale, None).cast(scale.dtype), inverse]
+    return [
+        affine(x.widen() * inverse, scale, None).cast(scale.dtype),
+        inverse.cast(node.dtype("stash_type", DType.f32)),
+    ]
 
 
 def _by_channel(node: Node, x: Tensor, parameter: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def _flat(x: Tensor) -> Tensor:
     return x.reshape([x.elements])
 
 
-def _placed(values: Tensor, places: Tensor) -> Tensor:
+def placed(values: Tensor, places: Tensor) -> Tensor:
     """The vector that has `values[i]` at `places[i]`, where the places are a permutation."""
     return scatter(values.tracer.full(places.dims, 0, values.dtype), values, places)
 
@@ -29,7 +29,7 @@ def true_positions(flags: Tensor) -> Tensor:
     count = tracer.read_size(total, "count")
     tracer.require(count, "<=", flags.dims[0])
     # The false positions go to the end, so that no two writes meet.
-    return _placed(positions, flags.where(seen - 1, total + positions - seen)).slice(0, 0, count)
+    return placed(positions, flags.where(seen - 1, total + positions - seen)).slice(0, 0, count)
 
 
 @operator("NonZero")
@@ -57,7 +57,7 @@ def top_k(node: Node, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
     return [gather_along(x, axis, places), places]
 
 
-def _argsort(x: Tensor) -> Tensor:
+def argsort(x: Tensor) -> Tensor:
     return x.tracer(TopK(x.dims[0], largest=False), x)
 
 
@@ -80,15 +80,15 @@ def unique(node: Node, x: Tensor) -> list[Tensor]:
     keys = x.cast(DType.u8) if x.dtype == DType.bool else x
     keys = keys if x.rank == 1 else _row_ranks(merge_axes(keys.moveaxis(axis, 0), 1, x.rank))
     size: Dim = keys.dims[0]
-    order, positions = _argsort(keys), node.tracer.iota(size)
+    order, positions = argsort(keys), node.tracer.iota(size)
     ordered = keys.gather(0, order)
     is_first = positions.apply("eq", 0) | ~_same(ordered, ordered.gather(0, positions - 1))
     starts = true_positions(is_first)
     firsts = order.gather(0, starts)
     counts = starts.pad([0], [1], size).slice(0, 1, starts.dims[0]) - starts
-    groups = _placed(node.tracer(Cumulative("add"), is_first.cast(DType.i64)) - 1, order)
+    groups = placed(node.tracer(Cumulative("add"), is_first.cast(DType.i64)) - 1, order)
     if not node.flag("sorted", True):
-        arrival = _argsort(firsts)
+        arrival = argsort(firsts)
         firsts, counts = firsts.gather(0, arrival), counts.gather(0, arrival)
-        groups = _placed(node.tracer.iota(arrival.dims[0]), arrival).gather(0, groups)
+        groups = placed(node.tracer.iota(arrival.dims[0]), arrival).gather(0, groups)
     return [x.gather(axis, firsts), firsts, groups, counts]
