@@ -8,8 +8,8 @@ import pytest
 from anyshape import ops
 from anyshape.compiler.rewrite import rule
 from anyshape.passes.simplify import RULES
-from anyshape.verify.fuzz.campaign import judge
 from anyshape.verify.fuzz.graphs import random_model
+from anyshape.verify.fuzz.judging import judge
 
 
 @pytest.mark.parametrize(

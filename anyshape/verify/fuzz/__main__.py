@@ -7,9 +7,12 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from anyshape import targets
 from anyshape.errors import Error
 from anyshape.targets.base import PRECISIONS
-from anyshape.verify.fuzz.campaign import SHAPES, Campaign
+from anyshape.verify.fuzz.campaign import Campaign
+from anyshape.verify.fuzz.judging import SHAPES
+from anyshape.verify.fuzz.verdicts import FAILED
 
 
 def seed_range(text: str) -> range:
@@ -25,22 +28,28 @@ def main() -> int:
     parser.add_argument("--shapes", type=int, default=SHAPES, help="how many to try for each graph")
     parser.add_argument("--precision", choices=PRECISIONS)
     parser.add_argument("--against", choices=["ref", "onnxruntime"], default="ref")
+    parser.add_argument("--nodes", nargs="*", metavar="OP", help="draw single nodes, of these ops or of all")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each failing model there, for anyshape verify")
     parser.add_argument("--verbose", action="store_true", help="print every seed, before it runs")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes share the seeds")
     options = vars(parser.parse_args())
     seeds, jobs = options.pop("seeds"), options.pop("jobs")
     campaign = Campaign(**options)
+    if campaign.nodes is not None and campaign.precision:
+        parser.error("--nodes runs each node in its own types, and takes no --precision")
+    targets.resolve(campaign.target)  # so that a bad name is an error, and not a verdict on every seed
     if jobs > 1:
         with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
             verdicts = [x for part in pool.map(campaign.run, (seeds[job::jobs] for job in range(jobs))) for x in part]
     else:
         verdicts = campaign.run(seeds)
     counts = Counter(verdict.outcome for verdict in verdicts)
-    listed = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+    peer = campaign.against if campaign.nodes is None else "onnxruntime"
     shapes = sum(verdict.shapes for verdict in verdicts)
-    print(f"{campaign.target} against {campaign.against}, {len(verdicts)} graphs: {listed}; {shapes} shapes matched")
-    return 1 if counts["FAILED"] else 0
+    print(f"{campaign.target} against {peer}: {len(verdicts)} graphs, and {shapes} shapes matched")
+    for outcome, count in counts.most_common():
+        print(f"{count:7} {outcome}")
+    return 1 if counts[FAILED] else 0
 
 
 if __name__ == "__main__":

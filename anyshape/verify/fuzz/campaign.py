@@ -1,165 +1,61 @@
-"""Judging random graphs."""
+"""Running either generator over a range of seeds."""
 
 from __future__ import annotations
 
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from anyshape import ops
-from anyshape.api.compilation import parse_onnx
-from anyshape.api.model import Model
-from anyshape.api.recipe import Recipe
-from anyshape.compiler.dtype import Array, DType
-from anyshape.compiler.ir import Instruction, Program
-from anyshape.errors import InputError, TargetError
-from anyshape.ops.interpreter import evaluate_module
-from anyshape.targets import signature
-from anyshape.verify.fuzz.graphs import random_bounds, random_model
-from anyshape.verify.harness import Harness, Trial
-from anyshape.verify.references import Reference
-from anyshape.verify.sizes import estimate
-
-SHAPES = 8
-_EFFORT = 4 * 10**6  # for one shape, in the reference's nanoseconds
-_SLIGHT = 0.01  # the largest difference that jitter may excuse, since it can also flip a comparison
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`outcome` is "passed", "FAILED", or the reason that the graph proves nothing."""
-
-    outcome: str
-    detail: str = ""
-    shapes: int = 0
+from anyshape.verify.fuzz.graphs import random_model
+from anyshape.verify.fuzz.judging import SHAPES, judge
+from anyshape.verify.fuzz.nodes.judging import judge_sample
+from anyshape.verify.fuzz.nodes.peers import Onnxruntime
+from anyshape.verify.fuzz.nodes.samples import random_sample
+from anyshape.verify.fuzz.verdicts import FAILED, Verdict
 
 
 @dataclass(frozen=True)
 class Campaign:
-    """The command's options, but for the seeds."""
+    """The command's options, but for the seeds. `nodes` picks the second generator, and may name its ops."""
 
     target: str
-    precision: str | None
-    against: str
-    shapes: int
-    seconds: float
-    save: Path | None
-    verbose: bool
+    precision: str | None = None
+    against: str = "ref"
+    shapes: int = SHAPES
+    seconds: float = float("inf")
+    save: Path | None = None
+    verbose: bool = False
+    nodes: Sequence[str] | None = None
 
     def run(self, seeds: range) -> list[Verdict]:
         """Judge seeds until the time is up, printing each failure as it is found."""
         start, verdicts = time.monotonic(), []
-        for seed in seeds:
-            if time.monotonic() - start > self.seconds:
-                break
-            if self.verbose:
-                print(f"seed {seed}", flush=True)
-            verdicts.append(verdict := judge(seed, self.target, self.precision, self.against, self.shapes))
-            if verdict.outcome == "FAILED" or (self.verbose and verdict.detail):
-                print(f"seed {seed} {verdict.outcome}\n{verdict.detail}\n", flush=True)
-            if verdict.outcome == "FAILED" and self.save:
-                self.save.mkdir(parents=True, exist_ok=True)
-                (self.save / f"{seed}.onnx").write_bytes(random_model(seed).SerializeToString())
+        with Onnxruntime() as peer:
+            for seed in seeds:
+                if time.monotonic() - start > self.seconds:
+                    break
+                if self.verbose:
+                    print(f"seed {seed}", flush=True)
+                verdicts.append(verdict := self._judge(seed, peer))
+                if verdict.outcome == FAILED or (self.verbose and verdict.detail):
+                    print(f"seed {seed} {verdict.outcome}\n{verdict.detail}\n", flush=True)
+                if verdict.outcome == FAILED and self.save:
+                    self._save(seed, self.save)
         return verdicts
 
+    def _judge(self, seed: int, peer: Onnxruntime) -> Verdict:
+        if self.nodes is None:
+            return judge(seed, self.target, self.precision, self.against, self.shapes)
+        sample = random_sample(seed, self.nodes)
+        try:
+            return judge_sample(sample, self.target, peer)
+        except Exception:
+            return Verdict(FAILED, f"{sample}\n{traceback.format_exc(limit=-3).strip()}")
 
-def judge(seed: int, target: str, precision: str | None = None, against: str = "ref", shapes: int = SHAPES) -> Verdict:
-    """Compile a seed's graph once, and compare it with a reference at several shapes."""
-    recipe = Recipe.of(target, precision)
-    try:
-        return _judge(seed, recipe, against, shapes)
-    except Exception:
-        return Verdict("FAILED", traceback.format_exc(limit=-3).strip())
-
-
-def _judge(seed: int, recipe: Recipe, against: str, shapes: int) -> Verdict:
-    bounds = random_bounds(source := random_model(seed), seed)
-    program = parse_onnx(source, dims=bounds)
-    try:
-        reference = Reference.named(against, program, source)
-    except TargetError as error:
-        return Verdict("beyond the reference", str(error))
-    harness = replace(Harness.of(program, recipe.options.precision), reference=reference, effort=_EFFORT)
-    model = recipe.compile(program)
-    try:
-        report = harness.sweep(model, shapes)
-    except InputError as error:
-        return Verdict("with no valid input", str(error))
-    trials = [trial for trial in report.trials if not trial.refusal]
-    if against == "onnxruntime":  # it answers 0 for a mean of nothing, and has faults of its own on empty tensors
-        trials = [
-            trial for trial in trials if all(estimate(x.shape.elements, trial.sizes) for x in program.main.walk())
-        ]
-    differing = [trial for trial in trials if trial.faults]
-    if failures := [trial for trial in differing if not _is_unstable(harness, model, trial, recipe.options.precision)]:
-        return Verdict("FAILED", str(failures[0]) + "".join(f" --dim {k}={lo}:{hi}" for k, (lo, hi) in bounds.items()))
-    if differing:
-        return Verdict("ill-conditioned", str(differing[0]))
-    return Verdict("passed" if trials else "beyond the reference", shapes=len(trials))
-
-
-def _is_unstable(harness: Harness, model: Model, trial: Trial, precision: str | None) -> bool:
-    """Whether rounding alone moves the outputs that differ about as far.
-
-    The reference shows that by running again in float64, on inputs that are off by a rounding of their own, and by
-    running with its sums jittered.
-    """
-    if trial.error:
-        return False
-    if precision == "fp16" and _leaves_fp16(harness.program, trial.inputs):
-        return True
-    rounded = [x.astype(_coarsest(precision)) if x.dtype == DType.f32.numpy else x for x in trial.inputs]
-    rounded = [x * (1 + 2**-52) if x.dtype == DType.f64.numpy else x for x in rounded]
-    usual = Reference.named("ref", harness.program).run(trial.inputs)
-    other = Reference.named("float64", harness.program).run(rounded)
-    shifts = harness.differences(usual, other, model.outputs)
-    jitters = harness.differences(usual, _jittered(harness.program, trial.inputs, precision), model.outputs)
-    return all(
-        shift.fault or 0 < found.rms < 8 * shift.rms or found.largest < min(4 * jitter.largest, _SLIGHT)
-        for found, shift, jitter in zip(trial.differences, shifts, jitters)
-        if found.fault
-    )
-
-
-def _jittered(program: Program, inputs: Sequence[Array], precision: str | None) -> list[Array]:
-    """The outputs if each sum is off by a rounding. That shows a cancellation which no change of the inputs undoes."""
-    rng = np.random.default_rng(0)
-
-    def jitter(ins: Instruction, operands: list[Array], results: list[Array]) -> None:
-        if ins.dtype.is_float and _rounds(ins):
-            step = np.spacing(np.ones((), _coarsest(precision) if ins.dtype == DType.f32 else ins.dtype.numpy))
-            terms = operands[0].size / max(results[0].size, 1) if isinstance(ins.op, ops.Reduce) else 1
-            signs = rng.choice([-1.0, 1.0], results[0].shape) * (1 if ins.dtype.is_half else terms**0.5)
-            results[0] = np.asarray(results[0] * (1 + signs * float(step))).astype(results[0].dtype)
-
-    sizes = signature.bind(program.inputs, [x.shape for x in inputs])
-    return evaluate_module(program.main, inputs, sizes, jitter)
-
-
-def _leaves_fp16(program: Program, inputs: Sequence[Array]) -> bool:
-    """Whether a product, which that precision stores in 16 bits, is too large for them."""
-    peaks = [0.0]
-
-    def note(ins: Instruction, operands: list[Array], results: list[Array]) -> None:
-        if isinstance(ins.op, ops.Dot | ops.Conv) and ins.dtype == DType.f32:
-            peaks.extend(np.abs(x[np.isfinite(x)]).max(initial=0) for x in (*operands, *results))
-
-    evaluate_module(program.main, inputs, signature.bind(program.inputs, [x.shape for x in inputs]), note)
-    return max(peaks) > float(np.finfo(np.float16).max)
-
-
-def _rounds(ins: Instruction) -> bool:
-    match ins.op:
-        case ops.Dot() | ops.Conv() | ops.Reduce("add") | ops.Pointwise("add" | "sub"):
-            return True
-    return isinstance(ins.op, ops.Cast) and ins.dtype.is_half and ins.inputs[0].dtype.is_float
-
-
-def _coarsest(precision: str | None) -> np.dtype[Any]:
-    """The type to which a model at this precision rounds fp32."""
-    return {None: DType.f32, "bf16": DType.bf16}.get(precision, DType.f16).numpy
+    def _save(self, seed: int, folder: Path) -> None:
+        if self.nodes is not None:
+            return random_sample(seed, self.nodes).save(folder / str(seed))
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{seed}.onnx").write_bytes(random_model(seed).SerializeToString())
