@@ -89,6 +89,9 @@ CASES = {
         GQA.replace("int32 total,", "int32 total, int64[b,s] at,") % (", do_rotary = 1", ", wcos, wsin, at"),
         sizes("b s p last total at", (2, 3, 0, [2, 2], 3, [[4, 9, 1], [7, 0, 2]]), (2, 1, 3, [3, 3], 4, [[9], [2]])),
     ),
+    "grouped-query attention with sinks": Case(
+        GQA.replace("int32 total,", "int32 total, float[4] wsinks,") % ("", ', "", "", "", "", wsinks'), DECODING
+    ),
     "grouped-query attention": Case(GQA % ("", ""), DECODING),
     "grouped-query attention with rotation and a window": Case(
         GQA % (", do_rotary = 1, local_window_size = 3, softcap = 4.0", ", wcos, wsin"), DECODING
@@ -155,5 +158,5 @@ def test_large_blocked_weights_are_decoded_on_import(body):
 
 
 def test_an_option_that_is_not_supported_is_refused():
-    with pytest.raises(anyshape.Error, match=r"GroupQueryAttention.*'smooth_softmax' is not supported"):
-        anyshape.parse_onnx(parse(GQA % (", smooth_softmax = 1", "")))
+    with pytest.raises(anyshape.Error, match=r"GroupQueryAttention.*'qk_output' is not supported"):
+        anyshape.parse_onnx(parse(GQA % (", qk_output = 1", "")))

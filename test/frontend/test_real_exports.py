@@ -93,3 +93,16 @@ def test_numpy_integers_as_options(tmp_path):
     model = anyshape.load(tmp_path / "m", threads=one, device=one - 1)
     assert str(model.inputs[0]) == "x: float32[n, 2, 3]"
     assert model.run([np.ones((2, 2, 3), np.float32)])[0].sum() == -12
+
+
+@pytest.mark.parametrize("kind, largest", [("int32", 2**31 - 1), ("int64", 2**63 - 1)])
+def test_a_backward_slice_to_the_largest_integer_goes_all_the_way(kind, largest):
+    numbers = f"<{kind}[1] back = {{-1}}, {kind}[1] zero = {{0}}, {kind}[1] far = {{{largest}}}>"
+    graph = f"""(float[n] x, {kind}[1] end) => (y, z) {numbers} {{
+        y = Slice(x, back, far, zero, back) z = Slice(x, back, end, zero, back)}}"""
+    Case(graph, sizes("n end", (4, [largest]), (4, [1]), (3, [-2]), (2, [9]))).check("cpu")
+
+
+def test_ceil_mode_holds_under_valid_padding():
+    node = 'MaxPool<auto_pad = "VALID", ceil_mode = 1, kernel_shape = [2], strides = [2]>(x)'
+    Case(f"(float[1,1,n] x) => (z) {{z = {node}}}", sizes("n", 4, 7)).check("ref")

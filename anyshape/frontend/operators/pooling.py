@@ -42,7 +42,7 @@ class Pool:
     def of(node: Node, x: Tensor) -> Pool:
         spatial = x.dims[2:]
         stated = sliding(node, spatial, node.integers("kernel_shape"))
-        if not node.flag("ceil_mode") or auto_pad(node) != "NOTSET":
+        if not node.flag("ceil_mode") or auto_pad(node).startswith("SAME"):
             return Pool(stated, stated, tuple(axis.positions(size) for axis, size in zip(stated, spatial)))
         axes = [replace(axis, after=axis.after + axis.stride - 1) for axis in stated]
         counts = [  # no window starts in the padding at the end

@@ -60,6 +60,8 @@ def _judged(
     if not (fault := _fault(ours, theirs, tolerance)):
         return Verdict(PASSED, shapes=1)
     reference = reference_answer(sample.model, feed)
+    if not isinstance(reference, str) and not isinstance(ours, str):  # it lets NumPy widen its results
+        reference = [y.astype(like.dtype) if y.dtype.kind == like.dtype.kind else y for y, like in zip(reference, ours)]
     if not (second := _fault(ours, reference, tolerance)):
         return Verdict(_BY_REFERENCE if isinstance(theirs, str) else _TIE_BROKEN, f"against onnxruntime: {fault}", 1)
     detail = f"against onnxruntime: {fault}\nagainst onnx.reference: {second}"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from anyshape.compiler.dtype import DType
 from anyshape.verify.fuzz.nodes import layers
 from anyshape.verify.fuzz.nodes.draw import Draw, draws
@@ -193,7 +195,7 @@ def experts(d: Draw) -> None:
     gated = d.choose("activation_type", "relu", "gelu", "silu", "identity", *["swiglu"] * 6) == "swiglu"
     d.set(k=d.integer(1, 2), swiglu_fusion=int(gated), use_sparse_mixer=None, swiglu_limit_after_activation=None)
     d.data(*tokens, width, finite=True)
-    d.data(math.prod(tokens), count, within=(-2, 2))
+    d.value((np.arange(math.prod(tokens) * count) * 7 % 11).reshape(-1, count) / 4)  # with no ties in a row
     shapes = [(inner * (1 + gated), width), (width, inner)]
     if d.op == "MoE":
         for rows, columns in shapes:
