@@ -12,7 +12,7 @@ from frontend.onnx_cases import assert_same, parse, peer
 from frontend.test_sequences import CASES, assert_equal
 
 import anyshape
-from anyshape.api import family_file, saving
+from anyshape.api import container, family_file, saving
 from anyshape.errors import InputError
 
 EVERY = {name: (parse(graph), runs) for name, (graph, runs, _) in KINDS.items()}
@@ -65,8 +65,7 @@ def test_the_onnx_model_adds_no_second_copy_of_the_weights(tmp_path, precision, 
     onnx.save(parse(WEIGHTED), path := tmp_path / "model.onnx", save_as_external_data=external, location="weights")
     model = anyshape.compile(path, "cpu", precision=precision)
     model.save(saved := tmp_path / "model.anyshape")
-    anyshape.compile(anyshape.parse_onnx(path), "cpu", precision=precision).save(bare := tmp_path / "bare.anyshape")
-    assert saved.stat().st_size < bare.stat().st_size + 4096
+    assert sum(map(len, saving.extras(container.mapped(saved)).values())) < 4096
     expected = model.run(UNEVEN)
     for source in (path, tmp_path / "weights"):
         source.unlink(missing_ok=True)

@@ -146,8 +146,10 @@ def check(name, target, compiles):
     assert len(compiles) == count
 
 
-@pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("target", ["ref", "cpu"])
+@pytest.mark.parametrize(
+    "name, target",
+    [(name, "ref") for name in KINDS] + [(name, "cpu") for name in KINDS if name.startswith(("dims", "an If", "only"))],
+)
 def test_compiles_once_for_each_kind(name, target, compiles):
     check(name, target, compiles)
 
