@@ -30,6 +30,8 @@ def share_kernels(groups: Iterable[Group]) -> dict[Group, tuple[Group, Arguments
     families: dict[str, list[_Member]] = defaultdict(list)
     for group in groups:
         shared[group], member = (group, ()), _Member(group)
+        if any(ins.op.binds for ins in group.body.instructions):
+            continue  # the host cannot give a loop's counter its values
         symbols = [_symbol(0, at, [value]) for at, value in enumerate(member.inputs)]
         if pattern := member.generalised(symbols, [0] * len(member.offsets)):
             families[pattern.key].append(member)

@@ -71,6 +71,7 @@ class Group:
         for ins in self.body.walk():
             ins.op.mapped(Expr, note)
             found.update(ins.shape.symbols, sym.symbols(*ins.dims))
+        found.difference_update(*(ins.op.binds for ins in self.body.instructions))
         return [*sorted(found, key=lambda symbol: symbol.name), UNITS, SITE]
 
     @property
@@ -87,7 +88,7 @@ class Group:
                     words.append(name)
                 case ops.Reduce(combiner):
                     words.append({"add": "sum", "mul": "prod"}.get(combiner, f"reduce_{combiner}"))
-                case ops.View() | ops.Constant() | ops.Sizes() | ops.Cast():
+                case ops.View() | ops.Constant() | ops.Sizes() | ops.Cast() | ops.Result():
                     pass
                 case op:
                     words.append(op.mnemonic)

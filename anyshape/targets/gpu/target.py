@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -49,10 +50,12 @@ class GpuTarget(Target):
         from anyshape.targets.gpu.passes.fuse_gates import fuse_gates
         from anyshape.targets.gpu.passes.inline_masks import inline_masks
         from anyshape.targets.gpu.passes.pack_weights import pack_weights
+        from anyshape.targets.gpu.passes.persist_loops import persist_loops
         from anyshape.targets.gpu.passes.widen_channels import widen_channels
 
         steps: list[passes.Step] = [
             passes.simplify,
+            passes.everywhere(partial(persist_loops, card=self.card, precision=options.precision), "persist_loops"),
             depthwise,
             passes.fuse_attention,
             passes.bound_keys,

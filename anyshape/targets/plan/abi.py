@@ -19,6 +19,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from anyshape.compiler.ir import Constant, Guard, Instruction, Module
 from anyshape.compiler.symbolic import Symbol
@@ -66,6 +67,10 @@ class Plan:
     blocks: int
     uses: tuple[tuple[Choice, Arguments], ...]  # the distinct ones among its sites
     reads_back: bool
+
+    @cached_property
+    def has_late(self) -> bool:
+        return any(self.late)
 
     @property
     def outputs_at(self) -> int:

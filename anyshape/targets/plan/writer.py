@@ -64,7 +64,7 @@ class _PlanWriter:
             guards=(),
             blocks=0,
             uses=tuple(dict.fromkeys((site.choice, site.arguments) for site in sites.values())),
-            reads_back=any(ins.op.binds or isinstance(ins.op, If) for ins in main.instructions),
+            reads_back=any(isinstance(ins.op, Bind) for ins in abi.host_instructions(main)),
         )
         self.constants = {op: number for number, op in enumerate(stored_constants(main))}
         self.guards: list[Guard] = []

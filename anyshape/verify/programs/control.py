@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from anyshape.compiler.dtype import DType
 from anyshape.verify.programs.sample import Outputs, sample
 from anyshape.verify.sketch import Sketch, Term
@@ -87,3 +89,17 @@ def recurrent(g: Sketch, op: str, direction: str) -> Outputs:
     cell = {"RNN": g.RNN, "GRU": g.GRU, "LSTM": g.LSTM}[op]
     x, start = g.input("steps", "batch", 5), g.input(count, "batch", 12)
     return cell(x, *weights, None, start, hidden_size=12, direction=direction, results=2)
+
+
+@sample("to_fp16", op="LSTM", size=100)
+@sample("to_fp16", op="GRU", size=500)
+@sample("to_fp16", op="RNN", size=24)
+def recurrent_with_lengths(g: Sketch, op: str, size: int) -> Outputs:
+    width, x = size * {"RNN": 1, "GRU": 3, "LSTM": 4}[op], g.input("steps", "batch", 8)
+    weights = g.weight(2, width, 8, terms=8), g.weight(2, width, size, terms=4 * size), g.weight(2, 2 * width)
+    lengths = g.Cast(
+        g.Min(g.Range(g.constant(0, DType.i64), g.Squeeze(x.size(1)), 1) + 1, x.size(0)), to=TensorProto.INT32
+    )
+    cell = {"RNN": g.RNN, "GRU": g.GRU, "LSTM": g.LSTM}[op]
+    flags = {"linear_before_reset": 1} if op == "GRU" else {}
+    return cell(x, *weights, lengths, hidden_size=size, direction="bidirectional", results=2, **flags)

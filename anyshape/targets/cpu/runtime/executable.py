@@ -126,7 +126,7 @@ class _Caller:
         if status:
             raise runner.error(status, self.frame)
         outputs = arrays[len(shapes) :]
-        if runner.plan.reads_back:
+        if runner.plan.has_late:
             self._collect_late(outputs, out)
         return outputs
 

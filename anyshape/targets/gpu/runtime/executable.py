@@ -133,7 +133,7 @@ class GpuExecutable(Executable):
         to_host = not given.on_device if out is None else wanted.on_host
         if chosen_stream is not None and to_host:
             raise InputError("a run on a stream only enqueues, so its inputs and outputs must be on the device")
-        wait = chosen_stream is None or given.on_host or plan.reads_back
+        wait = chosen_stream is None or given.on_host or plan.reads_back or self._late
         staging = self._transfers.stage(given, stream) if given.staged else None
         lease = None
         addresses: Any = wanted.addresses

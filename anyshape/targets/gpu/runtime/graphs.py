@@ -4,6 +4,8 @@
 - Shapes that come again get a graph of their own. If only the buffers have moved, just those nodes are patched.
 - A decoder's shapes never come again, but most of its launches do. After a few such runs in a row, one updatable graph
   serves them all, patched where it differs, and serves the next sequence too.
+
+Loops and branches are unrolled on the way. A run that reads back, copies or is very long goes straight to the device.
 """
 
 from __future__ import annotations
@@ -112,10 +114,16 @@ class _History:
 
     visits: int = 0
     graph: _Graph | None = None
+    is_direct: bool = False  # whether its runs cannot be put on a tape
 
 
 def _new_tape(words: int) -> Any:
     return (ctypes.c_int64 * words)()
+
+
+def _install(frame: Frame, functions: dict[int, int]) -> None:
+    for word, address in functions.items():
+        frame.words[word] = address
 
 
 def time_launch(queue: Queue, kernel: int, words: int, count: int) -> float:
@@ -145,7 +153,8 @@ def time_launch(queue: Queue, kernel: int, words: int, count: int) -> float:
 class Submitter:
     def __init__(self, queue: Queue, runner: Runner, costs: CostTable) -> None:
         self.queue, self.runner, self._costs = queue, runner, costs
-        self._record = queue.library.address("record")
+        self._recorders = {abi.LAUNCH: queue.library.address("record"), abi.COPY: queue.library.address("record_copy")}
+        self._is_direct = runner.plan.reads_back or runner.plan.has_late
         self._tape, self._previous = _new_tape(_FIRST_TAPE), _new_tape(_FIRST_TAPE)
         self._histories: WeakKeyDictionary[Frame, _History] = WeakKeyDictionary()
         self._updatable: dict[int, _Graph] = {}
@@ -160,13 +169,13 @@ class Submitter:
         If the frame has a graph, return what repeats the run. That holds until the next submission.
         """
         runner, queue = self.runner, self.queue
-        history = self._histories.get(frame) or self._histories.setdefault(frame, _History())
+        history = self._histories.get(frame) or self._histories.setdefault(frame, _History(is_direct=self._is_direct))
         if self.stopwatch:
             queue.device.synchronize(None)
             with self.stopwatch.standing_in(frame):
                 self._run_plan(frame)
-        elif self.on_trial is not None and not runner.plan.reads_back:
-            tape = self._recorded(frame)
+        elif self.on_trial is not None and self._record(frame, history):
+            tape = self._tape
             if not ((graph := self.on_trial.get(tape[launcher.TAPE_SIGNATURE])) and self._is_patchable(graph)):
                 graph = self.on_trial[tape[launcher.TAPE_SIGNATURE]] = _Graph(queue, tape)
             graph.replay(wait, tape)
@@ -174,7 +183,7 @@ class Submitter:
             graph.replay(wait)
             return graph.repeat
         else:
-            if runner.plan.reads_back:
+            if not self._record(frame, history):
                 self._run_plan(frame)
             elif graph := self._graph_for(frame, history):
                 graph.key = None  # a patch that fails leaves it between two tapes
@@ -191,23 +200,32 @@ class Submitter:
         if status := self.runner.run_plan(frame.address):
             raise self.runner.error(status, frame)
 
-    def _recorded(self, frame: Frame) -> Any:
-        """A tape of the run's launches, which takes the place of the one before the last."""
+    def _record(self, frame: Frame, history: _History) -> bool:
+        """Put the run's launches on a tape, in place of the one before the last. Says whether they can be."""
+        if history.is_direct:
+            return False
         tape, self._previous = self._previous, self._tape
-        words, frame.words[abi.LAUNCH] = self.queue.words, self._record
-        while True:
-            self._tape, version = tape, self.runner.arena.version
-            words[launcher.TAPE], words[launcher.TAPE_ROOM] = ctypes.addressof(tape), len(tape)
-            tape[: launcher.TAPE_START] = [launcher.TAPE_START, 0, 0]
-            self._run_plan(frame)
-            if tape[launcher.TAPE_END] > len(tape):
-                tape = _new_tape(1 << tape[launcher.TAPE_END].bit_length())
-            elif version == self.runner.arena.version:  # a block that grows has moved from under the launches so far
-                return tape
+        words, usual = self.queue.words, {word: frame.words[word] for word in self._recorders}
+        try:
+            _install(frame, self._recorders)
+            while True:
+                self._tape, version = tape, self.runner.arena.version
+                words[launcher.TAPE], words[launcher.TAPE_ROOM] = ctypes.addressof(tape), len(tape)
+                tape[: launcher.TAPE_START] = [launcher.TAPE_START, 0, 0]
+                self._run_plan(frame)
+                if tape[launcher.TAPE_END] > launcher.LONGEST_TAPE:
+                    tape[: launcher.TAPE_START], history.is_direct = [launcher.TAPE_START, 0, 0], True
+                    return False
+                if tape[launcher.TAPE_END] > len(tape):
+                    tape = _new_tape(1 << (tape[launcher.TAPE_END] - 1).bit_length())
+                elif version == self.runner.arena.version:  # a block that grows has moved from under the launches
+                    return True
+        finally:
+            _install(frame, usual)
 
     def _graph_for(self, frame: Frame, history: _History) -> _Graph | None:
-        """Record the launches, and return a graph that can be patched to hold them if one is due."""
-        address = ctypes.addressof(tape := self._recorded(frame))
+        """A graph that can be patched to hold the tape, if one is due."""
+        address = ctypes.addressof(tape := self._tape)
         launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]
         if launches < 2:
             return None

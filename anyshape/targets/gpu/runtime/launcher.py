@@ -24,6 +24,7 @@ PRODUCER = 5  # the stream on which a repeated call's tensors are made
 PRODUCED, FINISHED = 6, 7  # the events that stand for those tensors, and for the last run
 FUNCTIONS = 8  # from here on, the addresses of the dialect's functions
 TAPE_END, TAPE_LAUNCHES, TAPE_SIGNATURE, TAPE_START = range(4)
+LONGEST_TAPE = 1 << 20  # words: some tens of thousands of launches
 MOST_ARGUMENTS = 512
 
 
@@ -139,6 +140,14 @@ def _record(emit: Calls) -> ir.Function:
     return emit.finish("record", kernel, words, count)
 
 
+def _record_copy(emit: Calls) -> ir.Function:
+    """Stands in for `copy`. A tape holds only launches, so this makes it too long to be played."""
+    to, source, size = _integers("to", "source", "size")
+    with emit.when(emit("lt", 0, size)):
+        emit.store(emit.locate(emit.word(TAPE), DType.i64), TAPE_END, LONGEST_TAPE + 1)
+    return emit.finish("record_copy", to, source, size)
+
+
 def _transfer(emit: Calls, name: str) -> ir.Function:
     to, source, size = _integers("to", "source", "size")
     with emit.when(emit("lt", 0, size)):
@@ -239,7 +248,7 @@ def _repeat(emit: Calls) -> ir.Function:
 
 @cache
 def launcher(dialect: Dialect) -> native.Library:
-    functions = [write(Calls(dialect)) for write in (_launch, _record, _play, _changes, _patch, _replay)]
+    functions = [write(Calls(dialect)) for write in (_launch, _record, _record_copy, _play, _changes, _patch, _replay)]
     functions += [write(Calls(dialect)) for write in (_follow, _mark, _replay_in_order, _repeat)]
     functions += [_transfer(Calls(dialect), name) for name in ("read", "copy")]
     return native.Library(native.compile_unit(functions).binary)

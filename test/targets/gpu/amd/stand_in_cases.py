@@ -281,6 +281,19 @@ def test_a_recurrent_layer_copies_nothing_between_its_steps():
     assert copies == [3, 3, 3]  # the input and the two outputs
 
 
+@pytest.mark.parametrize(("units", "graphs"), [(4, 1), (3, 0)])
+def test_a_counted_loop_is_replayed_unless_it_copies(units, graphs):
+    text = f"(float[t, 1, 8] x) => (float[] y) {{ y = RNN<hidden_size = {units}>(x, w, r) }}"
+    graph = onnx_model(text, w=normal(1, units, 8), r=normal(1, units, units, seed=1) / 4)
+    model, reference = anyshape.compile(graph, "gpu"), anyshape.compile(graph, "ref")
+    for seed in range(3):
+        calls()
+        x = normal(40, 1, 8, seed=seed)
+        np.testing.assert_allclose(model.run([x])[0], reference.run([x])[0], atol=1e-5)
+    log = calls()
+    assert (count(log, "hipGraphLaunch"), count(log, "hipModuleLaunchKernel") == 0) == (graphs, bool(graphs))
+
+
 def test_a_graph_is_not_patched_without_end(monkeypatch):
     monkeypatch.setattr(amd.open_device(0, None), "most_patches", 3)
     model, y = anyshape.compile(GRAPH, "gpu"), np.zeros((9, 40), np.float32)

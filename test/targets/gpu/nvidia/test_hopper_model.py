@@ -12,7 +12,9 @@ from anyshape import ops, targets
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.pipeline import run_passes
+from anyshape.ops.decompositions.recurrent import Elman, Gru, Lstm, Sweep, Weights
 from anyshape.ops.interpreter import evaluate_module
+from anyshape.ops.subgraphs import Round, loop
 from anyshape.ops.tracing import Tracer
 from anyshape.ops.views import view_chain
 from anyshape.targets import signature
@@ -56,10 +58,11 @@ def modelled(drafts, tmp_path):
 
 
 def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|gemm_narrow|attention_mma", every=False):
-    """Run each variant of the program's last launch whose source matches `kind`, beside the interpreter."""
+    """Run the variants that match `kind`, of the program's loop or else its last launch, beside the interpreter."""
     target, options = targets.resolve("gpu:sm_90"), Options("tf32", all_variants=every)
     program = run_passes(tracer.program([("y", y)]), target.passes(options))
-    site = [ins for ins in program.main if isinstance(ins.op, ops.Fused)][-1]
+    sites = [ins for ins in program.main if isinstance(ins.op, ops.Fused)]
+    site = next((ins for ins in sites if ins.op.kind == "loop"), sites[-1])
     bases = [view_chain(x)[0] for x in site.inputs]
     group = Group(site.op.kind, site.op.body, tuple(isinstance(x.op, ops.Constant) for x in bases), 16)
     drafts = variants(Request("kernel", group, target.card, options))
@@ -71,19 +74,17 @@ def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|gemm_
         dims = [[sym.evaluate(dim, sizes) for dim in port.dims] for port in program.inputs]
         inputs = [RNG.standard_normal(d).astype(port.dtype) for d, port in zip(dims, program.inputs)]
         values, sizes = dict(zip(program.main.parameters, inputs)), signature.bind(program.inputs, dims)
-        evaluate_module(
-            program.main, inputs, sizes, lambda ins, _, results, seen=values: seen.update({ins: results[0]})
-        )
-        buffers, sizes = [np.ascontiguousarray(values[x]) for x in bases], sizes | {UNITS: 2, SITE: 0}
+        values = {x: [value] for x, value in values.items()}
+        evaluate_module(program.main, inputs, sizes, lambda ins, _, results, seen=values: seen.update({ins: results}))
+        buffers, sizes = [np.ascontiguousarray(values[x][0]) for x in bases], sizes | {UNITS: 2, SITE: 0}
         for draft in (draft for draft in drafts if sym.evaluate(draft.valid, sizes) >= 0):
-            got = np.full_like(values[site], np.nan, order="C")
-            words = [*draft.geometry, *(x.ctypes.data for x in (*buffers, got)), 0, 0, *group.sizes]
+            got = [np.full_like(x, np.nan, order="C") for x in values[site]]
+            words = [*draft.geometry, *(x.ctypes.data for x in (*buffers, *got)), 0, 0, *group.sizes]
             launch = np.array([sym.evaluate(word, sizes) for word in words], np.int64)
             assert getattr(library, f"run_{draft.name}")(ctypes.c_void_p(launch.ctypes.data)), f"{draft.name} hangs"
-            wanted = values[site].astype("f")
-            np.testing.assert_allclose(
-                got.astype("f"), wanted, rtol=1e-2, atol=4e-3, err_msg=f"{draft.name} at {shape}"
-            )
+            for x, wanted in zip(got, values[site]):
+                where = f"{draft.name} at {shape}"
+                np.testing.assert_allclose(x.astype("f"), wanted.astype("f"), rtol=1e-2, atol=4e-3, err_msg=where)
 
 
 def weight(tracer, dtype, *dims):
@@ -210,3 +211,34 @@ def test_convolutions_from_a_tile_and_its_halo(channels, outs, taps, dilation, p
     y = tracer(conv, x, weight(tracer, DType.f16, outs, *taps, channels)) + weight(tracer, DType.f32, outs)
     y = y + x.widen().slice(-1, 0, 1) if y.dims[:-1] == x.dims[:-1] else y
     check(tracer, y.cast(DType.f16), [(2, 9, 19 if rank > 1 else 300)], tmp_path, 1, "conv_halo")
+
+
+@pytest.mark.parametrize(
+    ("kind", "order", "size", "dtype", "shapes"),
+    [
+        (Lstm, "iofg", 100, DType.f16, [(11, 5), (1, 0)]),
+        (Gru, "zrn", 500, DType.f16, [(2, 3)]),  # some weights are in shared memory
+        (Elman, "h", 7, DType.bf16, [(9, 6)]),
+    ],
+)
+def test_a_recurrent_loop(kind, order, size, dtype, shapes, tmp_path):
+    tracer, width = Tracer(), len(order) * size
+    activations = [lambda x: x.apply("sigmoid"), *[lambda x: x.apply("tanh")] * 2]
+    matrix = weight(tracer, dtype, width, size)
+    weights = Weights(matrix, matrix, None, weight(tracer, DType.f32, width))
+    lengths = (4 * tracer.parameter("lengths", DType.f32, [B, 1]).apply("abs")).cast(DType.i64)
+    projected = tracer.parameter("x", DType.f32, [M, B, width])
+    starts = [tracer.parameter(name, DType.f32, [B, size]) for name in "hc"[: 1 + (kind is Lstm)]]
+
+    def direction(backwards):
+        sweep = Sweep(kind(order, activations), weights, projected, lengths if kind is Lstm else None, backwards)
+
+        def step(body, number, states):
+            states, outputs = sweep.round(body.capture, number, states)
+            return Round(states, outputs[:1])
+
+        *last, outputs = loop(tracer, M, starts, step)
+        return tracer.concat([outputs, *(x.unsqueeze(0) for x in last)], 0)
+
+    y = direction(False) if kind is Gru else direction(False) + direction(True)
+    check(tracer, y, shapes, tmp_path, 1, f"LAYERS = {1 if kind is Gru else 2}")
