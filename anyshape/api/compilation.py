@@ -41,6 +41,7 @@ def compile(
     threads: int | None = None,
     device: int = 0,
     seed: int | None = None,
+    state: str | Mapping[str, str] | None = None,
 ) -> Model:
     """Compile a model once, to run at any shape.
 
@@ -54,8 +55,10 @@ def compile(
     threads: how many threads the CPU target uses; by default, as many as the process may.
     device: which GPU to use.
     seed: of the random ops that have none of their own. With it, the nth run always draws the same numbers.
+    state: `{output name: input name}` for the tensors that one run hands to the next, such as a key-value cache, or
+        "auto" to pair `present.*` with `past*.*`. They then live in what `Model.new_state` gives.
     """
-    recipe = Recipe.of(target, precision, keep_io_types, threads, device).seeded(seed)
+    recipe = Recipe.of(target, precision, keep_io_types, threads, device).seeded(seed).with_state(state)
     if not isinstance(source, Program):
         return caching.compile_source(recipe, source, dims, input_dims)
     if dims or input_dims:

@@ -12,6 +12,9 @@ import numpy as np
 
 from anyshape.api import container, saving
 from anyshape.api.draws import drawn
+from anyshape.api.state import State
+from anyshape.api.state_layout import Layout
+from anyshape.compiler import state_ports
 from anyshape.compiler.ir import Port
 from anyshape.compiler.kinds import HIDDEN
 from anyshape.errors import InputError
@@ -32,11 +35,14 @@ class Model:
         self._build, self._threads, self._device = build, threads, device
         self._executable = target.load(build, threads=threads, device=device)
         self.target: str = build.target
-        self.inputs: tuple[Port, ...] = tuple(port for port in build.program.inputs if port.name not in HIDDEN)
-        self.outputs: tuple[Port, ...] = build.program.outputs
+        has_state = any(port.name == state_ports.LENGTH for port in build.program.inputs)
+        self._layout = Layout(build.program) if has_state else None
+        ports = self._layout or build.program
+        self.inputs: tuple[Port, ...] = tuple(port for port in ports.inputs if port.name not in HIDDEN)
+        self.outputs: tuple[Port, ...] = ports.outputs
         self.launches: tuple[Launch, ...] = build.launches
         self.host_ops: tuple[str, ...] = ()  # an op that no kernel can compute is refused, never left to NumPy
-        self._input_names = [port.name for port in build.program.inputs]
+        self._input_names = [port.name for port in ports.inputs]
         self._draws = len(self.inputs) < len(self._input_names)
         self._runs = itertools.count()  # which threads may share, as `next` is one step
         self._output_names = [port.name for port in self.outputs]
@@ -47,19 +53,38 @@ class Model:
         *,
         out: Mapping[str, Any] | Sequence[Any] | None = None,
         stream: Any = None,
+        state: State | None = None,
     ) -> list[Any]:
         """The outputs, in the graph's order.
 
         Host inputs give NumPy arrays. Device inputs (DLPack) give device arrays that export DLPack. `out` supplies
         the caller's own buffers instead. With a `stream`, the run is only enqueued: see `synchronize`.
+        A model that was compiled with `state` takes one from `new_state`, and advances it.
         """
-        return self._run(inputs, out, stream, next(self._runs))
+        if state is not None and not (isinstance(state, State) and state._owner is self):
+            what = "another model's" if isinstance(state, State) else f"a {type(state).__name__}"
+            raise InputError(f"state must come from this model's `new_state`, but is {what}")
+        if state is None and self._layout:
+            raise InputError("the model was compiled with state, so a run needs one: pass state=model.new_state()")
+        return self._run(inputs, out, stream, next(self._runs), state)
 
-    def _run(self, inputs: Values, out: Values | None, stream: Any, number: int) -> list[Any]:
+    def new_state(self) -> State:
+        """A state that is empty along a growing axis, and zeros otherwise. Its first run settles its batch."""
+        if not self._layout:
+            raise InputError("the model has no state: compile it with state='auto' or state={output: input}")
+        return self._new_state(self)
+
+    def _new_state(self, owner: Model) -> State:
+        assert self._layout
+        return State(owner, self._layout, self._executable)
+
+    def _run(self, inputs: Values, out: Values | None, stream: Any, number: int, state: State | None) -> list[Any]:
         if self._draws:
             inputs = with_draws(self._input_names, inputs, number)
         buffers = None if out is None else ordered("output", self._output_names, out)
-        return self._executable.run(ordered("input", self._input_names, inputs), buffers, stream)
+        if state is None or self._layout is None:
+            return self._executable.run(ordered("input", self._input_names, inputs), buffers, stream)
+        return state._step(self._layout, self._executable, ordered("input", self._input_names, inputs), buffers, stream)
 
     def synchronize(self) -> None:
         """Wait for the runs that were given a stream, and raise any fault that a kernel found in them."""

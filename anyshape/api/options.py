@@ -16,6 +16,7 @@ class RecipeOptions(Options):
 
     relay_inputs: bool = True  # whether an input may be copied into the layout that a convolution prefers
     disabled_passes: tuple[str, ...] = ()
+    state: str | tuple[tuple[str, str], ...] | None = None  # "auto", or pairs of an output's name and an input's
 
 
 def encode(options: Options) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from anyshape import ops, targets  # noqa: F401 - importing the ops registers them, which reading IR text relies on
+from anyshape import ops, targets  # importing the ops registers them, which reading IR text relies on
 from anyshape.api import draws
 from anyshape.api.model import Model
 from anyshape.api.options import RecipeOptions
@@ -58,7 +58,20 @@ class Recipe:
 
             in_place = everywhere(partial(lower_contiguous, relay_inputs=False), "lower_contiguous")
             steps = [in_place if step.name == in_place.name else step for step in steps]
+        if options.state:
+            from anyshape.passes import place_state
+
+            steps.insert(0, Pass("place_state", partial(place_state, request=options.state)))
         return Recipe(target, options, tuple(steps), threads, device)
+
+    def with_state(self, state: str | Mapping[str, str] | None) -> Recipe:
+        if state is None:
+            return self
+        pairs = tuple(state.items()) if isinstance(state, Mapping) else ()
+        if state != "auto" and not (pairs and all(isinstance(name, str) for pair in pairs for name in pair)):
+            raise InputError(f"state must be 'auto' or a dict of output names to input names, not {state!r}")
+        options = replace(self.options, state=pairs or "auto")
+        return Recipe.with_options(self.target, options, self.threads, self.device).seeded(self.seed)
 
     def seeded(self, seed: int | None) -> Recipe:
         return replace(self, seed=draws.checked_seed(seed))
@@ -80,6 +93,8 @@ class Recipe:
         """The build of a program. `lowered` is what the passes made of it, if the caller has run them."""
         from anyshape.api.recovery import stored_source
 
+        if any(isinstance(ins.op, ops.Update) for ins in source.main.walk()):
+            raise InputError("an update would write into an input: compile the model from before place_state")
         lowered = lowered or run_passes(source, self.passes)
         stored = stored_source(source, lowered, _HALVES.get(self.options.precision))
         return SourcedBuild.of(self.target.build(lowered, self.options), stored)

@@ -20,6 +20,8 @@ from anyshape.api.calls import Call
 from anyshape.api.model import Model, Values, build_of
 from anyshape.api.origin import Origin
 from anyshape.api.packing import unpacked
+from anyshape.api.state import State
+from anyshape.api.state_layout import StateError
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Guard, Port, Program
 from anyshape.compiler.kinds import Declared, Kind, Packing
@@ -49,6 +51,8 @@ def compile_onnx(source: Source, recipe: Recipe, dims: DimBounds | None, input_d
     try:
         imported = import_kind(file, Kind.declared(inputs))
     except NeedsValues as need:
+        if recipe.options.state:
+            raise InputError(f"a model with state must be compiled before it runs, but {need}") from None
         _log.warning("%s, so the model is compiled when it runs, once for each kind of input", need)
         imported = None
     if imported and _is_plain(inputs, imported):
@@ -158,11 +162,27 @@ class Variant:
     def gives_tensors(self) -> bool:
         return set(self.outputs) == {Packing()}
 
-    def run(self, call: Call, names: Sequence[str], out: Values | None, stream: Any, number: int) -> list[Any]:
+    @cached_property
+    def held(self) -> set[str]:
+        """The inputs that a state holds."""
+        return {slot.name for slot in self.model._layout.slots} if self.model._layout else set()
+
+    @cached_property
+    def given(self) -> Kind:
+        return replace(self.kind, inputs=tuple(port for port in self.kind.inputs if port.name not in self.held))
+
+    def returned(self, declared: Sequence[Declared]) -> list[tuple[Declared, Packing]]:
+        """The outputs, less those that a state takes."""
+        names = {port.name for port in self.model.outputs}
+        return [(port, own) for port, own in zip(declared, self.outputs) if own != Packing() or port.name in names]
+
+    def run(
+        self, call: Call, ports: Sequence[Declared], out: Values | None, stream: Any, number: int, state: State | None
+    ) -> list[Any]:
         if out is not None and not self.gives_tensors:
             raise InputError("`out` cannot hold a sequence or an optional, and the model gives one")
-        tensors = iter(self.model._run(call.tensors(self.kind, self.model.inputs), out, stream, number))
-        return [unpacked(name, packing, tensors) for name, packing in zip(names, self.outputs)]
+        tensors = iter(self.model._run(call.tensors(self.given, self.model.inputs), out, stream, number, state))
+        return [unpacked(port.name, packing, tensors) for port, packing in self.returned(ports)]
 
     def ports(self, declared: Sequence[Declared]) -> tuple[Port, ...]:
         """The outputs. A tensor has the dims that were derived for it, and anything else those of the file."""
@@ -176,7 +196,7 @@ class Variant:
             dtype = own[0].dtype if own else stated.dtype
             return replace(stated, dtype=dtype, sequence=sequence, optional=packing.optional or stated.optional)
 
-        return self.model.outputs if self.gives_tensors else tuple(map(port, declared, self.outputs))
+        return self.model.outputs if self.gives_tensors else tuple(port(*x) for x in self.returned(declared))
 
     @cached_property
     def symbols(self) -> int:
@@ -227,10 +247,12 @@ class SpecialisingModel(Model):
         self._lock, self._compiling = threading.Lock(), threading.Lock()
         self._runs = itertools.count()
         self._latest: Variant | None = None
+        self._layout = variants[0].model._layout if variants else None
         self._shortcut: _Shortcut | None = None  # to the latest variant
         self.inputs: tuple[Port, ...] = Kind.declared(family.inputs).inputs
         self.outputs, self.target, self.launches, self.host_ops = family.outputs, family.target, (), ()
         if variants:
+            self.inputs = tuple(port for port in self.inputs if port.name not in variants[0].held)
             self._use(variants[0])
 
     def __getattr__(self, name: str) -> Any:
@@ -238,20 +260,22 @@ class SpecialisingModel(Model):
             raise AttributeError(f"the model has no '{name}' until it has run")
         return getattr(variants[0].model, name)
 
-    def _run(self, inputs: Values, out: Values | None, stream: Any, number: int) -> list[Any]:
+    def _run(self, inputs: Values, out: Values | None, stream: Any, number: int, state: State | None) -> list[Any]:
         refusals = {}
-        if (shortcut := self._shortcut) and (not shortcut.splits or shortcut.is_best(inputs)):
+        if (shortcut := self._shortcut) and (not shortcut.splits or shortcut.is_best(self._whole(inputs, state))):
             try:
-                return shortcut.variant.model._run(inputs, out, stream, number)
+                return shortcut.variant.model._run(inputs, out, stream, number, state)
+            except StateError:
+                raise
             except InputError as error:
                 refusals[shortcut.variant] = error
-        call, tried, known = Call(self._family.inputs, inputs), list[Variant](), dict[str, bool]()
+        call, tried, known = Call(self._family.inputs, self._whole(inputs, state)), list[Variant](), dict[str, bool]()
         while True:
             tried.append(variant := self._existing(call, tried) or self._compiled(call, tried, known))
             try:
                 if variant in refusals:
                     raise refusals.pop(variant)
-                outputs = variant.run(call, [port.name for port in self._family.outputs], out, stream, number)
+                outputs = variant.run(call, self._family.outputs, out, stream, number, state)
             except BrokenGuard as broken:
                 if broken.reason in variant.kind.choices:
                     known[broken.reason] = not variant.kind.choices[broken.reason]
@@ -263,6 +287,16 @@ class SpecialisingModel(Model):
                 if variant is not self._latest:
                     self._use(variant)
                 return outputs
+
+    def _new_state(self, owner: Model) -> State:
+        return self._variants[0].model._new_state(owner)
+
+    def _whole(self, inputs: Values, state: State | None) -> Values:
+        """The inputs as the ONNX model declares them."""
+        if state is None:
+            return inputs
+        held = set(state)
+        return state._with_stand_ins(Call([x for x in self._family.inputs if x.name not in held], inputs).given)
 
     def _existing(self, call: Call, tried: Sequence[Variant]) -> Variant | None:
         ranked = sorted(self._variants, key=lambda variant: variant.symbols)
@@ -300,7 +334,8 @@ class SpecialisingModel(Model):
             self.target, self.outputs, self.launches = model.target, variant.ports(self._family.outputs), model.launches
             if self._family.declares(kind) and not any(port.sequence for port in kind.inputs):
                 # A precision may have changed their types.
-                self.inputs = tuple(ours if ours.optional else its for ours, its in zip(kind.inputs, model.inputs))
+                pairs = zip(variant.given.inputs, model.inputs)
+                self.inputs = tuple(ours if ours.optional else its for ours, its in pairs)
 
     def synchronize(self) -> None:
         for variant in self._variants:

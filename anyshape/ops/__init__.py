@@ -10,6 +10,7 @@ from anyshape.ops.reduction import Reduce
 from anyshape.ops.region import Region
 from anyshape.ops.sequential import Cumulative, Scatter, Suppress, TopK
 from anyshape.ops.sizes import Bind, Iota, Sizes
+from anyshape.ops.update import Update
 from anyshape.ops.views import Broadcast, Reshape, Slice, Transpose, View, Window
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Suppress",
     "TopK",
     "Transpose",
+    "Update",
     "View",
     "Window",
 ]

@@ -17,9 +17,17 @@ from anyshape.compiler.symbolic import Symbol
 from anyshape.ops.fused import Fused
 from anyshape.ops.interpreter import Nested, evaluate_module
 from anyshape.ops.sizes import Bind
+from anyshape.ops.update import Update
 from anyshape.ops.views import View
 
 Buffer: TypeAlias = tuple[Instruction, int]  # an instruction, and which of its results
+
+
+def updated_operand(ins: Instruction, at: int) -> Instruction | None:
+    """The operand in whose buffer a result of a group lies, if that result is an update of it."""
+    if isinstance(ins.op, Fused) and isinstance((x := ins.op.body.outputs[at]).op, Update):
+        return ins.inputs[ins.op.body.parameters.index(x.inputs[0])]
+    return None
 
 
 def buffers(module: Module) -> dict[Instruction, Buffer]:
@@ -29,7 +37,8 @@ def buffers(module: Module) -> dict[Instruction, Buffer]:
         if isinstance(ins.op, View | Bind):
             found[ins] = found[ins.inputs[0]]
         else:
-            found[ins] = (ins.inputs[0], ins.op.position) if isinstance(ins.op, Result) else (ins, 0)
+            own = (ins.inputs[0], ins.op.position) if isinstance(ins.op, Result) else (ins, 0)
+            found[ins] = found[operand] if (operand := updated_operand(*own)) else own
     return found
 
 

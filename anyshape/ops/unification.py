@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.builder import Builder
-from anyshape.compiler.ir import Instruction, Module, Result, parameter_name
+from anyshape.compiler.ir import Guard, Instruction, Module, Result, parameter_name
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Apply, Atom, Dim, Expr, Symbol
 from anyshape.ops.views import Reshape
@@ -49,17 +51,20 @@ class Equalities:
         early = sym.symbols(value) <= self._declared.keys() | atom.symbols
         return early and not nested and (atom.lo < 0 or sym.lower(value) >= 0)
 
-    def apply(self, module: Module) -> Module:
-        """The module with the substitution made throughout. Its guards stay as they are, since they justify it."""
+    def _resolved_guard(self, guard: Guard) -> Guard:
+        return replace(guard, left=self.resolve(guard.left), right=self.resolve(guard.right))
+
+    def apply(self, module: Module, *, in_guards: bool = False) -> Module:
+        """The module with the substitution made throughout. Its guards stay by default, since they justify it."""
         if not self._values:
             return module
-        build = Builder(module.guards)
+        build = Builder(map(self._resolved_guard, module.guards) if in_guards else module.guards)
         made: dict[Instruction, Instruction] = {}
         for x in module.parameters:
             made[x] = build.parameter(parameter_name(x), Shape.dense(x.dtype, list(map(self.resolve, x.dims))))
         new = dict(made)
         for ins in module.instructions:
-            op = ins.op.mapped(Module, self.apply)
+            op = ins.op.mapped(Module, partial(self.apply, in_guards=in_guards))
             op = op.mapped(Expr, lambda x, bound=op.binds: x if x in bound else self.resolve(x))  # type: ignore[misc]
             source = made if isinstance(op, Result) else new
             made[ins] = new[ins] = build.copy(ins, [source[x] for x in ins.inputs], op)

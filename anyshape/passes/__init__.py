@@ -7,6 +7,7 @@ from anyshape.passes.fuse_horizontal import fuse_horizontal
 from anyshape.passes.fuse_pointwise import fuse_pointwise, fuse_reduce
 from anyshape.passes.layout import layout
 from anyshape.passes.lower_contiguous import lower_contiguous
+from anyshape.passes.place_state import place_state
 from anyshape.passes.plan_memory import plan_memory
 from anyshape.passes.precision import precision_pass
 from anyshape.passes.reduce_dims import reduce_dims
@@ -25,6 +26,7 @@ __all__ = [
     "layout",
     "lower_contiguous",
     "pipeline",
+    "place_state",
     "plan_memory",
     "precision_pass",
     "reduce_dims",

@@ -25,9 +25,11 @@ from anyshape.ops import (
     Pointwise,
     Reduce,
     Reshape,
+    Update,
     View,
     Window,
 )
+from anyshape.ops.update import written
 from anyshape.ops.views import view_chain
 from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, outline
 
@@ -188,6 +190,10 @@ def _partition(module: Module) -> list[_Kernel]:
             read.kernel.first_read = min([read.kernel.first_read, *outside])
             for operand, x in enumerate(ins.inputs):
                 reads[x].append(read if isinstance(ins.op, Reduce) else read.through(ins, operand))
+        elif isinstance(ins.op, Update):  # its readers want the whole buffer, so it is always a kernel's root
+            kernels.append(_Kernel(position, [ins], len(ins.inputs)))
+            kernels[-1].first_read = min(read.position for read in reads.pop(ins))
+            reads[written(ins)].append(_Read(position, kernels[-1], _ROOT, depth=1))
         else:
             if once := _read_once(ins):
                 kernels.append(_Kernel(position, [ins], operands=len(ins.inputs)))
@@ -201,7 +207,7 @@ def _merge_siblings(kernels: list[_Kernel]) -> None:
     latest: dict[Dims, _Kernel] = {}
     for kernel in kernels:
         if kernel.root == _ROOT and not isinstance(kernel.members[0].op, Fused):
-            earlier = latest.get(dims := kernel.members[0].dims)
+            earlier = latest.get(dims := written(kernel.members[0]).dims)
             if earlier and earlier.first_read > kernel.position and earlier.operands + kernel.operands <= _MAX_OPERANDS:
                 kernel.members += earlier.members
                 kernel.operands += earlier.operands

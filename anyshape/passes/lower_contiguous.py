@@ -25,6 +25,7 @@ from anyshape.ops import (
     Suppress,
     TopK,
     Transpose,
+    Update,
     View,
 )
 from anyshape.ops.views import is_alias, view_chain
@@ -34,7 +35,7 @@ _STORES_THROUGH_VIEWS = ("pointwise", "reduce", "dot", "conv", "attention")
 
 
 def _kind_alone(ins: Instruction) -> str | None:
-    if isinstance(ins.op, Elementwise | Concat | Pad | Gather):
+    if isinstance(ins.op, Elementwise | Concat | Pad | Gather | Update):
         return "pointwise"
     return ins.op.mnemonic if isinstance(ins.op, (*CONTRACTIONS, Reduce, Cumulative, Scatter, Suppress, TopK)) else None
 

@@ -16,7 +16,7 @@ from anyshape.compiler.ir import Instruction, Module, Result
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Shape
 from anyshape.ops import Fused
-from anyshape.ops.region import Buffer, Region, buffers
+from anyshape.ops.region import Buffer, Region, buffers, updated_operand
 
 _TYPICAL_SIZE = 96  # of every symbol, when comparing sizes; a wrong guess wastes memory, and nothing worse
 
@@ -54,7 +54,8 @@ def plan_memory(module: Module) -> Module:
         nonlocal stage_start
         placed = None
         if isinstance(ins.op, Fused | Region):
-            slots = tuple(None if (ins, at) in callers else take((ins, at)) for at in range(len(ins.shapes)))
+            results = [(ins, at) for at in range(len(ins.shapes))]
+            slots = tuple(None if x in callers or updated_operand(*x) else take(x) for x in results)
             placed = build.copy(ins, inputs, replace(ins.op, slots=slots))
         if ins.op.binds:
             stage_start = len(sizes)

@@ -17,8 +17,9 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Instruction, Module, Parameter, Result, parameter_name
 from anyshape.compiler.pipeline import Pass
 from anyshape.compiler.shape import Shape
-from anyshape.ops import Cast, Fused, Loop, Pointwise, Reduce, View
+from anyshape.ops import Cast, Fused, Loop, Pointwise, Reduce, Update, View
 from anyshape.ops.control import Control
+from anyshape.ops.region import updated_operand
 from anyshape.ops.views import view_chain
 from anyshape.passes.shared.outline import CONTRACTIONS, Body, matrix_operands, with_views
 
@@ -77,14 +78,28 @@ def _through_control(op: Control, operands: Sequence[_Nature], half: DType) -> t
     return [results] * carried + given[carried:], results
 
 
+def _source(x: Instruction) -> tuple[Instruction, int]:
+    return (x.inputs[0], x.op.position) if isinstance(x.op, Result) else (x, 0)
+
+
+def _updates(module: Module) -> dict[Instruction, Instruction]:
+    """The result that lies in each of a state's buffers, by the buffer."""
+    unfused = {x.inputs[0]: x for x in module.outputs if isinstance(x.op, Update)}
+    return unfused | {buffer: x for x in module.outputs if (buffer := updated_operand(*_source(x)))}
+
+
 class _Narrowing:
-    """Keeps up to two versions of each fp32 tensor, and gives each reader the one that it should have."""
+    """Keeps up to two versions of each fp32 tensor, and gives each reader the one that it should have.
+
+    A state's buffer has only one, since a step must touch no more of it than it needs.
+    """
 
     def __init__(self, module: Module, half: DType, keep_io_types: bool, given: Sequence[_Nature]) -> None:
         self.module, self.half, self.keep_io_types = module, half, keep_io_types
         self.build = Builder()
         self.natures = _natures(module, given, half)
         self.versions: dict[tuple[Instruction, bool], Instruction] = {}
+        self.in_place = {x for pair in _updates(module).items() for x in pair}
         self.wanted: set[tuple[Instruction, bool]] = set()
         self.controls = {ins: self.control(ins) for ins in module.instructions if isinstance(ins.op, Control)}
 
@@ -108,16 +123,20 @@ class _Narrowing:
         """The narrow or the wide version of a value, or by default the one that it is meant to be stored as."""
         base, views = view_chain(x)
         key = (base, self.stored_narrow(base) if narrow is None else narrow and base.dtype == DType.f32)
+        dtype = self.half if key[1] else base.dtype
+        if base in self.in_place and key[1] != self.stored_narrow(base):
+            return self.converted(self.get(x), dtype)
         self.wanted.add(key)
         if key not in self.versions:
-            dtype = self.half if key[1] else base.dtype
             if isinstance(base.op, Constant):
                 self.versions[key] = self.build.constant(base.op.value.astype(dtype.numpy, copy=False))
             else:
-                body = Body()
-                converted = body(Cast(dtype), body.operand(self.versions[base, not key[1]]))
-                (self.versions[key],) = body.close(self.build, "pointwise", [converted])
+                self.versions[key] = self.converted(self.versions[base, not key[1]], dtype)
         return with_views(self.build, self.versions[key], views)
+
+    def converted(self, x: Instruction, dtype: DType) -> Instruction:
+        body = Body()
+        return body.close(self.build, "pointwise", [body(Cast(dtype), body.operand(x))])[0]
 
     def group(self, ins: Instruction, results: list[Instruction | None], wanted: set[tuple[Instruction, bool]]) -> None:
         assert isinstance(ins.op, Fused)
@@ -137,15 +156,21 @@ class _Narrowing:
             return cast(source, self.half if narrow else x.dtype)
 
         for inner in old.instructions:
-            if not isinstance(inner.op, View):
+            if isinstance(inner.op, Update):
+                buffer = body.operand(self.get(outer[inner.inputs[0]]))
+                new[inner] = body.copy(inner, [buffer, cast(value(inner.inputs[1]), buffer.dtype)])
+            elif not isinstance(inner.op, View):
                 count = len(matrix_operands(inner)) if self.narrows_product(ins, inner) else 0
                 new[inner] = body.copy(inner, [value(x, at < count) for at, x in enumerate(inner.inputs)])
         outputs = {
             (result, narrow): cast(value(x), self.half) if narrow else value(x)
             for result, x in zip(results, old.outputs)
             for narrow in (False, True)
-            if result and ((result, narrow) in wanted if wanted else not narrow)
+            if result and result not in self.in_place and ((result, narrow) in wanted if wanted else not narrow)
         }
+        for result, x in zip(results, old.outputs):
+            if result and result in self.in_place:
+                outputs[result, self.stored_narrow(result)] = new[x]
         self.build.nodes = ins.nodes
         if outputs:
             self.versions.update(zip(outputs, body.close(self.build, ins.op.kind, list(outputs.values()))))
@@ -155,7 +180,7 @@ class _Narrowing:
         self.build = build
         self.versions = {key: build.add(x) for key, x in self.versions.items() if isinstance(x.op, Constant)}
         for x in module.parameters:
-            narrow = x.dtype == DType.f32 and not self.keep_io_types
+            narrow = self.stored_narrow(x) if x in self.in_place else x.dtype == DType.f32 and not self.keep_io_types
             shape = Shape.dense(self.half, x.dims) if narrow else x.shape
             self.versions[x, narrow] = build.parameter(parameter_name(x), shape)
         for ins in module.instructions:
@@ -165,10 +190,15 @@ class _Narrowing:
             results = [ins, *(later.get(position) for position in range(1, len(ins.shapes)))]
             if isinstance(ins.op, Fused):
                 self.group(ins, results, wanted)
+            elif isinstance(ins.op, Update):
+                narrow = self.stored_narrow(ins)
+                self.versions[ins, narrow] = build.copy(ins, [self.get(x, narrow) for x in ins.inputs])
             else:
                 made = build.results(build.copy(ins, [self.get(x, False) for x in ins.inputs], self.controls.get(ins)))
                 self.versions.update({(old, False): x for old, x in zip(results, made) if old})
-        return build.finish([self.get(x, not self.keep_io_types) for x in module.outputs])
+        return build.finish(
+            [self.get(x, None if x in self.in_place else not self.keep_io_types) for x in module.outputs]
+        )
 
     def result(self) -> Module:
         """A first run learns which versions are read, and a second has each kernel write just those."""
@@ -179,6 +209,10 @@ class _Narrowing:
 def narrow(module: Module, half: DType, keep_io_types: bool = True) -> Module:
     """Convert a main module, with its branches and loop bodies."""
     given = [_Nature(0) if keep_io_types else _Nature.ACTIVATION] * len(module.parameters)
+    if updates := _updates(module):  # a buffer is narrow unless what is appended to it must not be
+        natures = _natures(module, given, half)
+        own = {buffer: natures[x][0] | _Nature.ACTIVATION for buffer, x in updates.items()}
+        given = [own.get(x, nature) for x, nature in zip(module.parameters, given)]
     return _Narrowing(module, half, keep_io_types, given).result()
 
 

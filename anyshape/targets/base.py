@@ -12,6 +12,7 @@ from anyshape.compiler.ir import Program
 from anyshape.compiler.pipeline import Pass
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim
+from anyshape.targets.storage import Storage
 
 if TYPE_CHECKING:
     from anyshape.targets.plan.abi import Plan
@@ -119,6 +120,10 @@ class Executable(ABC):
 
     def synchronize(self) -> None:  # noqa: B027 - only a target with streams has anything to wait for
         """Wait for the runs that were enqueued on a stream, and raise any fault that they found."""
+
+    def storage(self) -> Storage:
+        """Where a state keeps its tensors."""
+        return Storage()
 
     def poison(self) -> None:  # noqa: B027 - only a target with an arena has anything to fill
         """Set every bit of the memory that runs reuse, so that reading what no kernel wrote gives NaN."""

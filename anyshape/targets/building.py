@@ -12,6 +12,7 @@ from anyshape.compiler.ir import Constant, Instruction, Op, Program
 from anyshape.errors import ModelError
 from anyshape.ops import Fused, Region
 from anyshape.ops.region import buffers, groups_of
+from anyshape.ops.update import written
 from anyshape.ops.views import view_chain
 from anyshape.targets.base import Build, Kernel, Launch, Options
 from anyshape.targets.codegen.group import Group, is_small
@@ -74,6 +75,14 @@ def _sharing(sequences: _Sequences, shared: Mapping[Group, tuple[Group, Argument
     return tuple(tuple(replace(use, group=shared[use.group][0]) for use in own) for own in sequences), arguments
 
 
+def _without_updates(program: Program) -> Program:
+    """The program less the outputs that lie in its inputs' buffers, where the caller has them already."""
+    main, home = program.main, buffers(program.main)
+    kept = [at for at, x in enumerate(main.outputs) if home[x][0] not in main.parameters]
+    names = tuple(program.output_names[at] for at in kept)
+    return replace(program, main=replace(main, outputs=tuple(main.outputs[at] for at in kept)), output_names=names)
+
+
 def build_program(target: str, program: Program, options: Options, alignment: int, generate: Generate) -> Build:
     """`generate` gets all the distinct groups at once, each under a unique name, and returns their variants."""
     groups = _Groups(alignment)
@@ -87,7 +96,7 @@ def build_program(target: str, program: Program, options: Options, alignment: in
 
     @cache
     def of_group(group: Group) -> Choice:
-        elements = sym.total(x.shape.elements for x in group.body.outputs)
+        elements = sym.total(written(x).shape.elements for x in group.body.outputs)
         return Choice(variants[group], len(group.inputs) + len(group.outputs), tuple(group.sizes), elements)
 
     @cache
@@ -113,5 +122,5 @@ def build_program(target: str, program: Program, options: Options, alignment: in
         launches += [Launch(use.group.name, x.nodes, variants[use.group]) for use, x in zip(plain, members)]
         rivals = [kernel for own in others for use in own for kernel in variants[use.group]]
         launches[-1] = replace(launches[-1], kernels=(*rivals, *launches[-1].kernels))
-    build = Build(target, options, program, tuple(launches))
+    build = Build(target, options, _without_updates(program), tuple(launches))
     return replace(build, plan=compile_plan(build, sites))

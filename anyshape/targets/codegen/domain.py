@@ -11,6 +11,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Dims, Index, reindex
 from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.ops.update import written
 from anyshape.targets.codegen.emitter import Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
@@ -92,9 +93,12 @@ class Domain:
 
     @cached_property
     def _outputs(self) -> list[tuple[Instruction, list[Instruction]]]:
-        """Each output as a value and the views through which it is stored."""
+        """Each output as a value, and the views or the update through which it is stored."""
         found = []
         for x in self.group.body.outputs:
+            if isinstance(x.op, ops.Update):
+                found.append((written(x), [x]))
+                continue
             views = []
             while isinstance(x.op, ops.Reshape | ops.Transpose):
                 views.append(x)
@@ -133,7 +137,7 @@ class Domain:
             place = reindex(index, dims, x.dims)
             value = lower.value(x, place, mask)
             for view in views:
-                assert isinstance(view.op, ops.Reshape | ops.Transpose)
+                assert isinstance(view.op, ops.Reshape | ops.Transpose | ops.Update)
                 place = view.op.result_index(place, view.inputs[0].dims)
             lower.store(position, place, value, mask)
 

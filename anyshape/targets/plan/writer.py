@@ -13,7 +13,7 @@ from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import ModelError
 from anyshape.ops import Bind, Fused, If, Loop, Region, Result, View
-from anyshape.ops.region import Buffer, buffers
+from anyshape.ops.region import Buffer, buffers, updated_operand
 from anyshape.targets.base import Build
 from anyshape.targets.codegen import ir, native
 from anyshape.targets.codegen.ir import Value
@@ -148,7 +148,9 @@ class _PlanWriter:
                     case Constant():
                         addresses[ins, 0] = emit.load(table, self.constants[ins.op])
                     case Fused() | Region():
-                        site, results = self.sites[ins], [addresses[ins, at] for at in range(len(ins.shapes))]
+                        site, results = self.sites[ins], []
+                        for at in range(len(ins.shapes)):
+                            results.append(addresses[home[x] if (x := updated_operand(ins, at)) else (ins, at)])
                         emit.save(dict(site.arguments))
                         self.chooser.launch(emit, site.choice, site.number, operands + results)
                     case Bind(symbols):

@@ -17,6 +17,7 @@ from anyshape.targets.gpu.runtime import dlpack
 from anyshape.targets.gpu.runtime.memory import Lease
 
 _ADDRESS, _KIND, _STREAM, _DRIVER, _DIMS = range(5)  # the words of an array's record
+ANY_STREAM = -1  # in place of the stream of an array that no run of its model need wait for
 _HEAD = struct.Struct("qqqq")
 
 
@@ -98,8 +99,9 @@ def _gather() -> ir.Function:
     with dlpack.each_of_type(emit, values, own, kinds) as (i, value, kind, rank, at):
         record = emit.call("PyObject_GetAttr", DType.i64, value, name)
         words = emit.locate(emit.call("PyBytes_AsString", DType.i64, record), DType.i64)
-        wanted = {_KIND: kind, _STREAM: stream, _DRIVER: device}
-        with emit.when(emit.both(*(emit("eq", emit.load(words, word), x) for word, x in wanted.items()))):
+        own = emit.load(words, _STREAM)
+        ready, wanted = emit("or", emit("eq", own, stream), emit("eq", own, ANY_STREAM)), {_KIND: kind, _DRIVER: device}
+        with emit.when(emit.both(ready, *(emit("eq", emit.load(words, word), x) for word, x in wanted.items()))):
             emit.store(addresses, i, emit.load(words, _ADDRESS))
             with emit.loop(rank) as axis:
                 emit.store(dims, at + axis, emit.load(words, _DIMS + axis))

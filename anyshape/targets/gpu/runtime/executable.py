@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from anyshape.targets.gpu.runtime.device import Device
 from anyshape.targets.gpu.runtime.graphs import Queue, Submitter, time_launch
 from anyshape.targets.gpu.runtime.memory import DeviceMemory, PinnedMemory, Pool, on_release
 from anyshape.targets.gpu.runtime.ports import Ports, overlapped_inputs
+from anyshape.targets.gpu.runtime.storage import DeviceStorage
 from anyshape.targets.gpu.runtime.transfers import Transfers, end_to_end
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.costs import CostTable
@@ -246,6 +247,13 @@ class GpuExecutable(Executable):
             finally:
                 self._submitter.on_trial = None
         return {timing.kernel for timing in timings}, ways
+
+    def storage(self) -> DeviceStorage:
+        return self._storage
+
+    @cached_property
+    def _storage(self) -> DeviceStorage:
+        return DeviceStorage(self.device, self._fence)
 
     def poison(self) -> None:
         arena = self.runner.arena

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -114,6 +115,6 @@ class Lease:
     def __init__(self, pool: Pool, memory: DeviceMemory, stream: int) -> None:
         self.pool, self.memory, self.stream, self.readers = pool, memory, stream, False
 
-    def __del__(self) -> None:
-        if not self.readers:  # otherwise it is freed, which waits for them
+    def __del__(self, at_exit: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self.readers and not at_exit():  # otherwise it is freed, which waits for them
             self.pool.give_back(self.memory, self.stream)
