@@ -1,10 +1,9 @@
-"""Continue a text greedily with SmolLM2-135M. The prompt and every later step, each at a new shape, share one compile.
+"""Continue a text with SmolLM2-135M. The prompt and every later step share one compile, and the cache stays in place.
 
 pip install huggingface_hub "tokenizers>=1"
 python examples/generate.py smollm2.onnx "The capital of France is"
 
-The model takes input_ids, attention_mask, position_ids and then the cache, each [batch, heads, past, width]. It gives
-the logits and then the new cache, in the same order.
+The model takes input_ids, attention_mask, position_ids and a cache named past*.*. It gives the logits and present.*.
 """
 
 import sys
@@ -17,26 +16,32 @@ from tokenizers import Tokenizer
 import anyshape
 
 LONGEST = 40
+TEMPERATURE, TOP_K = 0.7, 40
 
 
-def generate(model: anyshape.Model, prompt: list[int], count: int) -> Iterator[int]:
-    cache = [np.zeros((1, port.dims[1], 0, port.dims[3]), port.dtype) for port in model.inputs[3:]]
-    fresh, past = prompt, 0
-    for _ in range(count):
-        total = past + len(fresh)
-        logits, *cache = model.run([[fresh], np.ones((1, total), np.int64), np.arange(past, total)[None], *cache])
-        fresh, past = [int(logits[0, -1].argmax())], total
-        yield fresh[0]
+def sample(logits: np.ndarray, rng: np.random.Generator) -> int:
+    """One of the likeliest tokens. The largest of the logits plus Gumbel noise is a draw from their softmax."""
+    likeliest = np.argpartition(logits, -TOP_K)[-TOP_K:]
+    return int(likeliest[np.argmax(logits[likeliest] / TEMPERATURE + rng.gumbel(size=TOP_K))])
+
+
+def generate(model: anyshape.Model, prompt: list[int], stop: int, rng: np.random.Generator) -> Iterator[int]:
+    state, fresh = model.new_state(), prompt
+    for _ in range(LONGEST):
+        positions = np.arange(state.length, total := state.length + len(fresh))[None]
+        inputs = {"input_ids": [fresh], "attention_mask": np.ones((1, total), np.int64), "position_ids": positions}
+        (logits,) = model.run(inputs, state=state)
+        if (token := sample(logits[0, -1], rng)) == stop:
+            return
+        yield token
+        fresh = [token]
 
 
 def main(onnx_path: str, text: str) -> None:
     tokenizer = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")).compile()
-    tokens = tokenizer.encode(text).ids
-    for token in generate(anyshape.compile(onnx_path), list(tokens), LONGEST):
-        if token == tokenizer.token_to_id("<|im_end|>"):
-            break
-        tokens.append(token)
-    print(tokenizer.decode(tokens))
+    model, prompt = anyshape.compile(onnx_path, state="auto"), list(tokenizer.encode(text).ids)
+    tokens = generate(model, prompt, tokenizer.token_to_id("<|im_end|>"), np.random.default_rng())
+    print(tokenizer.decode([*prompt, *tokens]))
 
 
 if __name__ == "__main__":

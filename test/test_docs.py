@@ -30,6 +30,7 @@ PAGES = [
     "file-format",
     "migrating",
     "provider",
+    "state",
 ]
 
 

@@ -84,7 +84,8 @@ class Recipe:
         raise InputError(f"{self.target.name} has no pass '{name}'. Its passes are: {known}")
 
     def without(self, names: Iterable[str]) -> Recipe:
-        gone = {self.named(name).name for name in names}
+        if "place_state" in (gone := {self.named(name).name for name in names}):
+            raise InputError("place_state cannot be left out of a model with state")
         options = replace(self.options, disabled_passes=tuple(sorted({*self.options.disabled_passes, *gone})))
         return replace(self, options=options, passes=tuple(step for step in self.passes if step.name not in gone))
 

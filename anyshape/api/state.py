@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +19,7 @@ from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.symbolic import Symbol
 from anyshape.targets import signature
 from anyshape.targets.base import Executable
-from anyshape.targets.storage import with_size
+from anyshape.targets.storage import Storage, with_size
 
 _SMALLEST_CAPACITY = 64
 
@@ -172,8 +173,7 @@ class State:
                         f"input '{layout.source(symbol)}' has {symbol} = {sizes[symbol]}, but the state has {size}: "
                         "use a new state, or `reorder` this one"
                     )
-            hollow = storage.hollow((0, contents.length) if layout.appends else (0,))
-            operands, count = [*inputs, hollow, *contents.tensors], len(layout.outputs)
+            operands, count = _operands(layout, storage, contents, inputs), len(layout.outputs)
             if out is not None and layout.replaced:
                 out = [*out, *_next_buffers(layout, executable, operands)]
             outputs, tensors = executable.run(operands, out, stream), list(contents.tensors)
@@ -183,6 +183,12 @@ class State:
             self._layout, self._executable = layout, executable
             self._contents = _Contents(tensors, {}, length, contents.capacity, contents.settled)
             return outputs
+
+    def _rehearsed(self, inputs: Sequence[Any]) -> tuple[Callable[[], None], list[Any]]:
+        """For timing a step: what takes the state back to before it, and all the inputs of its program."""
+        layout, executable = self._layout, self._executable
+        self._contents = contents = _placed(layout, executable, self._contents, layout.sizes(inputs))
+        return partial(setattr, self, "_contents", contents), _operands(layout, executable.storage(), contents, inputs)
 
     def _moved_to(self, layout: Layout) -> _Contents:
         """The contents for the program of another kind of input. They pass through the host if its layout differs."""
@@ -236,6 +242,10 @@ def _placed(layout: Layout, executable: Executable, contents: _Contents, sizes: 
             x = storage.resized(x, slot.axis, capacity, length)
         tensors.append(x)
     return _Contents(tensors, {}, length, capacity, settled)
+
+
+def _operands(layout: Layout, storage: Storage, contents: _Contents, inputs: Sequence[Any]) -> list[Any]:
+    return [*inputs, storage.hollow((0, contents.length) if layout.appends else (0,)), *contents.tensors]
 
 
 def _next_buffers(layout: Layout, executable: Executable, operands: Sequence[Any]) -> list[Any]:

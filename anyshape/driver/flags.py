@@ -89,6 +89,7 @@ class TargetFlags:
     threads: Annotated[int | None, _flag(min=1, metavar="N", help="How many threads the CPU target uses.")] = None
     device: Annotated[int, _flag(min=0, metavar="N", help="Which GPU to use.")] = 0
     disable_pass: Annotated[Many, _flag(metavar="NAME", help="Leave a pass out.")] = None
+    state: Annotated[Many, _flag(metavar="auto|OUT=IN", help="Keep an output as an input's next value.")] = None
 
     def _one_of(self, *names: str, also: str | None = None) -> str | None:
         chosen = dict.fromkeys([*(name for name in names if getattr(self, name)), *([] if also is None else [also])])
@@ -106,12 +107,15 @@ class TargetFlags:
 
     @property
     def ask_for_a_compile(self) -> bool:
-        return bool(self.name or self.precision or self.disable_pass)
+        return bool(self.name or self.precision or self.disable_pass or self.state)
 
     def recipe(self, target: str = "auto") -> Recipe:
         """`target` is the one to use if no flag names one."""
         name = target if self.name is None else self.name
         recipe = Recipe.of(name, self.precision, threads=self.threads, device=self.device)
+        if self.state:
+            pairs = self.state != ["auto"] and assignments("--state", self.state, ".+", "--state auto or --state hn=h0")
+            recipe = recipe.with_state(pairs or "auto")
         return recipe.without(name for text in self.disable_pass or () for name in text.split(","))
 
 

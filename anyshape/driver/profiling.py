@@ -16,6 +16,7 @@ from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.symbolic import Dim
 from anyshape.driver.output import table
+from anyshape.ops.update import written
 from anyshape.ops.views import view_chain
 from anyshape.targets.base import Kernel
 from anyshape.targets.plan.abi import site_groups
@@ -73,7 +74,8 @@ def _demands(launch: Instruction) -> tuple[Dim, Dim]:
     assert isinstance(launch.op, ops.Fused)
     body = launch.op.body
     gathered = {view_chain(x.inputs[0])[0]: x.shape.bytes for x in body.instructions if isinstance(x.op, ops.Gather)}
-    traffic = [x.bytes for x in launch.shapes]
+    gathered |= {x.inputs[0]: 0 for x in body.outputs if isinstance(x.op, ops.Update)}  # which are not read at all
+    traffic = [written(x).shape.bytes for x in body.outputs]
     for x, operand in zip(body.parameters, launch.inputs):
         distinct = sym.product(dim for dim, stride in zip(x.dims, x.shape.strides) if stride != 0) * x.dtype.size
         traffic.append(sym.minimum(distinct, view_chain(operand)[0].shape.bytes, gathered.get(x, distinct)))

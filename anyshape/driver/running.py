@@ -21,6 +21,7 @@ from anyshape.driver.output import counted, say, say_json
 from anyshape.driver.sources import check_not_the_model, open_model, whole_model, write_file
 from anyshape.errors import InputError
 from anyshape.verify.sizes import Sizes, sizes_text
+from anyshape.verify.steps import primed
 
 
 class Emitted(StrEnum):
@@ -96,11 +97,13 @@ def run(
     """
     check_not_the_model(output, model)
     source = open_model(model, fix=False, inputs=inputs.input)
-    feeds, space = inputs.feeds(source.program, model.sizes)
+    feeds, space = inputs.feeds(source.fed, model.sizes)
     sizes = space.small
     compiled = source.compile(target)
-    arrays = feeds.at(sizes)[: len(compiled.inputs) if inputs.seed is None else None]  # the rest seed the random ops
-    results = dict(zip((port.name for port in compiled.outputs), compiled.run(arrays)))
+    arrays, state = primed(compiled, source.fed, feeds.at(sizes))
+    arrays = arrays[: len(compiled.inputs) if inputs.seed is None else None]  # the rest seed the random ops
+    results = dict(zip((port.name for port in compiled.outputs), compiled.run(arrays, state=state)))
+    results |= {name: state[name] for name in state} if state else {}
     if output:
         _write_arrays(output, results)
     described = [_described(name, x) for name, x in results.items()]

@@ -55,6 +55,11 @@ class Source:
             return self.saved.source()
         return self.program if self.onnx is not None else self.program.with_main(unfuse(self.program.main))
 
+    @property
+    def fed(self) -> Program:
+        """The program for which to make inputs. The tensors of a state are among them, as in the ONNX model."""
+        return self.graph if self.saved is not None and self.saved.options.state else self.program
+
     def recipe(self, flags: TargetFlags) -> Recipe:
         if self.family is not None:
             return _merged(self.family.target, self.family.recipe().options, flags)

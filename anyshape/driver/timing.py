@@ -11,6 +11,9 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
+from anyshape.api.model import Model
+from anyshape.api.state import State
+from anyshape.compiler.dtype import Array
 from anyshape.driver import profiling
 from anyshape.driver.flags import InputFlags, Json, ModelFlags, TargetFlags, assignments
 from anyshape.driver.output import progress, say, say_json, table
@@ -19,6 +22,7 @@ from anyshape.driver.sources import check_not_the_model, open_model, write_file
 from anyshape.errors import InputError
 from anyshape.verify.references import onnxruntime_runner
 from anyshape.verify.sizes import Sizes, SizeSpace, sizes_text
+from anyshape.verify.steps import primed
 
 _SECONDS, _FEWEST, _MOST = 1.0, 5, 2000  # for each runner at each shape, when no count is given
 _WARM_UP, _TURN = 3, 5  # runs
@@ -71,7 +75,7 @@ def perf(
         raise InputError("--trace is of one shape, so it does not go with --sweep")
     check_not_the_model(trace, model)
     source = open_model(model, fix=False, inputs=inputs.input)
-    feeds, space = inputs.feeds(source.program, model.sizes)
+    feeds, space = inputs.feeds(source.fed, model.sizes)
     points = _swept(space, sweep) if sweep else [space.small]
     peers = {}
     if against:
@@ -83,9 +87,11 @@ def perf(
     for sizes in points:
         with progress(f"timing {sizes_text(sizes)}"):
             arrays = feeds.at(sizes)
-            runners = {name: partial(run, arrays) for name, run in {"anyshape": compiled.run, **peers}.items()}
+            ours, operands = _repeated(compiled, *primed(compiled, source.fed, arrays))
+            runners = {"anyshape": ours}
+            runners |= {name: partial(run, arrays) for name, run in peers.items()}
             results.append({"sizes": sizes_json(sizes), "ms": latencies(runners, iterations)})
-    launches = [] if sweep else profiling.measure(compiled, arrays, points[0])
+    launches = [] if sweep else profiling.measure(compiled, operands, points[0])
     if trace:
         write_file(trace, profiling.trace(launches))
     if json:
@@ -98,6 +104,14 @@ def perf(
         say(table(["ms", "runs", "min", "p50", "p90", "p99", "max"], rows, right="123456"))
         if launches:
             say(f"\n{profiling.summary(launches)}")
+
+
+def _repeated(model: Model, inputs: list[Array], state: State | None) -> tuple[Callable[[], object], list[Any]]:
+    """What makes the same run again and again, and the inputs that the model's executable gets in it."""
+    if state is None:
+        return partial(model.run, inputs), inputs
+    rewind, operands = state._rehearsed(inputs)
+    return lambda: (model.run(inputs, state=state), rewind()), operands
 
 
 def _swept(space: SizeSpace, text: str) -> list[Sizes]:

@@ -101,6 +101,8 @@ def _of_workloads(target: TargetFlags, deadline: float) -> tuple[Model, list[Con
 
 def _of_model(flags: ModelFlags, target: TargetFlags, inputs: InputFlags) -> tuple[Model, list[Contest]]:
     source = open_model(flags, fix=False, inputs=inputs.input)
+    if source.recipe(target).options.state:
+        raise InputError("tune times single runs: give it the model without state")
     model = source.compile(target, _on_a_card(source.recipe(target)))
     feeds, space = inputs.feeds(source.graph, flags.sizes)
     with progress(f"timing {source.name}"):

@@ -22,6 +22,7 @@ from anyshape.verify.diagnosis import Finding
 from anyshape.verify.harness import SHAPES, Harness, Report, Trial
 from anyshape.verify.references import Reference
 from anyshape.verify.sizes import sizes_text
+from anyshape.verify.steps import for_recipe
 from anyshape.verify.variants import sweep_variants
 
 MISMATCH = 1
@@ -76,7 +77,13 @@ def verify(
         from anyshape.driver.suite import run_suite
 
         usual = ModelFlags(model.model), InputFlags(), JudgingFlags(shapes=judging.shapes), DiagnosisFlags()
-        if (model, inputs, judging, diagnose) != usual or target.disable_pass or target.threads or target.device:
+        if (
+            (model, inputs, judging, diagnose) != usual
+            or target.disable_pass
+            or target.threads
+            or target.device
+            or target.state
+        ):
             raise InputError("--suite takes only a target, a precision, --shapes, --all-variants and --json")
         name = runnable(target.recipe()).target.name
         passed = run_suite(name, target.precision, model.model or "", judging.shapes, all_variants, json)
@@ -89,12 +96,16 @@ def verify(
         raise InputError("--int8 measures a loss, and there is no fault for --bisect and its like to find in that")
     program, recipe = source.unquantized or source.graph, runnable(source.recipe(target))
     recipe = with_all_variants(recipe) if all_variants else recipe
+    if recipe.options.state and (all_variants or diagnose != DiagnosisFlags()):
+        raise InputError(
+            "--bisect, --all-variants and their like look into one run: use them on the model without state"
+        )
     limits = [judging.atol, judging.rtol, judging.rms_tol]
     if model.int8:
         limits = [usual if given is None else given for given, usual in zip(limits, _INT8_LIMITS)]
     tolerance = Tolerance(limits[0], limits[1], limits[2]).within(program, recipe.options.precision)
     reference = Reference.named(judging.against, program, source.onnx)
-    harness = Harness(program, reference, tolerance, *inputs.feeds(program, model.sizes))
+    harness = for_recipe(Harness(program, reference, tolerance, *inputs.feeds(program, model.sizes)), recipe)
     compiled = source.compile(target, recipe)
     if compiled.target == judging.against and not recipe.passes:
         complain("warning: ref is being compared with itself; choose another target, or --against")

@@ -16,6 +16,7 @@ from anyshape.verify.harness import SHAPES, Harness, Report
 from anyshape.verify.inputs import Feeds
 from anyshape.verify.references import Reference
 from anyshape.verify.sizes import SizeSpace
+from anyshape.verify.steps import for_recipe
 
 __all__ = ["verify"]
 
@@ -27,6 +28,7 @@ def verify(
     dims: DimBounds = None,
     input_dims: InputDims = None,
     precision: str | None = None,
+    state: str | Mapping[str, str] | None = None,
     against: str = "ref",
     inputs: Mapping[str, Array] | None = None,
     shapes: int = SHAPES,
@@ -38,6 +40,7 @@ def verify(
 
     The report has `passed`, and prints a line for each shape. `against` is "ref", "float64" or "onnxruntime".
     `inputs` takes the place of generated ones, and fixes the sizes that it has. The rest is as for `compile`.
+    With `state`, each shape is the first of several steps.
     """
     if isinstance(source, Program) and (dims or input_dims):
         raise InputError("a Program has its dims already: give dims and input_dims to parse_onnx")
@@ -45,7 +48,8 @@ def verify(
     reference = Reference.named(against, program, None if isinstance(source, Program) else source)
     feeds, tolerance = Feeds(program, inputs or {}), Tolerance(atol, rtol, rms_tol).within(program, precision)
     harness = Harness(program, reference, tolerance, feeds, SizeSpace(program, feeds.sizes))
-    return harness.sweep(Recipe.of(target, precision).compile(program), shapes)
+    recipe = Recipe.of(target, precision).with_state(state)
+    return for_recipe(harness, recipe).sweep(recipe.compile(program), shapes)
 
 
 def _parsed_for(source: OnnxSource, inputs: Mapping[str, Array], dims: DimBounds, input_dims: InputDims) -> Program:

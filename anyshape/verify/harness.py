@@ -22,7 +22,7 @@ from anyshape.verify.references import Reference
 from anyshape.verify.sizes import Sizes, SizeSpace, estimate, sizes_text
 
 SHAPES = 16
-_ATTEMPTS = 3  # at inputs that the reference accepts
+ATTEMPTS = 3  # at inputs that the reference accepts
 _EFFORT, _EMULATED_EFFORT = 5 * 10**8, 3 * 10**6  # the most work for one shape, in the reference's nanoseconds
 _MARGIN = 256  # poisoned bytes on each side of an output
 
@@ -131,7 +131,7 @@ class Harness:
         return Report(model, self.reference.name, tuple(trials))
 
     def trial(self, model: Model, sizes: Sizes) -> Trial:
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             inputs = typed(self.feeds.at(sizes, attempt), build_of(model).program.inputs)
             if not (trial := self.judge(model, sizes, inputs)).refusal:
                 break

@@ -18,6 +18,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.pipeline import run_passes
 from anyshape.errors import InputError
 from anyshape.ops.update import written
+from anyshape.verify import verify
 
 HEADS, SHARED, WIDTH = 4, 2, 16
 NAMES = ["past.0.key", "past.0.value"]
@@ -278,3 +279,23 @@ def test_a_program_that_would_write_its_input_is_refused():
     text = "main(x: f32[8], y: f32[2]) { %0 = update[0, 3](x, y); return %0 }"
     with pytest.raises(InputError, match="would write into an input"):
         anyshape.compile(anyshape.Program.parse(text), "cpu")
+
+
+@pytest.mark.parametrize(("model", "state"), [(decoder, "auto"), (recurrent, RECURRENT)])
+def test_verify_takes_several_steps(model, state):
+    report = verify(model(), "ref", state=state, shapes=3)
+    assert report.passed and len(report.trials[0].differences) == 4 * len(model().graph.output)
+
+
+def test_verify_finds_a_fault_that_only_a_later_step_shows(monkeypatch):
+    step = anyshape.State._step
+
+    def forgetful(state, *arguments):
+        if getattr(state, "has_run", False):
+            state[NAMES[0]] = np.zeros_like(state[NAMES[0]])
+        state.has_run = True
+        return step(state, *arguments)
+
+    monkeypatch.setattr(anyshape.State, "_step", forgetful)
+    (trial,) = verify(decoder(), "ref", state="auto", shapes=1).failures
+    assert trial.error.startswith("step 2, at ") and "present.0.key" in str(trial)

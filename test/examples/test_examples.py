@@ -45,21 +45,31 @@ def test_generate_feeds_the_cache_back():
     """The stand-in's next token is the sum of all the tokens so far, which it can know only from its cache."""
     proto = onnx_model(
         """(int64[1, seq] input_ids, int64[1, total] attention_mask, int64[1, seq] position_ids,
-            float[1, 1, past, 1] old) => (float[1, 1, 100] logits, float[1, 1, ?, 1] new) {
+            float[1, 1, past, 1] past_ids) => (float[1, 1, 100] logits, float[1, 1, ?, 1] present_ids) {
             ids = Cast<to = 1>(input_ids)
             column = Unsqueeze(ids, outer)
-            new = Concat<axis = 2>(old, column)
-            sum = ReduceSum<keepdims = 0>(new, two)
+            present_ids = Concat<axis = 2>(past_ids, column)
+            sum = ReduceSum<keepdims = 0>(present_ids, two)
             gap = Sub(sum, vocabulary)
             distance = Abs(gap)
-            logits = Neg(distance)
+            logits = Mul(distance, steep)
         }""",
         outer=np.int64([1, 3]),
         two=np.int64([2]),
+        steep=np.float32(-100),
         vocabulary=np.arange(100, dtype=np.float32),
     )
     generate = example("generate", "tokenizers", "huggingface_hub")["generate"]
-    assert list(generate(anyshape.compile(proto, "cpu"), [1, 2], 4)) == [3, 6, 12, 24]
+    model = anyshape.compile(proto, "cpu", state="auto")
+    assert list(generate(model, [1, 2], 48, np.random.default_rng(0))) == [3, 6, 12, 24]
+
+
+def test_generate_samples_by_the_softmax():
+    script, rng = example("generate", "tokenizers", "huggingface_hub"), np.random.default_rng(0)
+    logits = np.full(100, -50.0)
+    logits[[7, 9]] = script["TEMPERATURE"] * np.log([3, 1])
+    counts = np.bincount([script["sample"](logits, rng) for _ in range(2000)])
+    assert counts[7] + counts[9] == 2000 and 1400 < counts[7] < 1600
 
 
 def test_cluster_runs_batches_of_any_shape_on_workers(tmp_path):
