@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import logging
 import struct
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from anyshape.targets.plan import abi
 from anyshape.targets.plan.runner import Runner
 
 _log = logging.getLogger("anyshape")
+
+_FEW_BYTES = 1 << 18  # outputs of fewer are copied sooner than `Model.run` checks buffers for them
+_REMEMBERED_CALLS = 8  # whose views are kept, as allocators tend to hand out the same addresses again
 
 _word_at = ctypes.c_int64.from_address
 _memory_at: Any = (ctypes.c_char * (sys.maxsize & -8)).from_address  # one type for all sizes, as making one is slow
@@ -54,6 +58,12 @@ class _Plan(ctypes.Structure):
     )
 
 
+class _Call(NamedTuple):
+    inputs: list[Array]
+    buffers: list[Array]  # for the outputs, if their shapes are known
+    in_place: bool  # whether the model is to write into them
+
+
 class Kernel:
     """What stands behind a fused node, whose inputs and outputs have the given names.
 
@@ -64,11 +74,12 @@ class Kernel:
     def __init__(self, subgraph: Subgraph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self._subgraph, model = subgraph, subgraph.model
         self._names = [port.name for port in model.inputs]
-        self._dtypes = [port.dtype for port in (*model.inputs, *model.outputs)]
+        dtypes = [port.dtype for port in (*model.inputs, *model.outputs)]
         indices = [*map(inputs.index, self._names), *(outputs.index(port.name) for port in model.outputs)]
-        ports = [_Port(index, dtype.itemsize) for index, dtype in zip(indices, self._dtypes)]
+        ports = [_Port(index, dtype.itemsize) for index, dtype in zip(indices, dtypes)]
         self._plan = _Plan(len(model.inputs), len(model.outputs), (_Port * len(ports))(*ports))
         self.address = ctypes.addressof(self._plan)
+        self._arrays = functools.lru_cache(_REMEMBERED_CALLS)(functools.partial(_viewed, dtypes, len(model.inputs)))
         self._lock = threading.Lock()
         self._lent: object = None  # what keeps the plan's code and memory alive
         self._failures: list[BaseException] = []  # what Python has raised inside the plan while plugin.c ran it
@@ -110,23 +121,20 @@ class Kernel:
         on_main_thread = self._failures and threading.current_thread() is threading.main_thread()
         if on_main_thread and not isinstance(failure := self._failures.pop(), Error):
             raise failure  # it is from a signal's handler, so a second run would not meet it
-        words = struct.unpack_from(f"{_word_at(tensors).value}q", _memory_at(tensors), 8)
-        arrays: list[Array] = []
-        at = 0
-        while at < len(words):
-            end = at + 2 + words[at + 1]
-            arrays.append(np.ndarray(words[at + 2 : end], self._dtypes[len(arrays)], _memory_at(words[at])))
-            at = end
-        inputs, buffers = arrays[: len(self._names)], arrays[len(self._names) :]
+        inputs, buffers, in_place = self._arrays(_memory_at(tensors)[8 : 8 + 8 * _word_at(tensors).value])
         if self._has_given_up:
             return self._run_plainly(inputs)
         try:
-            outputs = self._subgraph.model.run(inputs, out=buffers or None)
+            outputs = self._subgraph.model.run(inputs, out=buffers if in_place else None)
         except Exception as error:
             return self._second_opinion(inputs, error)
         if not self._lent:
             self._lend_plan()
-        return [] if buffers else outputs
+        if not buffers:
+            return outputs
+        for buffer, output in () if in_place else zip(buffers, outputs):
+            buffer[...] = output
+        return []
 
     def _second_opinion(self, inputs: Sequence[Array], error: Exception) -> list[Array]:
         """If onnxruntime fails too, the inputs are at fault. If not, we are, and it keeps the subgraph."""
@@ -142,6 +150,18 @@ class Kernel:
         with self._lock:
             self._plain_session = self._plain_session or plain_session(self._subgraph.source, self._subgraph.threads)
         return list(self._plain_session.run(None, dict(zip(self._names, inputs))))
+
+
+def _viewed(dtypes: Sequence[np.dtype[Any]], input_count: int, description: bytes) -> _Call:
+    """Views of the inputs and of any outputs, given each one's address, rank and dims."""
+    words, at = memoryview(description).cast("q").tolist(), 0
+    arrays: list[Array] = []
+    while at < len(words):
+        end = at + 2 + words[at + 1]
+        arrays.append(np.ndarray(words[at + 2 : end], dtypes[len(arrays)], _memory_at(words[at])))
+        at = end
+    buffers = arrays[input_count:]
+    return _Call(arrays[:input_count], buffers, sum(y.nbytes for y in buffers) >= _FEW_BYTES)
 
 
 def described(arrays: Sequence[Array]) -> bytes:

@@ -36,10 +36,11 @@ def calls(monkeypatch):
 def test_one_compile_serves_every_shape_and_writes_in_place(Session, target, calls, monkeypatch):
     session = Session(tagger(), target=target)
     monkeypatch.setattr(anyshape.Model, "__init__", lambda *_, **__: pytest.fail("compiled again"))
-    for size in [(2, 5), (1, 33), (0, 3)]:
+    for size in [(2, 5), (3, 300), (0, 3)]:
         check_tagger(session.run(None, tagger_inputs(*size)), tagger_inputs(*size))
     assert len(session.ours) == 1
-    assert calls == {"cpu": [], "ref": [False] * 3}.get(target, [True] * 3)  # on the CPU, no Python runs at all
+    # On the CPU no Python runs at all. On a GPU, small outputs are copied.
+    assert calls == {"cpu": [], "ref": [False] * 3}.get(target, [False, True, False])
 
 
 def test_a_size_may_depend_on_data(Session, target):
@@ -144,6 +145,12 @@ def test_run_async(Session, target):
     for seq, inputs in feeds.items():
         assert not answers[seq][1]
         check_tagger(answers[seq][0], inputs)
+
+
+def test_random_ops_draw_anew_in_each_run(Session):
+    session = Session(onnx_model("(float[n] x) => (float[n] y) { y = RandomNormalLike(x) }"), target="cpu")
+    first, second = (session.run(None, {"x": normal(50)})[0] for _ in range(2))
+    assert session.ours and (first != second).all()
 
 
 def test_a_model_goes_with_its_session(Session, monkeypatch):
