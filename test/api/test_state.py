@@ -299,3 +299,26 @@ def test_verify_finds_a_fault_that_only_a_later_step_shows(monkeypatch):
     monkeypatch.setattr(anyshape.State, "_step", forgetful)
     (trial,) = verify(decoder(), "ref", state="auto", shapes=1).failures
     assert trial.error.startswith("step 2, at ") and "present.0.key" in str(trial)
+
+
+@pytest.mark.needs("gpu", "torch")
+def test_device_inputs_on_changing_streams():
+    """Prompts long enough for the largest attention tiles, onto a cache whose spare rows hold NaN."""
+    import torch
+
+    model = anyshape.compile(decoder(width=64), "gpu", precision="fp16", state="auto")
+    reference, state = anyshape.compile(decoder(width=64), "ref"), model.new_state()
+    cache, streams = [normal(8, SHARED, 0, 64)] * 2, [torch.cuda.Stream(), torch.cuda.Stream(), None]
+    for name in state:
+        state[name] = np.full((8, SHARED, 1000, 64), np.nan, np.float32)
+    model.run([tokens(8, 1)], state=state)
+    state.truncate(0)
+    for at, seq in enumerate([700, 1, 1, 1, 1, 1, 1, 300, 19, 1, 1, 5]):
+        expected, *cache = reference.run([ids := tokens(8, seq, at), *cache])
+        (y,) = model.run([torch.from_numpy(ids).cuda()], state=state, stream=streams[at % 3])
+        np.testing.assert_allclose(torch.from_dlpack(y).cpu(), expected, atol=2e-2)
+        if at == 6:
+            state = state.copy()
+            state.reorder(order := [7, 7, 0, 1, 2, 3, 4, 5])
+            cache = [x[order] for x in cache]
+    np.testing.assert_allclose(state[NAMES[1]], cache[1], atol=1e-2)
