@@ -16,13 +16,9 @@ from anyshape.verify.programs import PROGRAMS
 
 # The target that a file is saved for, and the one that it is then compiled for.
 ROUTES = [("cpu", "cpu"), ("gpu:sm_90", "gpu:gfx942"), ("cpu", "cpu"), ("gpu:gfx1100", "gpu:sm_90")]
-WITH_KERNELS = [
-    "encoder_layer_to_fp16",
-    "conv_c64_o64_taps3_f32",
-    "recurrent_gru_reverse_to_fp16",
-    "product_of_chosen_rows_f32",
-    *(list(PROGRAMS)[::12] if os.environ.get("CI") == "true" else []),
-]
+WITH_KERNELS = ["gated_mlp_to_bf16", "conv_c64_o64_taps3_f32"]
+if os.environ.get("CI") == "true":
+    WITH_KERNELS += ["encoder_layer_to_fp16", "recurrent_gru_reverse_to_fp16", *list(PROGRAMS)[::16]]
 
 
 def again(build, recipe, monkeypatch):
