@@ -29,7 +29,7 @@ from anyshape.verify.sizes import Sizes, SizeSpace, estimate, multiply_adds
 from anyshape.verify.variants import pinnings
 
 _SECONDS = 80  # after which no further built-in workload or size is started
-_TUNED = ("gemm", "gemv", "attention")  # the families whose costs are times. The loop kernels' only rank them
+_TUNED = ("gemm", "gemv", "conv", "attention")  # the families whose costs are times. Other costs only rank
 _HOPELESS = 6  # times the least built-in estimate, beyond which a variant could take seconds and would never win
 _MODEL_SIZES, _MOST_WORK, _MOST_ELEMENTS = 12, 2e11, 5e7
 _MOST_CONTESTS = 2000  # that are kept, the latest last

@@ -34,7 +34,8 @@ def attention_matrix(request: Request) -> list[Kernel]:
 def _variant(request: Request, problem: Attention, atom: str, down: int, head: int) -> Kernel:
     card, dtype, (batch, m, n, d, e) = request.card, problem.q.dtype, problem.sizes
     lanes, slab, waves = CHUNK // dtype.size, SLAB // dtype.size, _THREADS // card.wave if down == 1 else 4
-    key_slabs = 2 if head <= card.wave and sym.upper(n) > slab else 1  # as registers and 32 KiB of LDS allow
+    has_room = max(head, 32 * down) <= card.wave  # in 32 KiB of LDS, and in the registers for a lane's scores
+    key_slabs = 2 if has_room and sym.upper(n) > slab else 1
     k_transposed, v_transposed = hooks.lies_along_rows(problem.k), not hooks.lies_along_rows(problem.v)
     source = request.source(f"{card.matrix}_q{16 * down}", atom, "kernels/attention/attention_matrix")
     source.define(D=d, E=e, WAVES=waves, DOWN=down, KEY_SLABS=key_slabs)
