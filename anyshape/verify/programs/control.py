@@ -102,4 +102,5 @@ def recurrent_with_lengths(g: Sketch, op: str, size: int) -> Outputs:
     )
     cell = {"RNN": g.RNN, "GRU": g.GRU, "LSTM": g.LSTM}[op]
     flags = {"linear_before_reset": 1} if op == "GRU" else {}
-    return cell(x, *weights, lengths, hidden_size=size, direction="bidirectional", results=2, **flags)
+    y, last = cell(x, *weights, lengths, hidden_size=size, direction="bidirectional", results=2, **flags)
+    return [y, last @ g.weight(size, 8, terms=size)]

@@ -82,7 +82,7 @@ def prelude(card: Card, *headers: str) -> str:
 
 def _tolerates_approximation(group: Group) -> bool:
     """Whether all results are rounded to 16 bits, with nothing on the way that could magnify a small error."""
-    for ins in group.body.instructions:
+    for ins in group.body.walk():
         on_floats = isinstance(ins.op, ops.Elementwise) and ins.inputs[-1].dtype.is_float
         if on_floats and (not ins.dtype.is_float or ins.op in _DISCONTINUOUS):
             return False

@@ -57,9 +57,18 @@ def modelled(drafts, tmp_path):
     return ctypes.CDLL(path)
 
 
-def check(tracer, y, shapes, tmp_path, expected_variants, kind="gemm_wgmma|gemm_narrow|attention_mma", every=False):
+def check(
+    tracer,
+    y,
+    shapes,
+    tmp_path,
+    expected_variants,
+    kind="gemm_wgmma|gemm_narrow|attention_mma",
+    every=False,
+    precision="tf32",
+):
     """Run the variants that match `kind`, of the program's loop or else its last launch, beside the interpreter."""
-    target, options = targets.resolve("gpu:sm_90"), Options("tf32", all_variants=every)
+    target, options = targets.resolve("gpu:sm_90"), Options(precision, all_variants=every)
     program = run_passes(tracer.program([("y", y)]), target.passes(options))
     sites = [ins for ins in program.main if isinstance(ins.op, ops.Fused)]
     site = next((ins for ins in sites if ins.op.kind == "loop"), sites[-1])
@@ -238,7 +247,16 @@ def test_a_recurrent_loop(kind, order, size, dtype, shapes, tmp_path):
             return Round(states, outputs[:1])
 
         *last, outputs = loop(tracer, M, starts, step)
+        outputs = outputs.dot(weight(tracer, DType.f32, size, size))  # so that a precision stores them in 16 bits
         return tracer.concat([outputs, *(x.unsqueeze(0) for x in last)], 0)
 
     y = direction(False) if kind is Gru else direction(False) + direction(True)
-    check(tracer, y, shapes, tmp_path, 1, f"LAYERS = {1 if kind is Gru else 2}")
+    check(
+        tracer,
+        y,
+        shapes,
+        tmp_path,
+        1,
+        f"LAYERS = {1 if kind is Gru else 2}",
+        precision="fp16" if kind is Gru else "tf32",
+    )

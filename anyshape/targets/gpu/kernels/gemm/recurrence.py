@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction
 from anyshape.compiler.symbolic import Symbol
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir
@@ -56,6 +57,15 @@ def fits(layer: Recurrence, card: Card) -> bool:
     return card.wgmma and share.held > 0 and share.shared_bytes <= card.shared
 
 
+def _origin(output: Instruction) -> tuple[ops.Loop, int]:
+    """The loop, and which of its results, that a group stores. The precision may have it stored in another type."""
+    if isinstance(output.op, ops.Cast):
+        (output,) = output.inputs
+    source, position = (output.inputs[0], output.op.position) if isinstance(output.op, ops.Result) else (output, 0)
+    assert isinstance(source.op, ops.Loop), f"nothing would store {output}"
+    return source.op, position
+
+
 class _Hooks:
     """Writes the hooks of one of a group's layers. Each is about one `row` of one `unit`."""
 
@@ -68,10 +78,8 @@ class _Hooks:
         self.fields = [self._field(x.dtype, f"state.x{at}") for at, x in enumerate(self.states)]
         fields = " ".join(f"{type_name(x)} x{at};" for at, x in enumerate(self.fields))
         source.member(f"struct State{number} {{ {fields} }};")
-        made = [
-            (x.inputs[0], x.op.position) if isinstance(x.op, ops.Result) else (x, 0) for x in source.group.body.outputs
-        ]
-        self.results = {position: result for position, (x, result) in enumerate(made) if x.op is self.loop}
+        made = map(_origin, source.group.body.outputs)
+        self.results = {position: result for position, (x, result) in enumerate(made) if x is self.loop}
 
     def _field(self, dtype: DType, name: str) -> ir.Variable:
         self.source.printer.call_it(field := ir.Variable(dtype, 1), name)
