@@ -1,4 +1,4 @@
-"""Run real applications on stock onnxruntime and then with the provider, and print the figures of docs/provider.md.
+"""Run real applications on stock onnxruntime and then with the provider, and print their times and errors.
 
     python bench/applications.py [NAME ...] [--threads N] [--target TARGET] [--precision PRECISION]
 
