@@ -82,10 +82,11 @@ class SweepTile:
     def counts(self, work: SweepWork, units: Dim) -> list[Dim]:
         """A start; then the busiest unit's tiles by the heads' width, its thousands of scores, and those by the width.
 
-        A larger tile wastes more along the edge of a mask, which counts as half a step more for each tile.
+        A taller tile wastes more along the edge of a mask: half a step for each warpgroup after the first.
         """
         rounds, width = sym.ceildiv(self.count(work), units), work.d + work.e
-        scores = rounds * (2 * sym.ceildiv(work.n, self.keys) + work.ranged) * (self.queries * self.keys // 128)
+        edge = work.ranged * (self.groups - 1)
+        scores = rounds * (2 * sym.ceildiv(work.n, self.keys) + edge) * (self.queries * self.keys // 128)
         return [16, rounds * width // 8, scores, scores * width // 128]
 
 
