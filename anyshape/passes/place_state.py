@@ -10,7 +10,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from anyshape.compiler import state_ports
@@ -22,7 +22,7 @@ from anyshape.compiler.kinds import HIDDEN
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import InputError
-from anyshape.ops import Concat, Slice, Update
+from anyshape.ops import Cast, Concat, Slice, Update
 from anyshape.ops.unification import Equalities
 from anyshape.ops.views import replaced
 from anyshape.passes.simplify import simplify
@@ -89,6 +89,23 @@ def _pairs(program: Program, names: Mapping[str, str]) -> dict[str, _Pair]:
     return {name: _Pair(inputs[name], outputs[output]) for output, name in names.items()}
 
 
+def _in_own_types(program: Program, names: Mapping[str, str]) -> Program:
+    """A 16-bit model may have fp32 ports. A pair that is only cast on its way in and out takes the type within."""
+    main, inner = program.main, dict[Instruction, Instruction]()
+    outputs = dict(zip(program.output_names, main.outputs))
+    for output, pair in zip(names, _pairs(program, names).values()):
+        match main.sole_user(pair.input), pair.output:
+            case Instruction(Cast(dtype)) as narrowed, Instruction(Cast(DType.f32), [y]):
+                if dtype.is_half and y.dtype == dtype:
+                    inner[pair.input], outputs[output] = narrowed, y
+    if not inner:
+        return program
+    build = Builder()
+    operands = [build.parameter(parameter_name(x), inner.get(x, x).shape) for x in main.parameters]
+    results = build.inline(replace(main, outputs=tuple(outputs.values())), operands)
+    return program.with_main(simplify(build.finish(results)))
+
+
 def _appending(program: Program, pairs: Mapping[str, _Pair]) -> dict[str, int]:
     """The axes of the pairs to keep in place. They share one length, so all must grow by what the caller's dims say."""
     known = sym.symbols(*(dim for port in program.inputs if port.name not in pairs for dim in port.dims))
@@ -109,12 +126,12 @@ def _with_one_length(program: Program, pairs: Mapping[str, _Pair], axes: Mapping
     main = equalities.apply(program.main, in_guards=True)
     elsewhere = {dim for name, dims in declared.items() for at, dim in enumerate(dims) if at != axes.get(name)}
     ties = [Guard(x, "==", length, "the state's length") for x in dict.fromkeys(lengths) if x in elsewhere - {length}]
-    return Module(main.parameters, main.instructions, main.outputs, (*main.guards, *ties)), length
+    return replace(main, guards=(*main.guards, *ties)), length
 
 
 def place_state(program: Program, request: Request) -> Program:
     names = paired(program, request)
-    program = program.with_main(simplify(program.main))
+    program = _in_own_types(program.with_main(simplify(program.main)), names)
     length: Dim | None = None
     if axes := _appending(program, pairs := _pairs(program, names)):
         main, length = _with_one_length(program, pairs, axes)
