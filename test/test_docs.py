@@ -31,6 +31,7 @@ PAGES = [
     "migrating",
     "provider",
     "state",
+    "padding",
 ]
 
 

@@ -42,6 +42,7 @@ def compile(
     device: int = 0,
     seed: int | None = None,
     state: str | Mapping[str, str] | None = None,
+    skip_padding: str | None = None,
 ) -> Model:
     """Compile a model once, to run at any shape.
 
@@ -57,8 +58,10 @@ def compile(
     seed: of the random ops that have none of their own. With it, the nth run always draws the same numbers.
     state: `{output name: input name}` for the tensors that one run hands to the next, such as a key-value cache, or
         "auto" to pair `present.*` with `past*.*`. They then live in what `Model.new_state` gives.
+    skip_padding: the input whose zeros mark padding. Only the other tokens are computed, and outputs are zero at the
+        padded places.
     """
-    recipe = Recipe.of(target, precision, keep_io_types, threads, device).seeded(seed).with_state(state)
+    recipe = Recipe.of(target, precision, keep_io_types, threads, device, skip_padding).seeded(seed).with_state(state)
     if not isinstance(source, Program):
         return caching.compile_source(recipe, source, dims, input_dims)
     if dims or input_dims:

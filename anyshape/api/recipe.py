@@ -40,13 +40,18 @@ class Recipe:
         keep_io_types: bool = True,
         threads: int | None = None,
         device: int = 0,
+        skip_padding: str | None = None,
     ) -> Recipe:
         """The recipe for the arguments of `anyshape.compile`."""
         if precision is not None and precision not in PRECISIONS:
             raise InputError(f"unknown precision '{precision}': use {', '.join(PRECISIONS)} or None")
         if not keep_io_types and precision not in ("fp16", "bf16"):
             raise InputError("keep_io_types=False needs precision='fp16' or 'bf16'")
-        options = RecipeOptions(precision, keep_io_types)
+        if not isinstance(skip_padding, str | None):
+            raise InputError(
+                f"skip_padding is the name of the mask input, such as 'attention_mask', not {skip_padding!r}"
+            )
+        options = RecipeOptions(precision, keep_io_types, skip_padding=skip_padding)
         return Recipe.with_options(targets.resolve(target, device), options, threads, device)
 
     @staticmethod

@@ -88,6 +88,9 @@ class TargetFlags:
     tf32: Annotated[bool, _flag("--tf32", help="Let fp32 products use TF32 matrix cores.")] = False
     threads: Annotated[int | None, _flag(min=1, metavar="N", help="How many threads the CPU target uses.")] = None
     device: Annotated[int, _flag(min=0, metavar="N", help="Which GPU to use.")] = 0
+    skip_padding: Annotated[
+        str | None, _flag(metavar="INPUT", help="Compute only the tokens where this mask is not zero.")
+    ] = None
     disable_pass: Annotated[Many, _flag(metavar="NAME", help="Leave a pass out.")] = None
     state: Annotated[Many, _flag(metavar="auto|OUT=IN", help="Keep an output as an input's next value.")] = None
 
@@ -107,12 +110,14 @@ class TargetFlags:
 
     @property
     def ask_for_a_compile(self) -> bool:
-        return bool(self.name or self.precision or self.disable_pass or self.state)
+        return bool(self.name or self.precision or self.skip_padding or self.disable_pass or self.state)
 
     def recipe(self, target: str = "auto") -> Recipe:
         """`target` is the one to use if no flag names one."""
         name = target if self.name is None else self.name
-        recipe = Recipe.of(name, self.precision, threads=self.threads, device=self.device)
+        recipe = Recipe.of(
+            name, self.precision, threads=self.threads, device=self.device, skip_padding=self.skip_padding
+        )
         if self.state:
             pairs = self.state != ["auto"] and assignments("--state", self.state, ".+", "--state auto or --state hn=h0")
             recipe = recipe.with_state(pairs or "auto")

@@ -83,6 +83,7 @@ def verify(
             or target.threads
             or target.device
             or target.state
+            or target.skip_padding
         ):
             raise InputError("--suite takes only a target, a precision, --shapes, --all-variants and --json")
         name = runnable(target.recipe()).target.name
@@ -100,6 +101,8 @@ def verify(
         raise InputError(
             "--bisect, --all-variants and their like look into one run: use them on the model without state"
         )
+    if recipe.options.skip_padding and diagnose.reduce:
+        raise InputError("--reduce would cut the mask from its attention: use it on the model without --skip-padding")
     limits = [judging.atol, judging.rtol, judging.rms_tol]
     if model.int8:
         limits = [usual if given is None else given for given, usual in zip(limits, _INT8_LIMITS)]

@@ -13,6 +13,7 @@ from anyshape.passes.precision import precision_pass
 from anyshape.passes.reduce_dims import reduce_dims
 from anyshape.passes.shared.pipelines import Step, everywhere, pipeline
 from anyshape.passes.simplify import simplify
+from anyshape.passes.skip_padding import skip_padding_pass
 
 __all__ = [
     "Step",
@@ -31,4 +32,5 @@ __all__ = [
     "precision_pass",
     "reduce_dims",
     "simplify",
+    "skip_padding_pass",
 ]

@@ -26,6 +26,7 @@ class Options:
     precision: str | None = None
     keep_io_types: bool = True
     all_variants: bool = False  # also compile the variants that the built-in costs would never pick
+    skip_padding: str | None = None  # the input whose zeros mark the tokens that need not be computed
 
 
 @dataclass(frozen=True)

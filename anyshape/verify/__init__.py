@@ -29,6 +29,7 @@ def verify(
     input_dims: InputDims = None,
     precision: str | None = None,
     state: str | Mapping[str, str] | None = None,
+    skip_padding: str | None = None,
     against: str = "ref",
     inputs: Mapping[str, Array] | None = None,
     shapes: int = SHAPES,
@@ -48,7 +49,7 @@ def verify(
     reference = Reference.named(against, program, None if isinstance(source, Program) else source)
     feeds, tolerance = Feeds(program, inputs or {}), Tolerance(atol, rtol, rms_tol).within(program, precision)
     harness = Harness(program, reference, tolerance, feeds, SizeSpace(program, feeds.sizes))
-    recipe = Recipe.of(target, precision).with_state(state)
+    recipe = Recipe.of(target, precision, skip_padding=skip_padding).with_state(state)
     return for_recipe(harness, recipe).sweep(recipe.compile(program), shapes)
 
 

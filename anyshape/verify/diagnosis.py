@@ -50,7 +50,8 @@ def bisect(harness: Harness, recipe: Recipe, inputs: Sequence[Array]) -> Finding
         try:
             program = step(program) if step else program
             validate(program.main)
-            differences = harness.differences(interpreted(program)(inputs), expected, program.outputs)
+            outputs = harness.reference.blanked(inputs, interpreted(program)(inputs))
+            differences = harness.differences(outputs, expected, program.outputs)
             fault = next((str(x) for x in differences if x.fault), "")
         except Error as error:
             fault = str(error)

@@ -28,6 +28,7 @@ class Feeds:
     arrays: Mapping[str, Array] = field(default_factory=dict)
     fills: Mapping[str, int] = field(default_factory=dict)
     seed: int = 0
+    mask: str | None = None  # an input that is a padding mask, whatever its name
 
     def __post_init__(self) -> None:
         names = [port.name for port in self.program.inputs]
@@ -53,7 +54,7 @@ class Feeds:
                     values = np.full(shape, self.fills[port.name])
                 elif port.name in HIDDEN:
                     values = np.array(attempt if port.name == RUN else self.seed % 2**64, np.uint64)
-                elif "mask" in port.name.lower() and shape:
+                elif ("mask" in port.name.lower() or port.name == self.mask) and shape:
                     values = _padding_mask(rng, shape)
                 else:
                     values = _random(rng, x.dtype, shape, ranges.get(x), timid=attempt > 0)

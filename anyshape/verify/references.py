@@ -28,6 +28,8 @@ REFERENCES = ("ref", "float64", "onnxruntime")
 class Reference:
     name: str
     run: Callable[[Sequence[Array]], list[Array]]  # raises InputError for inputs that the model does not allow
+    # Given inputs and outputs, it puts zeros where `run` has them in place of the model's own results.
+    blanked: Callable[[Sequence[Array], list[Array]], list[Array]] = lambda inputs, outputs: outputs
 
     @staticmethod
     def named(name: str, program: Program, onnx_source: OnnxSource | None = None) -> Reference:

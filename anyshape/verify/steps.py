@@ -14,6 +14,7 @@ from anyshape.errors import Error, InputError
 from anyshape.passes.place_state import paired
 from anyshape.verify.comparison import Difference
 from anyshape.verify.harness import ATTEMPTS, Harness, Trial, chosen_kernels
+from anyshape.verify.padding import without_padding
 from anyshape.verify.sizes import Sizes, SizeSpace, sizes_text
 
 _LATER_SIZES = (1, 1, 3)  # wished of the free symbols in the steps after the first: decoding, and then a short run
@@ -30,7 +31,8 @@ def primed(model: Model, program: Program, inputs: Sequence[Array]) -> tuple[lis
 
 
 def for_recipe(harness: Harness, recipe: Recipe) -> Harness:
-    request = recipe.options.state
+    request, mask = recipe.options.state, recipe.options.skip_padding
+    harness = harness if mask is None else without_padding(harness, mask)
     return Stepping(**vars(harness), pairs=paired(harness.program, request)) if request else harness
 
 

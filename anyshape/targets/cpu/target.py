@@ -26,6 +26,7 @@ class CpuTarget(Target):
         steps: list[passes.Step] = [
             passes.simplify,
             passes.fuse_attention,
+            passes.skip_padding_pass(options.skip_padding),
             passes.bound_keys,
             passes.layout,
             passes.fuse_horizontal,

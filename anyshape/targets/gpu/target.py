@@ -58,6 +58,7 @@ class GpuTarget(Target):
             passes.everywhere(partial(persist_loops, card=self.card, precision=options.precision), "persist_loops"),
             depthwise,
             passes.fuse_attention,
+            passes.skip_padding_pass(options.skip_padding),
             passes.bound_keys,
             inline_masks,
             passes.layout,

@@ -19,14 +19,15 @@ class RefTarget(Target):
     name = "ref"
 
     def passes(self, options: Options) -> list[Pass]:
-        """None, unless a precision is asked for: which tensors that narrows depends on how the graph fuses."""
-        if not options.precision:
+        """None, but for the options that change the result. What a precision narrows depends on how the graph fuses."""
+        if not (options.precision or options.skip_padding is not None):
             return []
         from anyshape import passes
 
         steps: list[passes.Step] = [
             passes.simplify,
             passes.fuse_attention,
+            passes.skip_padding_pass(options.skip_padding),
             passes.layout,
             passes.fuse_horizontal,
             passes.fuse_gemm_pointwise,
