@@ -164,7 +164,7 @@ def other_norm(d: Draw) -> None:
 @draws("Resize Upsample")
 def resize(d: Draw) -> None:
     mode = d.choose("mode", "nearest", "linear", *["cubic"] * (d.opset >= 11))
-    d.type_of(d.schema.inputs[0], *FLOATS, DType.u8, DType.i8, DType.i32)
+    d.type_of(d.schema.inputs[0], *FLOATS, *[DType.u8, DType.i8, DType.i32] * (mode != "cubic"))
     forms = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"]
     form = d.choose("coordinate_transformation_mode", *forms, *["half_pixel_symmetric"] * (d.opset >= 19))
     d.choose("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")

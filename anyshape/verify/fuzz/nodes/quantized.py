@@ -149,9 +149,11 @@ def n_bits(d: Draw) -> None:
     d.data(*d.dims(1, 2), inner, finite=True)
     d.data(columns, blocks, block * bits // 8, like=DType.u8)
     scale(d, columns, blocks)
-    if d.chance():
+    # Given both packed zero points and an order of groups, onnxruntime disagrees with itself.
+    is_reordered = bits == 4 and inner % block == 0 and d.chance(0.3)
+    if d.chance() and not is_reordered:
         d.data(columns, -(-blocks * bits // 8), like=DType.u8)
     else:
         d.data(columns, blocks, within=(0, 3), like=d.dtype)
-    d.data(inner, within=(0, blocks - 1), given=bits == 4 and inner % block == 0 and d.chance(0.3))
+    d.data(inner, within=(0, blocks - 1), given=is_reordered)
     d.data(columns)
