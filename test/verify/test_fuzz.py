@@ -4,10 +4,13 @@ import subprocess
 import sys
 
 import pytest
+from models import onnx_model
 
+import anyshape
 from anyshape import ops
 from anyshape.compiler.rewrite import rule
 from anyshape.passes.simplify import RULES
+from anyshape.verify.fuzz import judging
 from anyshape.verify.fuzz.graphs import random_model
 from anyshape.verify.fuzz.judging import judge
 
@@ -45,3 +48,18 @@ def test_finds_a_wrong_rewrite(monkeypatch):
     monkeypatch.setattr(sys.modules["anyshape.passes.simplify"], "RULES", [*RULES, reverse_parts])
     verdicts = (judge(seed, "ref", "tf32", shapes=2) for seed in range(60))
     assert any(verdict.outcome == "FAILED" and "elements" in verdict.detail for verdict in verdicts)
+
+
+def test_an_fp16_overflow_excuses_a_graph_but_not_a_wrong_kernel(monkeypatch):
+    graph = """(float[n,4] x) => (float[n,4] y, float[n,4] z) <float big = {1e6}> {
+        a = Mul(x, big) t = Transpose(x) b = MatMul(t, a) y = MatMul(x, b) z = Tanh(x)}"""
+    monkeypatch.setattr(judging, "random_model", lambda seed: onnx_model(graph))
+    assert judge(0, "ref", "fp16", shapes=1).outcome.startswith("excused: a value overflows fp16")
+    run = anyshape.Model.run
+
+    def wrong(model, *arguments, **options):
+        y, z = run(model, *arguments, **options)
+        return [y, z + 1 if model.target == "cpu" else z]
+
+    monkeypatch.setattr(anyshape.Model, "run", wrong)
+    assert judge(0, "cpu", "fp16", shapes=1).outcome == "FAILED"
