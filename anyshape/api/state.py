@@ -90,14 +90,8 @@ class State:
     def copy(self) -> State:
         """A state that goes on from the same point by itself."""
         with self._lock:
-            contents, storage = self._contents, self._executable.storage()
-            tensors = [
-                x if x is None or not slot.in_place or slot.axis is None  # no run writes to those
-                else storage.resized(x, slot.axis, contents.capacity, contents.length)
-                for slot, x in zip(self._layout.slots, contents.tensors)
-            ]  # fmt: skip
             other = State(self._owner, self._layout, self._executable)
-            other._contents = replace(contents, tensors=tensors)
+            other._contents = _copied(self._layout.slots, self._executable.storage(), self._contents)
             return other
 
     __copy__ = copy
@@ -161,7 +155,7 @@ class State:
         self, layout: Layout, executable: Executable, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any
     ) -> list[Any]:
         with self._lock:
-            contents = self._contents if layout is self._layout else self._moved_to(layout)
+            contents = self._contents if layout is self._layout else self._moved_to(layout, executable.storage())
             storage, sizes = executable.storage(), layout.sizes(inputs)
             length = contents.length + sym.evaluate(layout.growth, sizes)
             if contents.settled is None or length > contents.capacity:
@@ -190,14 +184,23 @@ class State:
         self._contents = contents = _placed(layout, executable, self._contents, layout.sizes(inputs))
         return partial(setattr, self, "_contents", contents), _operands(layout, executable.storage(), contents, inputs)
 
-    def _moved_to(self, layout: Layout) -> _Contents:
+    def _moved_to(self, layout: Layout, storage: Storage) -> _Contents:
         """The contents for the program of another kind of input. They pass through the host if its layout differs."""
         self._executable.synchronize()
         contents, slots = self._contents, self._layout.slots
         if [(x.dtype, x.in_place, x.axis) for x in slots] == [(x.dtype, x.in_place, x.axis) for x in layout.slots]:
-            return replace(contents, settled=None)
+            return replace(_copied(slots, storage, contents), settled=None)
         held = [at for at, slot in enumerate(slots) if contents.shape(at, slot) is not None]
         return _Contents([None] * len(slots), {at: self[slots[at].name].astype(layout.slots[at].dtype) for at in held})
+
+
+def _copied(slots: Sequence[Slot], storage: Storage, contents: _Contents) -> _Contents:
+    """No run writes to a tensor that is not in place, so those are shared."""
+    tensors = list(contents.tensors)
+    for at, slot in enumerate(slots):
+        if slot.in_place and slot.axis is not None and tensors[at] is not None:
+            tensors[at] = storage.resized(tensors[at], slot.axis, contents.capacity, contents.length)
+    return replace(contents, tensors=tensors)
 
 
 def _shapes(layout: Layout, contents: _Contents, sizes: Mapping[Symbol, int]) -> list[tuple[int, ...]]:

@@ -18,6 +18,7 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.driver.output import table
 from anyshape.ops.update import written
 from anyshape.ops.views import view_chain
+from anyshape.targets import signature
 from anyshape.targets.base import Kernel
 from anyshape.targets.plan.abi import site_groups
 from anyshape.verify.sizes import Sizes, multiply_adds
@@ -43,6 +44,7 @@ def measure(model: Model, inputs: Sequence[Array], sizes: Sizes) -> list[Measure
         runs.append(executable_of(model).profile(inputs))
     sites = site_groups(build.program.main)
     kernels = build.kernels
+    sizes = sizes | signature.bind(build.program.inputs, [x.shape for x in inputs])  # with a state's capacity
     joined = {
         kernel: step.site
         for choice in (build.plan.choices if build.plan else ())

@@ -126,6 +126,9 @@ def _with_one_length(program: Program, pairs: Mapping[str, _Pair], axes: Mapping
     main = equalities.apply(program.main, in_guards=True)
     elsewhere = {dim for name, dims in declared.items() for at, dim in enumerate(dims) if at != axes.get(name)}
     ties = [Guard(x, "==", length, "the state's length") for x in dict.fromkeys(lengths) if x in elsewhere - {length}]
+    lowest, highest = max(map(sym.lower, lengths)), min(map(sym.upper, lengths))  # which the importer has relied on
+    ties += [Guard(int(lowest), "<=", length, "the state's length")] if lowest > sym.lower(length) else []
+    ties += [Guard(length, "<=", int(highest), "the state's length")] if highest < sym.upper(length) else []
     return replace(main, guards=(*main.guards, *ties)), length
 
 

@@ -96,3 +96,20 @@ def test_group_query_attention_with_a_prompt_that_is_padded():
     mask, empty = np.int32([[1, 1, 1, 1, 1], [1, 1, 0, 1, 1]]), np.zeros((2, 1, 0, 16), np.float32)
     steps = [{"qkv": normal(2, s, 64, seed=end), "mask": mask[:, :end]} for s, end in [(3, 3), (1, 4), (1, 5)]]
     steps_agree(proto, [{"past_key": empty, "past_value": empty}, *steps])
+
+
+def test_a_model_may_give_nothing_but_its_state_and_keeps_every_bound(target):
+    proto = onnx_model(
+        """(float[b, 4, s] x, float[b, 4, p] past_a, float[b, 4, q] past_b)
+           => (float[b, 4, ?] present_a, float[b, 4, ?] present_b) {
+            present_a = Concat<axis = 2>(past_a, x)
+            negated = Neg(x)
+            present_b = Concat<axis = 2>(past_b, negated)
+        }"""
+    )
+    model, x = anyshape.compile(proto, target, state="auto", dims={"q": (0, 70)}), normal(2, 4, 100)
+    state = model.new_state()
+    assert [model.run([part], state=state) for part in np.split(x, [3, 40, 41], 2)] == [[]] * 4
+    with pytest.raises(InputError, match="the state's length: p = 100 must be at most 70"):
+        model.run([x], state=state)
+    np.testing.assert_array_equal([state["past_a"], state["past_b"]], [x, -x])
