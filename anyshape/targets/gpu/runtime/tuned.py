@@ -42,7 +42,7 @@ def cache_key(what: str, target: str, units: int) -> list[str]:
 def read(target: str, units: int) -> TunedCosts | None:
     if (data := cache.lookup(cache_key("tuned costs", target, units))) is None:
         return None
-    log.info("using the costs that `anyshape tune` measured for %s", target)
+    log.debug("using the costs that `anyshape tune` measured for %s", target)
     return TunedCosts(**json.loads(data))
 
 
