@@ -21,6 +21,9 @@
 #define KERNEL(threads, blocks) \
   extern "C" __global__         \
       __attribute__((amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(LEAST_WAVES(blocks)))) void
+#ifdef __AMDGCN__
+#define INLINED __attribute__((always_inline))  // for a lambda: a call would move all that it captures to scratch
+#endif
 #define SHARED __shared__
 #define COPY_BYTES __builtin_memcpy
 #define UNROLL _Pragma("unroll")

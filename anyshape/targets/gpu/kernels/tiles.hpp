@@ -17,6 +17,10 @@
 #ifndef ANYSHAPE_TILES
 #define ANYSHAPE_TILES
 
+#ifndef INLINED
+#define INLINED
+#endif
+
 typedef Vec<u32, 4> Chunk;
 
 template <class T>
