@@ -1,7 +1,6 @@
 """The fuzzer's command."""
 
 import argparse
-import logging
 import multiprocessing
 import sys
 from collections import Counter
@@ -11,7 +10,7 @@ from pathlib import Path
 from anyshape import targets
 from anyshape.errors import Error
 from anyshape.targets.base import PRECISIONS
-from anyshape.verify.fuzz.campaign import Campaign
+from anyshape.verify.fuzz.campaign import Campaign, be_quiet
 from anyshape.verify.fuzz.judging import SHAPES
 from anyshape.verify.fuzz.verdicts import FAILED
 
@@ -19,11 +18,6 @@ from anyshape.verify.fuzz.verdicts import FAILED
 def seed_range(text: str) -> range:
     first, _, stop = text.partition(":")
     return range(int(first), int(stop) if stop else int(first) + 1)
-
-
-def _be_quiet() -> None:
-    """Many nodes are compiled for each value of an input, and each would say so."""
-    logging.getLogger("anyshape").setLevel(logging.ERROR)
 
 
 def main() -> int:
@@ -45,10 +39,10 @@ def main() -> int:
         parser.error("--nodes runs each node in its own types, and takes no --precision")
     targets.resolve(campaign.target)  # so that a bad name is an error, and not a verdict on every seed
     if jobs > 1:
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _be_quiet) as pool:
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), be_quiet) as pool:
             verdicts = [x for part in pool.map(campaign.run, (seeds[job::jobs] for job in range(jobs))) for x in part]
     else:
-        _be_quiet()
+        be_quiet()
         verdicts = campaign.run(seeds)
     counts = Counter(verdict.outcome for verdict in verdicts)
     peer = campaign.against if campaign.nodes is None else "onnxruntime"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 import traceback
 from collections.abc import Sequence
@@ -14,6 +15,11 @@ from anyshape.verify.fuzz.nodes.judging import judge_sample
 from anyshape.verify.fuzz.nodes.peers import Onnxruntime
 from anyshape.verify.fuzz.nodes.samples import random_sample
 from anyshape.verify.fuzz.verdicts import FAILED, Verdict
+
+
+def be_quiet() -> None:
+    """Many nodes are compiled for each value of an input, and each would say so."""
+    logging.getLogger("anyshape").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
