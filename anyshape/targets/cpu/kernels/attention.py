@@ -37,10 +37,11 @@ class _Block:
     number: Dim
     count: Dim
     follows: Dim  # positive if the weighted sums hold something already
+    skipped: Dim = 0  # keys at its start, which `count` leaves out
 
     @property
     def first(self) -> Dim:
-        return self.number * _KEYS
+        return self.number * _KEYS + self.skipped
 
 
 class _Flash(ABC):
@@ -93,7 +94,7 @@ class _Flash(ABC):
                     emit.store(weighted, row * self.o_stride + step * lanes + lane(lanes), 0)
         tiles, (start, stop) = RowTiles.of(rows).named(emit), self._keys(lower, head, top, rows)
         with emit.loop(sym.maximum(sym.ceildiv(stop, _KEYS), 1), start // _KEYS, hint="block") as number:
-            block = self._block(lower, head, number, stop)
+            block = self._block(lower, head, number, start, stop)
             self.prepare(lower, block)
             with emit.loop(tiles.count, hint="tile") as tile:
                 self._tile(lower, block, top, *tiles.span(emit, tile))
@@ -117,21 +118,23 @@ class _Flash(ABC):
             emit.assign(stop, emit("max", emit.read(stop), end))
         return emit.define("start", emit.read(start)), emit.define("stop", emit.read(stop))
 
-    def _block(self, lower: Lowering, head: Dim, number: Dim, stop: Dim) -> _Block:
-        """A block, without the whole panels and vectors that lie past the key `stop`."""
-        if self.problem.is_ranged:
-            step = math.lcm(self.wide, self.panel.width)
-            stop = sym.minimum(number * _KEYS + sym.round_up(stop - number * _KEYS, step), self.n)
-        count = named(lower.emit, "keys", sym.clamp(stop - number * _KEYS, 0, _KEYS))
-        return _Block(head, number, count, follows=1 if self.problem.is_ranged else number)
+    def _block(self, lower: Lowering, head: Dim, number: Dim, start: Dim, stop: Dim) -> _Block:
+        """A block, without the whole panels and vectors that lie outside the keys `start:stop`."""
+        first, step = number * _KEYS, math.lcm(self.wide, self.panel.width)
+        if not self.problem.is_ranged:
+            return _Block(head, number, named(lower.emit, "keys", sym.clamp(stop - first, 0, _KEYS)), follows=number)
+        stop = sym.minimum(first + sym.round_up(stop - first, step), self.n)
+        skipped = step * named(lower.emit, "steps", sym.clamp(start - first, 0, _KEYS) // step)
+        count = named(lower.emit, "keys", sym.clamp(sym.minimum(stop - first, _KEYS) - skipped, 0, _KEYS))
+        return _Block(head, number, count, follows=1, skipped=skipped)
 
     def _tile(self, lower: Lowering, block: _Block, top: Dim, first: Dim, height: Dim) -> None:
         """Take a block's keys into account for `height` queries, from row `first` of the band on."""
         emit, wanted = lower.emit, None
         if self.problem.is_ranged:
             start, stop = self._keys(lower, block.head, top + first, height)
-            block = self._block(lower, block.head, block.number, stop)
-            wanted = emit.both(emit.below(start, block.first + _KEYS), emit.below(0, block.count))
+            block = self._block(lower, block.head, block.number, start, stop)
+            wanted = emit.below(0, block.count)
         with emit.when(wanted):
             self.multiply_keys(lower, block, first, height)
             with emit.loop(height, hint="row") as row:
@@ -216,25 +219,23 @@ class _Tiled(_Flash):
         emit, width = lower.emit, self.panel.width
         with emit.loop(sym.ceildiv(block.count, width), hint="panel") as p:
             number = block.first // width + p
-            self.k_copier.copy(
-                lower, block.head, number, 0, self.d, self.keys.pointer(lower), p * width * self.q_stride
-            )
+            at = (block.skipped + p * width) * self.q_stride
+            self.k_copier.copy(lower, block.head, number, 0, self.d, self.keys.pointer(lower), at)
         with emit.loop(self.o_stride // width, hint="panel") as p:
-            self.v_copier.copy(
-                lower, block.head, p, block.first, block.count, self.values.pointer(lower), p * width * _KEYS
-            )
+            at = (p * _KEYS + block.skipped) * width
+            self.v_copier.copy(lower, block.head, p, block.first, block.count, self.values.pointer(lower), at)
 
     def multiply_keys(self, lower: Lowering, block: _Block, row: Dim, rows: Dim) -> None:
         emit, width = lower.emit, self.panel.width
         a = self.queries.pointer(lower), row * self.q_stride, self.q_stride
         with emit.loop(sym.ceildiv(block.count, width), hint="panel") as p:
-            b = emit.address(self.keys.pointer(lower), p * width * self.q_stride)
+            b = emit.address(self.keys.pointer(lower), (block.skipped + p * width) * self.q_stride)
             self.micro.call(emit, rows, self.d, a, b, (self.scores.pointer(lower), p * width, _KEYS))
 
     def multiply_values(self, lower: Lowering, block: _Block, row: Dim, rows: Dim) -> None:
         emit, width = lower.emit, self.panel.width
         with emit.loop(self.o_stride // width, hint="panel") as p:
-            b = emit.address(self.values.pointer(lower), p * width * _KEYS)
+            b = emit.address(self.values.pointer(lower), (p * _KEYS + block.skipped) * width)
             c = self.weighted.pointer(lower), row * self.o_stride + p * width, self.o_stride
             self.micro.call(emit, rows, block.count, (self.scores.pointer(lower), 0, _KEYS), b, c, block.follows)
 
