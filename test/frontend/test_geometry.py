@@ -25,7 +25,11 @@ def compiled(graph, target):
 
 
 def onnx_slice(x, start, end, step):
-    """Python's, except that going backwards from before the first element starts at it."""
+    """Python's, except that going backwards from before the first element starts at it.
+
+    As in onnxruntime, the largest int32 or int64 is the far end in either direction.
+    """
+    end = None if end in (2**31 - 1, 2**63 - 1) else end
     return x[max(start, -len(x)) if step < 0 else start : end : step]
 
 

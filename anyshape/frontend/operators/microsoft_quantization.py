@@ -9,7 +9,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import leaky_relu
 from anyshape.frontend.operators.convolution import add_bias
-from anyshape.frontend.operators.pooling import average_pool
+from anyshape.frontend.operators.pooling import window_means
 from anyshape.frontend.operators.quantization import (
     decoded,
     dequantized,
@@ -58,7 +58,7 @@ def qlinear_average_pool(
     node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None = None
 ) -> Tensor:
     channels = -1 if node.flag("channels_last") else 1
-    y = average_pool(node, _real(x, x_scale, x_zero).moveaxis(channels, 1)).moveaxis(1, channels)
+    y = window_means(node, _real(x, x_scale, x_zero).moveaxis(channels, 1), counts_overhang=True).moveaxis(1, channels)
     return _requantized(y, x, y_scale, y_zero)
 
 

@@ -102,9 +102,14 @@ def _column_major(places: Tensor, spatial: Dims) -> Tensor:
 
 @operator("AveragePool")
 def average_pool(node: Node, x: Tensor) -> Tensor:
-    pool, wide = Pool.of(node, x), x.widen()
-    sums = pool.reduce(pool.windows(wide, 0), "add")
-    return (sums / pool.divisor(wide, node.flag("count_include_pad"))).cast(x.dtype)
+    return window_means(node, x)
+
+
+def window_means(node: Node, x: Tensor, *, counts_overhang: bool = False) -> Tensor:
+    """With `counts_overhang`, the taps that `ceil_mode` puts beyond the padding count whenever the padding does."""
+    pool, wide, counts_padding = Pool.of(node, x), x.widen(), node.flag("count_include_pad")
+    sums, taps = pool.reduce(pool.windows(wide, 0), "add"), sym.product(axis.taps for axis in pool.stated)
+    return (sums / (taps if counts_padding and counts_overhang else pool.divisor(wide, counts_padding))).cast(x.dtype)
 
 
 def _power(x: Tensor, p: float) -> Tensor:

@@ -48,9 +48,9 @@ def _slice_axis(node: Node, x: Tensor, axis: int, start: Dim, stop: Dim, step: D
     if not isinstance(step, int) or _is_endless(step):
         step = sym.clamp(step, -(1 << 40), 1 << 40)  # so that the arithmetic on it cannot overflow
     backwards = 1 - sym.is_nonnegative(step)
-    if backwards == 1 and (isinstance(stop, int) or any(symbol.lo < 0 for symbol in sym.symbols(stop))):
+    if backwards != 0 and (isinstance(stop, int) or any(symbol.lo < 0 for symbol in sym.symbols(stop))):
         # onnxruntime takes the largest int32 or int64 for "all the way", whichever way that is.
-        is_largest = sym.is_zero(stop - (2**31 - 1)) + sym.is_nonnegative(stop - (1 << 61))
+        is_largest = sym.minimum(backwards, sym.is_zero(stop - (2**31 - 1)) + sym.is_nonnegative(stop - (1 << 61)))
         stop = -(1 << 48) if is_largest == 1 else sym.choose(is_largest, -extent - 1, stop)
     first = _position(start, extent, 0, extent - backwards)
     last = _position(stop, extent, -backwards, extent - backwards)

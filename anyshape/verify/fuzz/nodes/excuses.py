@@ -16,7 +16,7 @@ from anyshape.verify.fuzz.nodes.peers import Answer
 _ORDERING = {"ArgMax", "ArgMin", "Hardmax", "TopK", "Unique", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"}
 _ORDERING |= {"ScatterElements", "ScatterND"}
 _POOLS = {"MaxPool", "AveragePool", "LpPool", "QLinearAveragePool"}
-_ROUNDING = {"QuantizeLinear", "DynamicQuantizeLinear", "QGemm", "ReduceLogSumExp"}
+_ROUNDING = {"QuantizeLinear", "DynamicQuantizeLinear", "QGemm"}
 _NORMS = {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "MeanVarianceNormalization", "LRN"}
 _NORMS |= {"SkipLayerNormalization", "BatchNormalization", "LpNormalization", "ReduceLogSumExp", "LogCumSumExp"}
 _NORMS |= {"Softmax", "LogSoftmax"}
@@ -87,6 +87,16 @@ CAUSES: dict[str, Callable[[Dispute], object]] = {
     ),
     "onnxruntime truncates resized integers, and onnx.reference rounds them": lambda x: (
         x.op in ("Resize", "Upsample") and x.theirs[0].dtype.kind in "iu" and x.agrees(lambda a, b: abs(a - b) <= 1)
+    ),
+    "onnxruntime truncates each step of an integer ReduceLogSumExp": lambda x: (
+        x.op == "ReduceLogSumExp" and x.theirs[0].dtype.kind in "iu" and x.agrees(lambda a, b: a - b == 1)
+    ),
+    "onnx.reference gives a 1-D QLinearConv with a scale for each channel a 2-D result": lambda x: (
+        x.op == "QLinearConv"
+        and not x.is_onnxruntime
+        and x.theirs[0].ndim == 4
+        and not isinstance(x.ours, str)
+        and x.ours[0].ndim == 3
     ),
     "onnxruntime's QLinearSoftmax rounds its scale to a whole number of steps": lambda x: (
         x.op == "QLinearSoftmax" and x.agrees(lambda a, b: abs(a - b) <= 1)

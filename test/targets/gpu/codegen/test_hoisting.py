@@ -27,7 +27,7 @@ def test_a_norms_weights_come_before_the_wait_and_its_input_after():
 
 def test_the_divisions_of_an_address_come_before_the_wait():
     graph = onnx_model("(float[n, a, 8] x, float[n, b, 8] z) => (float[] y) { y = Concat<axis = 1>(x, z) }")
-    (kernel,) = anyshape.compile(graph, "gpu:sm_90").launches[0].kernels
+    (kernel,) = (x for x in anyshape.compile(graph, "gpu:sm_90").launches[0].kernels if x.variant == "rows")
     before, after = kernel.source.partition(f"\n{kernel.name}(")[2].split("wait_for_inputs();")
     assert ("quotient(" in before, "quotient(" in after) == (True, False)
 

@@ -63,6 +63,6 @@ def add_softmax(source: Source, problem: Attention, lanes: int) -> None:
     if problem.is_ranged:
         _add_key_range(source, problem)
     emit, acc, total = Emitter(), ir.Value(DType.f32, lanes, "acc"), ir.Value(DType.f32, 1, "sum")
-    emit.leave(result := problem.normalized(emit, acc, total))
+    emit.leave(result := emit.read(emit.variable(problem.normalized(emit, acc, total), lanes, "result")))
     source.hook(emit.function("normalized", [acc, total], result))
     hooks.add_epilogue(source, (batch, m, e), problem.q.place, DType.f32, lanes)
