@@ -1,5 +1,6 @@
 """The passes that serve every target. Each target lists its own pipeline."""
 
+from anyshape.compiler.pipeline import Pass
 from anyshape.passes.bound_keys import bound_keys
 from anyshape.passes.fuse_attention import fuse_attention
 from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
@@ -9,7 +10,7 @@ from anyshape.passes.layout import layout
 from anyshape.passes.lower_contiguous import lower_contiguous
 from anyshape.passes.place_state import place_state
 from anyshape.passes.plan_memory import plan_memory
-from anyshape.passes.precision import precision_pass
+from anyshape.passes.precision import narrow, precision_pass
 from anyshape.passes.reduce_dims import reduce_dims
 from anyshape.passes.shared.pipelines import Step, everywhere, pipeline
 from anyshape.passes.simplify import simplify
@@ -24,8 +25,11 @@ __all__ = [
     "fuse_horizontal",
     "fuse_pointwise",
     "fuse_reduce",
+    "fusion_pipeline",
     "layout",
     "lower_contiguous",
+    "lowering_pipeline",
+    "narrow",
     "pipeline",
     "place_state",
     "plan_memory",
@@ -34,3 +38,14 @@ __all__ = [
     "simplify",
     "skip_padding_pass",
 ]
+
+
+def fusion_pipeline(precision: str | None = None, keep_io_types: bool = True) -> list[Pass]:
+    """From an imported graph to fused groups, for a program that runs passes with no target."""
+    fusions = [fuse_attention, layout, fuse_horizontal, fuse_gemm_pointwise, fuse_reduce, fuse_pointwise]
+    return pipeline([simplify, *fusions, precision_pass(precision, keep_io_types)])
+
+
+def lowering_pipeline() -> list[Pass]:
+    """From fused groups to launches with places in memory."""
+    return pipeline([lower_contiguous, reduce_dims, plan_memory])
