@@ -21,7 +21,7 @@ struct Queries {
   template <class Load>
   DEVICE void fill(int i, Load load) {
     UNROLL for (int at = 0; at < SLABS * Core::STEPS; ++at)
-      held[i][at] = Core::left([&](int row, int chunk) INLINED { return load(row, at / Core::STEPS * 4 + chunk); }, at % Core::STEPS);
+      held[i][at] = Core::left([&](int row, int chunk) { return load(row, at / Core::STEPS * 4 + chunk); }, at % Core::STEPS);
   }
   DEVICE auto fragment(int i, int at) const { return held[i][at]; }
 };
@@ -98,14 +98,14 @@ struct MatrixAttention {
       }
       UNROLL for (int i = 0; i < DOWN; ++i) UNROLL for (int r = 0; r < RUNS; ++r) scores[slab][i][r] = Core::run(products[i], r);
     }
-    const auto each = [&](auto visit) INLINED {
+    const auto each = [&](auto visit) {
       UNROLL for (int slab = 0; slab < P::KEY_SLABS; ++slab)
         UNROLL for (int r = 0; r < RUNS; ++r)
           UNROLL for (int i = 0; i < DOWN; ++i) visit(scores[slab][i][r], i, u32(n0) / RUN + 4 * slab + Core::chunk(r));
     };
     if constexpr (P::HAS_UNMASKED)
-      if (is_clear) return each([&](auto& x, int, int) INLINED { LANES(RUN) x[lane] = p.unmasked(x[lane]); });
-    each([&](auto& x, int i, int vector) INLINED {
+      if (is_clear) return each([&](auto& x, int, int) { LANES(RUN) x[lane] = p.unmasked(x[lane]); });
+    each([&](auto& x, int i, int vector) {
       x = score_now(p, batch, query(i), vector, x);
       if constexpr (DOWN > 1) LANES(RUN) complete(x[lane]);  // or all the masks would be held at once
     });
@@ -147,12 +147,12 @@ struct MatrixAttention {
     SHARED ValueTile v[2];
     Carrier<T, KEYS, D_SLABS, THREADS, P::K_TRANSPOSED, Core> next_k;
     Carrier<T, E_SLABS * COLUMNS, P::KEY_SLABS, THREADS, P::V_TRANSPOSED, Core> next_v;
-    const auto fetch = [&](int n0) INLINED {
-      next_k.fetch(n0, 0, [&](int line, int vector) INLINED { return p.load_k(batch, line, vector); });
-      next_v.fetch(0, n0, [&](int line, int vector) INLINED { return p.load_v(batch, line, vector); });
+    const auto fetch = [&](int n0) {
+      next_k.fetch(n0, 0, [&](int line, int vector) { return p.load_k(batch, line, vector); });
+      next_v.fetch(0, n0, [&](int line, int vector) { return p.load_v(batch, line, vector); });
     };
     UNROLL for (int i = 0; i < DOWN; ++i)
-      q.fill(i, [&](int row, int chunk) INLINED {
+      q.fill(i, [&](int row, int chunk) {
         Chunk words = bit_cast<Chunk>(p.load_q(batch, m0 + 16 * i + row, chunk));
         if constexpr (WAVE == 32) LANES(4) complete(words[lane]);  // the hook may compute, as for a rotary embedding
         return words;

@@ -55,9 +55,9 @@ struct MatrixGemm {
     SHARED TileB b[P::BUFFERS];
     Carrier<T, P::TILE_M, P::SLABS, THREADS, P::A_TRANSPOSED> next_a;
     Carrier<T, P::TILE_N, P::SLABS, THREADS, P::B_TRANSPOSED, Core> next_b;
-    const auto fetch = [&](int k0) INLINED {
-      next_a.fetch(m0, k0, [&](int line, int vector) INLINED { return p.load_a(batch, line, vector); });
-      next_b.fetch(n0, k0, [&](int line, int vector) INLINED { return p.load_b(batch, line, vector); });
+    const auto fetch = [&](int k0) {
+      next_a.fetch(m0, k0, [&](int line, int vector) { return p.load_a(batch, line, vector); });
+      next_b.fetch(n0, k0, [&](int line, int vector) { return p.load_b(batch, line, vector); });
     };
     fetch(first);
     ROLLED for (int k0 = first, side = 0; k0 < stop; k0 += DEPTH, side ^= P::BUFFERS - 1) {
@@ -105,7 +105,7 @@ DEVICE void gemm_matrix(const P p, int phase, int shares) {
   wait_for_inputs();
   if (phase == 0) {
     const i64 steps = (p.k() + gemm.DEPTH - 1) / gemm.DEPTH;
-    const auto start = [&](int share) INLINED { return int(quotient(steps * share, shares)) * gemm.DEPTH; };
+    const auto start = [&](int share) { return int(quotient(steps * share, shares)) * gemm.DEPTH; };
     gemm.main_loop(start(block_y()), start(block_y() + 1));
     gemm.each_run([&](int i, int j, int r) INLINED { gemm.partial(block_y(), i, j, r) = Core::run(gemm.acc[i][j], r); });
     return;
