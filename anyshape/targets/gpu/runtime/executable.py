@@ -67,7 +67,6 @@ class GpuExecutable(Executable):
         self._both = Ports("input", build.program.inputs + build.program.outputs, device)
         self._repeat: tuple[object, Callable[[bool], None]] | None = None  # the last call, and what makes it again
         self._fence, self._transfers = queue.fence, Transfers(device, queue.fence)
-        self._late = any(self.runner.plan.late)
         self._has_joined = False  # whether the call under way has put itself behind the last run
         self._checked: object = None  # the last call whose output buffers were found in order
 
@@ -129,16 +128,16 @@ class GpuExecutable(Executable):
             if (owner := wanted.scan(out)) and (owner is not exchange):
                 self._follow(owner)
             wanted.locate(out, stream)
-            if not self._late:
+            if not plan.has_late:
                 self._check_buffers(frame)
         to_host = not given.on_device if out is None else wanted.on_host
         if chosen_stream is not None and to_host:
             raise InputError("a run on a stream only enqueues, so its inputs and outputs must be on the device")
-        wait = chosen_stream is None or given.on_host or plan.reads_back or self._late
+        wait = chosen_stream is None or given.on_host or plan.reads_back or plan.has_late
         staging = self._transfers.stage(given, stream) if given.staged else None
         lease = None
         addresses: Any = wanted.addresses
-        if out is None or wanted.staged or self._late:
+        if out is None or wanted.staged or plan.has_late:
             lease = self._transfers.pool.lease(frame.words[plan.symbols_at - 1], stream)
             addresses = np.frombuffer(frame.bytes, np.int64, len(plan.late), 8 * plan.offsets_at) + lease.memory.address
         buffers = bytes(given.addresses) + bytes(addresses.data if lease else addresses)
@@ -148,7 +147,7 @@ class GpuExecutable(Executable):
             results = list(out or ())
             if repeat and not staging and (call := self._call(inputs, results, chosen_stream)):
                 self._repeat, self._queue.words[launcher.PRODUCER] = (call, repeat), call[0]
-        elif out is not None or to_host or self._late:
+        elif out is not None or to_host or plan.has_late:
             results = self._deliver(frame, out, to_host, stream, wait)
         else:
             results = wanted.arrays(lease, addresses.tolist(), self._output_dims(frame))  # made while the device works
