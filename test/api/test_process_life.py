@@ -1,7 +1,6 @@
 """A process that loads models all day, is interrupted, or forks."""
 
 import ctypes
-import gc
 import os
 import signal
 import subprocess
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from models import check_tagger, onnx_model, tagger, tagger_inputs
+from models import onnx_model, tagger
 
 import anyshape
 from anyshape.compiler.dtype import DType
@@ -28,25 +27,29 @@ COUNTER = """(int64 rounds, float[n] x) => (float[n] y) {
 }"""
 
 
-def memory():
-    """The process's own resident KiB, and its executable mappings."""
-    gc.collect()
-    (resident,) = (x.split()[1] for x in Path("/proc/self/status").read_text().splitlines() if x.startswith("RssAnon"))
-    return np.array([int(resident), Path("/proc/self/maps").read_text().count(" r-xp ")])
-
-
 def test_a_model_that_is_dropped_gives_its_code_back(tmp_path):
-    (kept := anyshape.compile(tagger(), "cpu")).save(path := tmp_path / "m.anyshape")
+    """In a new process, since the resident size of this one also moves with what other tests left in its heap."""
+    script = """if True:
+        import gc, re, sys, anyshape, models
+        from pathlib import Path
 
-    def after(rounds):
-        for _ in range(rounds):
-            anyshape.load(path).run(tagger_inputs())
-        return memory()
+        def after(rounds):
+            for _ in range(rounds):
+                anyshape.load(sys.argv[1]).run(models.tagger_inputs())
+            gc.collect()
+            status, maps = (Path("/proc/self", name).read_text() for name in ("status", "maps"))
+            print(re.search("RssAnon:(.*)kB", status)[1], maps.count(" r-xp "))
 
-    before = after(5)
-    kibibytes, mappings = after(30) - before
+        kept = anyshape.load(sys.argv[1])
+        after(5)
+        after(30)
+        models.check_tagger(kept.run(models.tagger_inputs()), models.tagger_inputs())
+    """
+    anyshape.compile(tagger(), "cpu").save(path := tmp_path / "m.anyshape")
+    printed = subprocess.check_output([sys.executable, "-c", script, path], cwd=Path(__file__).parents[1], timeout=120)
+    before, after = np.loadtxt(printed.splitlines())
+    kibibytes, mappings = after - before
     assert mappings <= 0 and kibibytes < 30 * 100  # a model's code and linkers take 800 KiB
-    check_tagger(kept.run(tagger_inputs()), tagger_inputs())
 
 
 @pytest.fixture
