@@ -19,7 +19,7 @@ from anyshape.api.container import Reader, Writer
 from anyshape.api.stored import StoredProgram
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Instruction
+from anyshape.compiler.ir import Instruction, with_notes
 from anyshape.compiler.printer import INLINE_ELEMENTS
 from anyshape.compiler.symbolic import Apply, Expr, Symbol
 from anyshape.targets.base import Build
@@ -43,7 +43,7 @@ def _kind_and_parts(value: Any) -> tuple[str, list[Any]]:
         case Expr():
             return "sum", list(value.terms.items())
         case Instruction():
-            return "instruction", [value.op, value.inputs, value.nodes, value.shapes]
+            return "instruction", [value.op, value.inputs, tuple(value.nodes), value.notes, value.shapes]
         case dict():
             return "dict", list(value.items())
         case tuple() | list() | frozenset():
@@ -108,8 +108,8 @@ def decode(records: list[Any], reader: Reader, source: StoredProgram) -> Build:
 
 def _instruction(*parts: Any) -> Instruction:
     ins = object.__new__(Instruction)
-    ins.op, ins.inputs, ins.nodes, ins.shapes = parts
-    ins.shape = ins.shapes[0]
+    ins.op, ins.inputs, nodes, notes, ins.shapes = parts
+    ins.nodes, ins.shape = with_notes(nodes, *notes), ins.shapes[0]
     return ins
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.ir import Constant, Guard, Instruction, Module, Op, Parameter, Result
+from anyshape.compiler.ir import Constant, Guard, Instruction, Module, Op, Parameter, Result, with_notes
 from anyshape.compiler.shape import Shape
 
 
@@ -33,6 +33,10 @@ class Builder:
         if (known := self._made.get((op, inputs))) is not None:
             return known
         return self.add(ins if op is ins.op and inputs == ins.inputs else Instruction(op, inputs, ins.nodes))
+
+    def note(self, *notes: str) -> None:
+        """Have the instructions that are made from here on, until `nodes` is next set, carry these notes."""
+        self.nodes = with_notes(self.nodes, *notes)
 
     def parameter(self, name: str, shape: Shape) -> Instruction:
         self.parameters.append(Instruction(Parameter(name, shape)))

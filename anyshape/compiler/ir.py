@@ -124,6 +124,21 @@ class Result(Op):
     position: int
 
 
+class _Noted(tuple[str, ...]):
+    """Names of ONNX nodes, with notes. So a pass that hands on an instruction's `nodes` hands on its notes too."""
+
+    notes: tuple[str, ...]
+
+
+def with_notes(nodes: tuple[str, ...], *notes: str) -> tuple[str, ...]:
+    """`nodes`, carrying these notes besides its own. A note names a slow path and its cause, as "what: why"."""
+    if not notes:
+        return nodes
+    noted = _Noted(nodes)
+    noted.notes = tuple(dict.fromkeys((*getattr(nodes, "notes", ()), *notes)))
+    return noted
+
+
 class Instruction:
     """An op applied to earlier instructions. `nodes` names the ONNX nodes that it came from."""
 
@@ -143,6 +158,10 @@ class Instruction:
     @property
     def dtype(self) -> DType:
         return self.shape.dtype
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.nodes.notes if isinstance(self.nodes, _Noted) else ()
 
     def __repr__(self) -> str:
         return f"<{self.op.mnemonic}: {self.shape}>"
@@ -292,4 +311,6 @@ def parameter_name(ins: Instruction) -> str:
 
 
 def merged_nodes(instructions: Iterable[Instruction]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(node for ins in instructions for node in ins.nodes))
+    members = list(instructions)
+    nodes = tuple(dict.fromkeys(node for ins in members for node in ins.nodes))
+    return with_notes(nodes, *(note for ins in members for note in ins.notes))

@@ -28,6 +28,7 @@ from anyshape.compiler.ir import (
     Program,
     Result,
     parameter_name,
+    with_notes,
 )
 from anyshape.compiler.pipeline import validate
 from anyshape.compiler.shape import Dims, Shape
@@ -146,6 +147,7 @@ class Parser(Tokens):
         inputs = self.enclosed("()", value)
         stated = self.separated(self.shape) if self.accept(":") else None
         nodes = self.separated(self.name) if self.accept("from") else ()
+        nodes = with_notes(nodes, *(self.separated(self.name) if self.accept("note") else ()))
         op = op or Constant(self.constant(literal, stated))
         try:
             if isinstance(op, Result) and not (len(inputs) == 1 and 0 < op.position < len(inputs[0].shapes)):

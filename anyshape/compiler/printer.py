@@ -20,8 +20,8 @@ INLINE_ELEMENTS = 16  # a larger constant is only named in the text
 class Printer:
     """Prints modules, and gathers the large constants, the symbols and the long expressions that they mention.
 
-    `origins` adds the ONNX nodes of the main module's instructions. `stored` is the form for files, which no person
-    reads: it has the nodes of every instruction, and leaves out the shapes that follow from the rules.
+    `origins` adds the ONNX nodes and notes of the main module's instructions. `stored` is the form for files, which no
+    person reads: it has those of every instruction, and leaves out the shapes that follow from the rules.
     """
 
     def __init__(self, *, origins: bool = True, stored: bool = False) -> None:
@@ -67,8 +67,9 @@ class Printer:
         text = f"{self._op(ins.op, indent)}({', '.join(names[x] for x in ins.inputs)})"
         if not self.stored or isinstance(ins.op, Constant):
             text += f": {', '.join(self._attribute(shape, indent) for shape in ins.shapes)}"
-        if ins.nodes and (self.stored or (self.origins and not indent[2:])):
-            text += f" from {', '.join(map(json.dumps, ins.nodes))}"
+        if self.stored or (self.origins and not indent[2:]):
+            for word, texts in (("from", ins.nodes), ("note", ins.notes)):
+                text += f" {word} {', '.join(map(json.dumps, texts))}" if texts else ""
         return text
 
     def _op(self, op: Op, indent: str) -> str:

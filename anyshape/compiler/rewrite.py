@@ -110,3 +110,15 @@ def transform(module: Module, replace: Replacer) -> Module:
         made = replace(ins, inputs, build) or build.copy(ins, inputs)
         new[ins] = made if isinstance(made, list) else build.results(made) if len(ins.shapes) > 1 else [made]
     return build.finish(new[x][0] for x in module.outputs)
+
+
+def annotate(module: Module, why: Callable[[Instruction], Iterable[str]]) -> Module:
+    """The same module, in which each instruction also carries the notes that `why` gives for it."""
+    if not (found := {ins: notes for ins in module.instructions if (notes := tuple(why(ins)))}):
+        return module
+
+    def noted(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
+        build.note(*found.get(ins, ()))
+        return build(ins.op, *inputs) if ins in found else None
+
+    return transform(module, noted)

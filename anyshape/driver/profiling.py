@@ -1,4 +1,4 @@
-"""Where a run's time goes: each launch's time, beside the bytes and arithmetic that its IR asks for."""
+"""Where a run's time goes: each launch's time, beside the least that its IR asks for."""
 
 from __future__ import annotations
 
@@ -6,82 +6,76 @@ import json
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 
-from anyshape import ops
 from anyshape.api.model import Model, build_of, executable_of
-from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array
-from anyshape.compiler.ir import Instruction
-from anyshape.compiler.symbolic import Dim
+from anyshape.driver.floors import Floor
 from anyshape.driver.output import table
-from anyshape.ops.update import written
-from anyshape.ops.views import view_chain
-from anyshape.targets import signature
-from anyshape.targets.base import Kernel
-from anyshape.targets.plan.abi import site_groups
-from anyshape.verify.sizes import Sizes, multiply_adds
+from anyshape.driver.sites import Placed, Sites
+from anyshape.targets.base import Kernel, Timing
+from anyshape.verify.sizes import Sizes
 
 _RUNS, _SECONDS = 15, 1.0
 
 
 @dataclass(frozen=True)
 class Measured:
-    """One launch. `bytes` and `flops` are None where they depend on data."""
+    """One launch of a kernel, with all its phases. `kernel` is its name among those of `model.launches[site]`."""
 
     kernel: str
+    variant: str
+    site: int
+    shapes: str
     nodes: tuple[str, ...]
+    notes: tuple[str, ...]
+    floor: Floor | None  # None only where a size is unknown, as in a launch that is expected and not run
     seconds: float
-    bytes: int | None
-    flops: int | None
+
+    @property
+    def bytes(self) -> int | None:
+        return self.floor.bytes if self.floor else None
+
+    @property
+    def flops(self) -> int | None:
+        return self.floor.operations if self.floor else None
+
+    @staticmethod
+    def of(placed: Placed, sizes: Sizes, seconds: float = 0) -> Measured:
+        kernel, nodes = placed.kernel, tuple(placed.group.nodes)
+        described = placed.shapes(sizes), nodes, placed.notes, placed.work.at(sizes)
+        return Measured(kernel.name, kernel.variant, placed.site, *described, seconds)
 
 
-def measure(model: Model, inputs: Sequence[Array], sizes: Sizes) -> list[Measured]:
+def measure(model: Model, inputs: Sequence[Array]) -> list[Measured]:
     """The launches of a run, in order, each with its median time over a few runs."""
     build, runs, deadline = build_of(model), [executable_of(model).profile(inputs)], time.perf_counter() + _SECONDS
     while len(runs) < _RUNS and time.perf_counter() < deadline:
         runs.append(executable_of(model).profile(inputs))
-    sites = site_groups(build.program.main)
-    kernels = build.kernels
-    sizes = sizes | signature.bind(build.program.inputs, [x.shape for x in inputs])  # with a state's capacity
-    joined = {
-        kernel: step.site
-        for choice in (build.plan.choices if build.plan else ())
-        for option in choice.options[1:]
-        for step in (option if isinstance(option, tuple) else ())
-        for kernel in step.choice.options
-    }
+    sites, kernels, symbols = Sites(build), build.kernels, build.plan.symbols if build.plan else ()
 
-    def nodes(site: int, kernel: Kernel) -> tuple[str, ...]:
-        """A kernel of joined groups does the work of the sites before its own too."""
-        return sum((x.nodes for x in build.launches[site - joined.get(kernel, 0) : site + 1]), ())
-
-    def value(x: Dim) -> int | None:
-        return sym.evaluate(x, sizes) if sym.symbols(x) <= sizes.keys() else None
+    @cache
+    def described(site: int, kernel: int, values: tuple[int, ...]) -> Measured:
+        return Measured.of(sites.placed(site, kernels[kernel]), dict(zip(symbols, values)))
 
     return [
-        Measured(
-            kernels[first.kernel].name,
-            nodes(first.site, kernels[first.kernel]),
-            statistics.median(x.seconds for x in (first, *others)),
-            *map(value, _demands(sites[first.site])),
+        replace(
+            described(first.site, first.kernel, first.symbols),
+            seconds=statistics.median(x.seconds for x in (first, *others)),
         )
-        for first, *others in zip(*runs)
+        for first, *others in zip(*(_whole(run, kernels) for run in runs))
     ]
 
 
-def _demands(launch: Instruction) -> tuple[Dim, Dim]:
-    """The bytes of the distinct elements read and written, and the arithmetic of the products."""
-    assert isinstance(launch.op, ops.Fused)
-    body = launch.op.body
-    gathered = {view_chain(x.inputs[0])[0]: x.shape.bytes for x in body.instructions if isinstance(x.op, ops.Gather)}
-    gathered |= {x.inputs[0]: 0 for x in body.outputs if isinstance(x.op, ops.Update)}  # which are not read at all
-    traffic = [written(x).shape.bytes for x in body.outputs]
-    for x, operand in zip(body.parameters, launch.inputs):
-        distinct = sym.product(dim for dim, stride in zip(x.dims, x.shape.strides) if stride != 0) * x.dtype.size
-        traffic.append(sym.minimum(distinct, view_chain(operand)[0].shape.bytes, gathered.get(x, distinct)))
-    return sym.total(traffic), 2 * sym.total(map(multiply_adds, body.instructions))
+def _whole(timings: Sequence[Timing], kernels: Sequence[Kernel]) -> Iterator[Timing]:
+    """One for all the phases of each launch."""
+    at = 0
+    while at < len(timings):
+        phases = timings[at : at + len(kernels[timings[at].kernel].phases)]
+        yield replace(phases[0], seconds=sum(x.seconds for x in phases))
+        at += len(phases)
 
 
 def summary(launches: Sequence[Measured]) -> str:

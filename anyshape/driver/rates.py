@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anyshape.api.model import build_of, executable_of
+from anyshape.api.model import executable_of
 from anyshape.api.recipe import Recipe
 from anyshape.compiler.dtype import DType
 from anyshape.driver import profiling, workloads
@@ -52,14 +52,11 @@ def measure_rates(target: str) -> Rates:
             name = f"{workload.name}, {workload.dtype.name}, {sizes_text(sizes)}"
             try:
                 model = recipe.compile(program)
-                launches = profiling.measure(model, Feeds(program).at(sizes), sizes)
+                launches = profiling.measure(model, Feeds(program).at(sizes))
             except Error as error:
                 families.append(Rate(name, " ".join(str(error).split())))
                 continue
             x, units = max(launches, key=lambda x: x.seconds), executable_of(model).units
-            variant = next(
-                kernel.variant or kernel.name for kernel in build_of(model).kernels if kernel.name == x.kernel
-            )
             bytes_a_second, flops = ((amount or 0) / x.seconds for amount in (x.bytes, x.flops))
-            families.append(Rate(name, variant, x.seconds * 1e6, bytes_a_second / 1e9, flops / 1e12))
+            families.append(Rate(name, x.variant, x.seconds * 1e6, bytes_a_second / 1e9, flops / 1e12))
     return Rates(recipe.target.name, units, tuned.read(recipe.target.name, units) is not None, families)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -91,11 +90,17 @@ def perf(
             runners = {"anyshape": ours}
             runners |= {name: partial(run, arrays) for name, run in peers.items()}
             results.append({"sizes": sizes_json(sizes), "ms": latencies(runners, iterations)})
-    launches = [] if sweep else profiling.measure(compiled, operands, points[0])
+    launches = [] if sweep else profiling.measure(compiled, operands)
     if trace:
         write_file(trace, profiling.trace(launches))
     if json:
-        say_json({"target": compiled.target, "results": results, "launches": list(map(asdict, launches))})
+        say_json(
+            {
+                "target": compiled.target,
+                "results": results,
+                "launches": [vars(x) | {"floor": None, "bytes": x.bytes, "flops": x.flops} for x in launches],
+            }
+        )
     elif sweep:
         say(f"{source.name} on {compiled.target}, median ms\n{_plot(results)}")
     else:

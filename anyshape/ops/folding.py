@@ -23,6 +23,7 @@ from anyshape.ops.widths import fits, overflow_guards
 SMALL = 64  # the most elements that a tensor of symbolic integers has
 _MOST_TERMS = 256  # in one of them: each choice or product can double the count, where a kernel's code only adds
 _GROWTH = 1 << 20  # the most elements that folding may make beyond those that it was given
+_SMALLEST_WEIGHT = 4096  # elements; widening fewer is not worth a note
 
 
 def _is_symbolic(ins: Instruction) -> bool:
@@ -173,6 +174,16 @@ def _if_it_fits(build: Builder, values: Array, dtype: DType) -> Instruction | No
     return build_symbolic(build, values, dtype)
 
 
+def _widening(ins: Instruction, bases: list[Instruction]) -> list[str]:
+    """The notes of a constant that is folded from `bases`."""
+    inherited, stored = [note for x in bases for note in x.notes], bases[0].dtype
+    if inherited or not isinstance(ins.op, Cast):
+        return inherited if ins.dtype.size > 1 else []
+    is_weight = stored != DType.bool and stored.size <= 2 and sym.upper(bases[0].shape.elements) > _SMALLEST_WEIGHT
+    note = f"weights widened: the model has them as {stored}, and their cast is folded at compile time"
+    return [note] if is_weight and ins.dtype.size > stored.size else []
+
+
 def fold(ins: Instruction, build: Builder) -> Instruction | None:
     """What `ins` comes to, where its operands are known. A broadcast stays a view, so constants stay small."""
     op = ins.op
@@ -196,6 +207,7 @@ def fold(ins: Instruction, build: Builder) -> Instruction | None:
             if max(sym.upper(x.shape.elements) for x in ins.inputs) > 4 * given + _GROWTH:
                 return None
             values = [value for x in ins.inputs if (value := constant_value(x)) is not None]
+            build.note(*_widening(ins, bases))
             with np.errstate(all="ignore"):
                 return build.constant(op.evaluate(*values)) if len(values) == len(ins.inputs) else None
         if sym.upper(ins.shape.elements) > SMALL or any(x.dtype not in _HOLDS_SIZES for x in (ins, *ins.inputs)):

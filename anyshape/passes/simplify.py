@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from anyshape.compiler.ir import Module, Op
-from anyshape.compiler.rewrite import Rule, rewrite
+from anyshape.compiler.ir import Constant, Instruction, Module, Op
+from anyshape.compiler.rewrite import Rule, annotate, rewrite
 from anyshape.ops.folding import fold
 from anyshape.ops.fused import break_chain_of_views
+from anyshape.ops.views import View, view_chain
 from anyshape.passes.rules import algebra, contractions, loops, views
 
 RULES = [*views.RULES, *algebra.RULES, Rule((Op,), fold), *contractions.RULES, break_chain_of_views]
 
 
+def _notes_of_weights(ins: Instruction) -> list[str]:
+    """A constant is in no kernel, so its notes go to its readers."""
+    bases = [] if isinstance(ins.op, View) else [view_chain(x)[0] for x in ins.inputs]
+    return [note for x in bases if isinstance(x.op, Constant) for note in x.notes if note not in ins.notes]
+
+
 def simplify(module: Module) -> Module:
-    return rewrite(loops.drop_fixed_states(module), RULES)
+    return annotate(rewrite(loops.drop_fixed_states(module), RULES), _notes_of_weights)

@@ -62,6 +62,7 @@ class Kernel:
     workspace: Dim = field(default=0, repr=False)  # in bytes
     variant: str = field(default="", repr=False)  # the same in every build, such as "gemm_wgmma/64x64_r2"
     overreach: int = field(default=0, repr=False)  # the bytes past the end of a weight that it may prefetch
+    notes: tuple[str, ...] = field(default=(), repr=False)  # the slow paths that it takes, each as "what: why"
 
     @property
     def geometry(self) -> Dims:
@@ -93,6 +94,7 @@ class Build:
     program: Program  # after the last pass
     launches: tuple[Launch, ...] = ()
     plan: Plan | None = None
+    notes: tuple[str, ...] = ()  # the slow paths of a run as a whole
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -107,6 +109,7 @@ class Timing:
     site: int
     kernel: int
     seconds: float
+    symbols: tuple[int, ...] = ()  # the values of the plan's symbols at the time, which a loop or a read-back changes
 
 
 class Executable(ABC):
@@ -131,6 +134,10 @@ class Executable(ABC):
 
     def profile(self, inputs: Sequence[Any]) -> list[Timing]:
         """Run once, launch by launch, and time each."""
+        return []
+
+    def notes(self) -> list[str]:
+        """The slow paths that the runs so far have taken, beyond those that the build foresaw."""
         return []
 
     def run_each_way(self, inputs: Sequence[Any], decoy: Sequence[Any]) -> tuple[set[int], list[list[Any]]]:

@@ -119,7 +119,7 @@ def build_program(target: str, program: Program, options: Options, alignment: in
         is_region = isinstance(ins.op, Region)
         sites[ins] = Site(len(launches), of_region(sequences) if is_region else of_group(plain[0].group), arguments)
         members = [x for x, _ in groups_of(ins.op.modules[0])] if is_region else [ins]
-        launches += [Launch(use.group.name, x.nodes, variants[use.group]) for use, x in zip(plain, members)]
+        launches += [Launch(use.group.name, tuple(x.nodes), variants[use.group]) for use, x in zip(plain, members)]
         rivals = [kernel for own in others for use in own for kernel in variants[use.group]]
         launches[-1] = replace(launches[-1], kernels=(*rivals, *launches[-1].kernels))
     build = Build(target, options, _without_updates(program), tuple(launches))

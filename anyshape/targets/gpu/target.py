@@ -81,6 +81,7 @@ class GpuTarget(Target):
         from anyshape.targets.building import build_program
         from anyshape.targets.codegen.group import Group
         from anyshape.targets.gpu.kernels.families import Request, variants
+        from anyshape.targets.gpu.replay import replay_notes
 
         def generate(groups: dict[str, Group]) -> dict[str, Sequence[Kernel]]:
             drafts = {name: variants(Request(name, group, self.card, options)) for name, group in groups.items()}
@@ -88,7 +89,8 @@ class GpuTarget(Target):
             binaries = iter(compile_sources(self.card, [draft.source for own in drafts.values() for draft in own]))
             return {name: [replace(draft, binary=next(binaries)) for draft in own] for name, own in drafts.items()}
 
-        return build_program(self.name, program, options, ALIGNMENT, generate)
+        build = build_program(self.name, program, options, ALIGNMENT, generate)
+        return replace(build, notes=tuple(dict.fromkeys(replay_notes(build))))
 
     def load(self, build: Build, *, threads: int | None, device: int) -> Executable:
         from anyshape.targets.gpu.runtime.executable import GpuExecutable

@@ -65,12 +65,17 @@ class Plan:
     symbols: tuple[Symbol, ...]
     guards: tuple[Guard, ...]
     blocks: int
-    uses: tuple[tuple[Choice, Arguments], ...]  # the distinct ones among its sites
+    sites: tuple[tuple[int, Choice, Arguments], ...]  # with the number of each one's first launch
     reads_back: bool
 
     @cached_property
     def has_late(self) -> bool:
         return any(self.late)
+
+    @cached_property
+    def uses(self) -> tuple[tuple[Choice, Arguments], ...]:
+        """The distinct ones among its sites."""
+        return tuple(dict.fromkeys((choice, arguments) for _, choice, arguments in self.sites))
 
     @property
     def outputs_at(self) -> int:

@@ -89,6 +89,22 @@ def _move(emit: PlanFunction, to: Value, source: Value, shape: Shape) -> None:
         emit.host(abi.COPY, to, source, shape.bytes)
 
 
+def _why_copied(op: Loop, layer: Instruction) -> str:
+    """Why a layer cannot be written straight to its stack, or nothing if it can."""
+    if op.proceed != 1:
+        return "it may stop early"
+    if sym.symbols(*layer.dims) & {*op.binds, *(symbol for ins in op.body.instructions for symbol in ins.op.binds)}:
+        return "the size of a stacked output is settled within the loop"
+    if not sym.divides(_ALIGNMENT, layer.shape.bytes):
+        return f"a round's stacked output, {layer.shape}, is not always whole {_ALIGNMENT} bytes"
+    return ""
+
+
+def why_it_copies(op: Loop) -> str:
+    """Why a loop's rounds copy a stacked output, or nothing if they do not."""
+    return next(filter(None, (_why_copied(op, layer) for layer in op.layers)), "")
+
+
 def loop(
     writer: Writer, emit: PlanFunction, ins: Instruction, operands: Sequence[Value], known: set[Symbol]
 ) -> list[Value]:
@@ -108,11 +124,7 @@ def loop(
     )
 
     expected = op.limit if op.proceed == 1 else 2 * op.counter + 2
-    direct = {
-        position: stack
-        for stack, layer, position in zip(stacks, op.layers, op.stacked)
-        if op.proceed == 1 and sym.symbols(*layer.dims) <= known and sym.divides(_ALIGNMENT, layer.shape.bytes)
-    }
+    direct = {position: stack for stack, x, position in zip(stacks, op.layers, op.stacked) if not _why_copied(op, x)}
 
     def block(position: int, shape: Shape) -> Value:
         return emit.reserve(first + 2 * position + op.counter % 2, shape.bytes)

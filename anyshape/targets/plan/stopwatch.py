@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from anyshape.targets.base import Timing
@@ -24,6 +24,7 @@ class Stopwatch:
         self._launch, self._measure, self._callback = _LAUNCH(launch), measure, _LAUNCH(self._timed)
         self._address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         self.timings: list[Timing] = []
+        self._symbols: Sequence[int] = ()
         self._failure: BaseException | None = None
 
     def _timed(self, context: int, kernel: int, words: int, count: int) -> int:
@@ -34,13 +35,14 @@ class Stopwatch:
                 return int(code)
             seconds = self._measure(kernel, words, count) if self._measure else time.perf_counter() - start
             site = ctypes.c_int64.from_address(words + 8 * (count - 1)).value  # a group's last argument
-            self.timings.append(Timing(site, kernel, seconds))
+            self.timings.append(Timing(site, kernel, seconds, tuple(self._symbols)))
         except BaseException as error:
             self._failure = error
         return 0
 
     @contextmanager
-    def standing_in(self, frame: Frame) -> Iterator[None]:
+    def standing_in(self, frame: Frame, plan: abi.Plan) -> Iterator[None]:
+        self._symbols = frame.bytes.cast("q")[plan.symbols_at :]
         usual, frame.words[abi.LAUNCH] = frame.words[abi.LAUNCH], self._address
         try:
             yield

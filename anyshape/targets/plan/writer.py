@@ -63,7 +63,7 @@ class _PlanWriter:
             symbols=(*self.declared, *late, *passed),
             guards=(),
             blocks=0,
-            uses=tuple(dict.fromkeys((site.choice, site.arguments) for site in sites.values())),
+            sites=tuple((site.number, site.choice, site.arguments) for site in sites.values()),
             reads_back=any(isinstance(ins.op, Bind) for ins in abi.host_instructions(main)),
         )
         self.constants = {op: number for number, op in enumerate(stored_constants(main))}

@@ -71,7 +71,7 @@ class CpuExecutable(Executable):
         try:
             arrays = list(map(signature.host_array, caller.runner.inputs, inputs))
             caller.measure([x.shape for x in arrays])
-            with watch.standing_in(caller.frame):
+            with watch.standing_in(caller.frame, caller.runner.plan):
                 caller.run(arrays, None)
         finally:
             self._idle.append(caller)

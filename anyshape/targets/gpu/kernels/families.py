@@ -37,6 +37,10 @@ class Declined(Exception):
     """Says what a family needs, in words that follow its name: "needs a static K"."""
 
 
+class Foreign(Declined):
+    """The family is for other cards or types. The group misses nothing by that, so the reason makes no note."""
+
+
 @dataclass(frozen=True)
 class Request:
     name: str  # unique in the build, and the start of each variant's
@@ -53,32 +57,45 @@ Offer: TypeAlias = Callable[[Request], list[Kernel]]
 
 @dataclass(frozen=True)
 class Family:
-    """`is_total` says whether its variants cover every size. If not, the portable family's first is added to them."""
+    """`is_total` says whether its variants cover every size. If not, the portable family's first is added to them.
+
+    `slow` says what is lost where a group falls to this family, and starts the notes that its kernels then get.
+    """
 
     offer: Offer
     kinds: tuple[str, ...]
     tier: Tier
     is_total: Callable[[Request], bool]
+    slow: str
 
-    def variants(self, request: Request) -> list[Kernel]:
-        """They have their source, and are yet to be compiled."""
-        name = self.offer.__name__
+    def variants(self, request: Request, reasons: list[str]) -> list[Kernel]:
+        """They have their source, and are yet to be compiled.
+
+        `reasons` says why the families above this one declined. If it declines too, it adds its own.
+        """
+        name, notes = self.offer.__name__, tuple(f"{self.slow}: {reason}" for reason in reasons[-1:])
         try:
             drafts = self.offer(request)
         except Declined as reason:
             log.debug("%s: %s %s", request.name, name, reason)
+            reasons += [] if isinstance(reason, Foreign) else [f"{name} {reason}"]
             return []
-        return [replace(x, variant=f"{name}/{x.name[len(request.name) + 1 :]}".rstrip("/")) for x in drafts]
+        return [
+            replace(x, variant=f"{name}/{x.name[len(request.name) + 1 :]}".rstrip("/"), notes=notes + x.notes)
+            for x in drafts
+        ]
 
 
 _REGISTER: list[Family] = []
 
 
-def family(*kinds: str, tier: Tier, is_total: Callable[[Request], bool] = lambda _: True) -> Callable[[Offer], Offer]:
+def family(
+    *kinds: str, tier: Tier, is_total: Callable[[Request], bool] = lambda _: True, slow: str = "a slower family"
+) -> Callable[[Offer], Offer]:
     """Register a function as a family for these kinds of group."""
 
     def register(offer: Offer) -> Offer:
-        _REGISTER.append(Family(offer, kinds, tier, is_total))
+        _REGISTER.append(Family(offer, kinds, tier, is_total, slow))
         return offer
 
     return register
@@ -95,9 +112,10 @@ def families() -> list[Family]:
 def variants(request: Request) -> list[Kernel]:
     if not (own := [x for x in families() if request.group.kind in x.kinds]):
         raise ModelError(f"the GPU target has no kernel for {request.group.kind}")
-    special = [draft for x in own if x.tier == Tier.SPECIAL for draft in x.variants(request)]
-    general = [x for x in own if x.tier != Tier.SPECIAL]
+    special = [draft for x in own if x.tier == Tier.SPECIAL for draft in x.variants(request, [])]
+    general, reasons = [x for x in own if x.tier != Tier.SPECIAL], list[str]()
     for candidate in general:
-        if drafts := candidate.variants(request):
-            return special + drafts + ([] if candidate.is_total(request) else general[-1].variants(request)[:1])
+        if drafts := candidate.variants(request, reasons):
+            gap = [f"{candidate.offer.__name__} does not take these sizes"]
+            return special + drafts + ([] if candidate.is_total(request) else general[-1].variants(request, gap)[:1])
     return special

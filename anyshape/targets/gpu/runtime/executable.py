@@ -229,6 +229,11 @@ class GpuExecutable(Executable):
     def profile(self, inputs: Sequence[Any]) -> list[Timing]:
         return self._watched(inputs, partial(time_launch, self._queue))[0]
 
+    def notes(self) -> list[str]:
+        is_foreseen = any(note.startswith("no graph replay") for note in self.runner.build.notes)
+        note = "no graph replay: a loop copies a state, or has too many rounds for one graph"
+        return [note] if self._submitter.has_run_directly and not is_foreseen else []
+
     def run_each_way(self, inputs: Sequence[Array], decoy: Sequence[Array]) -> tuple[set[int], list[list[Array]]]:
         """The buffers of the graph's earlier runs are held, so that it must be patched even if `decoy` is alike."""
         with self._lock:

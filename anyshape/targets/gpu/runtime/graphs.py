@@ -172,7 +172,7 @@ class Submitter:
         history = self._histories.get(frame) or self._histories.setdefault(frame, _History(is_direct=self._is_direct))
         if self.stopwatch:
             queue.device.synchronize(None)
-            with self.stopwatch.standing_in(frame):
+            with self.stopwatch.standing_in(frame, runner.plan):
                 self._run_plan(frame)
         elif self.on_trial is not None and self._record(frame, history):
             tape = self._tape
@@ -195,6 +195,11 @@ class Submitter:
             if wait:
                 queue.device.synchronize(queue.words[launcher.STREAM])
         return None
+
+    @property
+    def has_run_directly(self) -> bool:
+        """Whether the run of some shapes could not be put on a tape."""
+        return any(history.is_direct for history in self._histories.values())
 
     def _run_plan(self, frame: Frame) -> None:
         if status := self.runner.run_plan(frame.address):

@@ -12,7 +12,7 @@ from anyshape.targets.gpu.kernels.attention.softmax import add_softmax
 from anyshape.targets.gpu.kernels.families import Request, Tier, family
 
 
-@family("attention", tier=Tier.PORTABLE)
+@family("attention", tier=Tier.PORTABLE, slow="no matrix cores")
 def attention_fma(request: Request) -> list[Kernel]:
     problem, source = Attention(request.group), request.source("fma", "kernels/attention/attention_fma")
     batch, m, n, d, e = problem.sizes

@@ -9,7 +9,7 @@ from anyshape.targets.codegen.problems import Attention
 from anyshape.targets.gpu.codegen import hooks
 from anyshape.targets.gpu.codegen.source import Grid
 from anyshape.targets.gpu.kernels.attention.softmax import add_softmax, add_unmasked, reads_for_score
-from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
 from anyshape.targets.gpu.kernels.gemm.gemm_matrix import CHUNK, SLAB, atom_header
 
 _LARGEST_HEAD = 128  # beyond it, a wave's queries and accumulators no longer fit in its registers
@@ -24,7 +24,7 @@ def attention_matrix(request: Request) -> list[Kernel]:
     dtype, (_, m, _, d, e) = problem.q.dtype, problem.sizes
     atom = atom_header(request, dtype)
     if card.matrix == "mma":
-        raise Declined("needs an atom in which a lane's accumulators all belong to one query")
+        raise Foreign("needs an atom in which a lane's accumulators all belong to one query")
     if not (isinstance(d, int) and isinstance(e, int) and 0 < min(d, e) <= max(d, e) <= _LARGEST_HEAD):
         raise Declined(f"needs static heads of up to {_LARGEST_HEAD}")
     roomy = max(d, e) * dtype.size <= 4 * card.wave and sym.upper(m) > 64  # for the accumulators of 32 queries

@@ -13,7 +13,7 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
 from anyshape.targets.gpu.kernels.attention.softmax import add_softmax
-from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
 
@@ -152,8 +152,10 @@ def _add_hooks(source: Source, problem: Attention) -> AttentionWork:
 def attention_mma(request: Request) -> list[Kernel]:
     problem, card = Attention(request.group).with_heads_folded(), request.card
     (_, m, n, d, e), dtype = problem.sizes, problem.q.dtype
-    if card.matrix != "mma" or not (dtype in card.matrix_types and isinstance(d, int) and isinstance(e, int)):
-        raise Declined("needs mma.sync, 16-bit floats and static heads")
+    if card.matrix != "mma":
+        raise Foreign("needs mma.sync")
+    if not (dtype in card.matrix_types and isinstance(d, int) and isinstance(e, int)):
+        raise Declined("needs 16-bit floats and static heads")
     if not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
         raise Declined("needs keys and values in rows of whole 16 bytes")
     drafts, work = [], _add_hooks(request.source(), problem)
@@ -171,4 +173,6 @@ def attention_mma(request: Request) -> list[Kernel]:
         grid = Grid(block.count(work), 32 * block.warps_m * block.warps_n, 1, shared, block.split, resident)
         template = f"attention_mma<{'Group' if block.grouped else 'Warp'}Products>"
         drafts.append(source.draft(template, grid, valid=hooks.fit(m, n), cost=costs.cost(block, work, UNITS)))
+    if not drafts:
+        raise Declined(f"has no tile for heads of {max(d, e)}")
     return drafts

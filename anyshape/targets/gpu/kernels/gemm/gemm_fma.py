@@ -12,7 +12,7 @@ from anyshape.targets.gpu.codegen.source import Grid
 from anyshape.targets.gpu.kernels.families import Request, Tier, family
 
 
-@family("dot", "conv", tier=Tier.PORTABLE)
+@family("dot", "conv", tier=Tier.PORTABLE, slow="no matrix cores")
 def gemm_fma(request: Request) -> list[Kernel]:
     problem = Matmul.of(request.group)
     batch, m, n, k = problem.sizes

@@ -90,7 +90,8 @@ def atom_header(request: Request, dtype: DType) -> str:
     card = request.card
     as_tf32 = dtype == DType.f32 and card.tf32 and request.options.precision == "tf32"
     if not (dtype in card.matrix_types or as_tf32):
-        raise Declined(f"needs matrix cores for {dtype}")
+        unasked = "; a precision of tf32, fp16 or bf16 would use them" * (dtype == DType.f32 and card.tf32)
+        raise Declined(f"has none for {dtype} on {card.name}{unasked}")
     return f"{card.platform}/atom_{card.matrix}"
 
 

@@ -12,7 +12,7 @@ from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import Grid, Source
-from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
 from anyshape.targets.gpu.kernels.gemm.tma_operands import STEP_BYTES, TmaMatrices, TmaWindows
 from anyshape.targets.gpu.kernels.gemm.wgmma_tiles import TILES, GemmWork, shortlist
 from anyshape.targets.gpu.nvidia import instructions
@@ -54,7 +54,7 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     (batch, m, n, k), dtype = problem.sizes, problem.a.dtype
     if not (card.wgmma and (dtype.is_half or (dtype == DType.f32 and request.options.precision == "tf32"))):
-        raise Declined(f"needs wgmma for {dtype}")
+        raise Foreign(f"needs wgmma for {dtype}")
     if not (isinstance(k, int) and k > 0):
         raise Declined("needs a static K")
     a, b = _operands(problem)

@@ -22,7 +22,7 @@ def task_per_thread(request: Request) -> list[Kernel]:
     return [_variant(request, "thread", Team(1, 8))]
 
 
-@family(*KERNELS, tier=Tier.PORTABLE)
+@family(*KERNELS, tier=Tier.PORTABLE, slow="a serial kernel")
 def task_per_block(request: Request) -> list[Kernel]:
     return [_variant(request, "block", Team(_THREADS, 8))]
 
