@@ -21,6 +21,8 @@ class Card:
     matrix: str | None = None  # the family of a wave's matrix instructions, which names its atom's header
     matrix_types: tuple[DType, ...] = ()  # the operands that they take as they are
     tf32: bool = False  # whether they take fp32 rounded to tf32
+    int8: bool = False  # whether they take bytes, in any mix of signs, and give exact i32 sums
+    dot4: str | None = None  # its instruction for the sum of four products of bytes, as its bytes.hpp names it
     deep_unrolling: bool = False  # whether many masked loads can be under way without spilling their masks
     wgmma: bool = False  # whether it has warpgroup matrix instructions, TMA and clusters
     dependent_launch: bool = False  # whether a kernel may start while the one before it runs
@@ -31,11 +33,15 @@ class Card:
 _KIB = 1024
 _HALVES = (DType.f16, DType.bf16)
 _GCN = Card("GCN", "amd", wave=64, shared=64 * _KIB, units=60)
-_CDNA = replace(_GCN, name="CDNA", units=104, matrix="mfma", matrix_types=(*_HALVES, DType.f32))
+_CDNA = replace(
+    _GCN, name="CDNA", units=104, matrix="mfma", matrix_types=(*_HALVES, DType.f32), int8=True, dot4="sdot4"
+)
 _RDNA = Card("RDNA", "amd", wave=32, shared=64 * _KIB, units=80)
-_RDNA3 = replace(_RDNA, name="RDNA 3", matrix="wmma", matrix_types=_HALVES)
+_RDNA3 = replace(_RDNA, name="RDNA 3", matrix="wmma", matrix_types=_HALVES, int8=True, dot4="sudot4")
 _RDNA4 = replace(_RDNA3, name="RDNA 4", matrix="wmma12")
-_TURING = Card("Turing", "nvidia", 32, 64 * _KIB, 40, 1024, "mma", (DType.f16,), deep_unrolling=True)
+_TURING = Card(
+    "Turing", "nvidia", 32, 64 * _KIB, 40, 1024, "mma", (DType.f16,), int8=True, dot4="dp4a", deep_unrolling=True
+)
 _AMPERE = replace(_TURING, name="Ampere", shared=99 * _KIB, units=84, matrix_types=_HALVES, tf32=True)
 _BLACKWELL = replace(_AMPERE, name="Blackwell", units=170, dependent_launch=True)
 
@@ -46,7 +52,7 @@ CARDS = {
         replace(_CDNA, name="gfx90a"),
         replace(_CDNA, name="gfx942", units=304, dies=8),
         replace(_CDNA, name="gfx950", shared=160 * _KIB, units=256, dies=8),
-        replace(_RDNA, name="gfx1030"),
+        replace(_RDNA, name="gfx1030", dot4="sdot4"),
         replace(_RDNA3, name="gfx1100", units=96),
         replace(_RDNA3, name="gfx1101", units=60),
         replace(_RDNA3, name="gfx1102", units=32),
