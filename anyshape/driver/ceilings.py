@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -18,7 +19,7 @@ STREAMED_BYTES = 512 << 20  # several times the largest caches
 SIDES = {"cpu": 1024, "gpu": 4096}  # K and N of the product
 _ROW = 4096  # floats
 _LONG_ENOUGH = 5e-3  # seconds of a product, beside which its start and its tail are nothing
-_TRIES = 4  # of which the fastest counts, since whatever else runs can only slow a probe
+_FEWEST, _MOST, _SECONDS = 3, 40, 0.1  # tries, of which the fastest counts, since other work can only slow one
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Ceilings:
             weights = rng.integers(0 if other.is_integer and not other.is_signed else -127, 128, (side, side), np.int8)
             text = f"main(x: {dtype}[rows, {side}]) {{ %0 = constant[@w](); %1 = dot(x, %0); return %1 }}"
             model = self._compiled(Program.parse(text, {"w": weights.astype(other.numpy)}))
-            for rows in (side // 4, side, 2 * side):
+            for rows in (side // 16, side // 4, side, 2 * side):
                 x = np.resize(weights, (rows, side)).astype(dtype.numpy)
                 seconds = _seconds(model, [x])
                 self.peaks[dtype] = max(self.peaks.get(dtype, 0), 2 * rows * side**2 / seconds)
@@ -83,4 +84,7 @@ def ceilings_of(model: Model) -> Ceilings | None:
 
 
 def _seconds(model: Model, inputs: Sequence[Array]) -> float:
-    return min(sum(x.seconds for x in executable_of(model).profile(inputs)) for _ in range(_TRIES))
+    times, deadline = list[float](), time.perf_counter() + _SECONDS
+    while len(times) < _FEWEST or (len(times) < _MOST and time.perf_counter() < deadline):
+        times.append(sum(x.seconds for x in executable_of(model).profile(inputs)))
+    return min(times)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from anyshape import ops
@@ -33,9 +33,9 @@ class Work:
     @staticmethod
     def of(group: Instruction) -> Work:
         assert isinstance(group.op, ops.Fused)
-        body = group.op.body
-        dtype = next((x.inputs[0].dtype for x in body.walk() if multiply_adds(x) != 0), None)
-        return Work(_traffic(group, body), 2 * _multiply_adds(body), dtype)
+        found = list(products(group.op))
+        operations = 2 * sym.total(times * multiply_adds(x) for x, times in found)
+        return Work(_traffic(group, group.op.body), operations, found[0][0].inputs[0].dtype if found else None)
 
     def at(self, sizes: Mapping[Symbol, int]) -> Floor | None:
         """None if it depends on a size that is not given."""
@@ -44,9 +44,11 @@ class Work:
         return Floor(sym.evaluate(self.bytes, sizes), sym.evaluate(self.operations, sizes), self.dtype)
 
 
-def _multiply_adds(body: Module) -> Dim:
-    rounds = [x.op.limit * _multiply_adds(x.op.body) for x in body.instructions if isinstance(x.op, ops.Loop)]
-    return sym.total([*map(multiply_adds, body.instructions), *rounds])
+def products(group: ops.Fused) -> Iterator[tuple[Instruction, Dim]]:
+    """Those that a kernel computes, and how often. A product that only says how weights were packed is none of them."""
+    for ins in (x for x in group.body.instructions if x.op.mnemonic in group.kind.split("+")):
+        inner, times = (ins.op.body.instructions, ins.op.limit) if isinstance(ins.op, ops.Loop) else ((ins,), 1)
+        yield from ((x, times) for x in inner if multiply_adds(x) != 0)
 
 
 def _traffic(group: Instruction, body: Module) -> Dim:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import json
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from anyshape.api.model import Model, build_of, executable_of
 from anyshape.compiler.dtype import Array
+from anyshape.compiler.ir import Program
 from anyshape.driver.floors import Floor
-from anyshape.driver.output import table
 from anyshape.driver.sites import Placed, Sites
 from anyshape.targets.base import Kernel, Timing
 from anyshape.verify.sizes import Sizes
+from anyshape.verify.steps import primed
 
 _RUNS, _SECONDS = 15, 1.0
 
@@ -42,11 +43,24 @@ class Measured:
     def flops(self) -> int | None:
         return self.floor.operations if self.floor else None
 
+    def json(self) -> dict[str, object]:
+        fields = {name: value for name, value in vars(self).items() if name != "floor"}
+        return fields | {"bytes": self.bytes, "flops": self.flops}
+
     @staticmethod
     def of(placed: Placed, sizes: Sizes, seconds: float = 0) -> Measured:
         kernel, nodes = placed.kernel, tuple(placed.group.nodes)
         described = placed.shapes(sizes), nodes, placed.notes, placed.work.at(sizes)
         return Measured(kernel.name, kernel.variant, placed.site, *described, seconds)
+
+
+def repeated(model: Model, program: Program, arrays: Sequence[Array]) -> tuple[Callable[[], object], list[Any]]:
+    """For the inputs of `program`: what makes the same run again and again, and what the executable gets in it."""
+    inputs, state = primed(model, program, arrays)
+    if state is None:
+        return partial(model.run, inputs), inputs
+    rewind, operands = state._rehearsed(inputs)
+    return lambda: (model.run(inputs, state=state), rewind()), operands
 
 
 def measure(model: Model, inputs: Sequence[Array]) -> list[Measured]:
@@ -69,6 +83,12 @@ def measure(model: Model, inputs: Sequence[Array]) -> list[Measured]:
     ]
 
 
+def expect(model: Model, sizes: Sizes) -> list[Measured]:
+    """With no run and no times: a launch for each site. An absent GPU counts as a typical card of its kind."""
+    build, executable = build_of(model), executable_of(model)
+    return [Measured.of(x, sizes) for x in Sites(build).expected(executable.costs, sizes, executable.units)]
+
+
 def _whole(timings: Sequence[Timing], kernels: Sequence[Kernel]) -> Iterator[Timing]:
     """One for all the phases of each launch."""
     at = 0
@@ -78,29 +98,11 @@ def _whole(timings: Sequence[Timing], kernels: Sequence[Kernel]) -> Iterator[Tim
         at += len(phases)
 
 
-def summary(launches: Sequence[Measured]) -> str:
-    """A row for each kernel, the slowest first."""
-    by_kernel: dict[str, list[Measured]] = defaultdict(list)
-    for launch in launches:
-        by_kernel[launch.kernel].append(launch)
-    times = {name: sum(x.seconds for x in own) for name, own in by_kernel.items()}
-
-    def rate(amounts: list[int | None], seconds: float) -> str:
-        return f"{sum(filter(None, amounts)) / seconds / 1e9:.1f}" if all(amounts) and seconds else "-"
-
-    rows = []
-    for name, seconds in sorted(times.items(), key=lambda item: -item[1]):
-        own, share = by_kernel[name], seconds / (sum(times.values()) or 1)
-        rates = rate([x.bytes for x in own], seconds), rate([x.flops for x in own], seconds)
-        rows.append([name, len(own), f"{seconds * 1e3:.3f}", f"{share:.0%}", *rates])
-    return table(["kernel", "launches", "ms", "share", "GB/s", "GFLOP/s"], rows, right="12345")
-
-
 def trace(launches: Sequence[Measured]) -> str:
     """The launches laid end to end, in the trace event format, whose times are microseconds."""
     events, now = [], 0.0
     for x in launches:
-        details = {"nodes": ", ".join(x.nodes), "bytes": x.bytes, "flops": x.flops}
+        details = {"nodes": ", ".join(x.nodes), "shapes": x.shapes, "bytes": x.bytes, "flops": x.flops}
         events.append(
             {"name": x.kernel, "ph": "X", "ts": now, "dur": x.seconds * 1e6, "pid": 0, "tid": 0, "args": details}
         )

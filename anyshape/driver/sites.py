@@ -11,7 +11,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Dim, Symbol
-from anyshape.driver.floors import Work
+from anyshape.driver.floors import Work, products
 from anyshape.ops.region import groups_of
 from anyshape.ops.update import written
 from anyshape.passes.shared.outline import matrix_operands
@@ -42,7 +42,7 @@ class Placed:
     def _shapes(self) -> tuple[list[Shape], list[Shape]]:
         assert isinstance(self.group.op, ops.Fused)
         body = self.group.op.body
-        factors = [x.shape for ins in body.instructions for x in matrix_operands(ins)]
+        factors = [x.shape for ins, _ in products(self.group.op) for x in matrix_operands(ins)]
         stored = [
             Shape.dense(x.dtype, [1 if stride == 0 else dim for dim, stride in zip(x.dims, x.shape.strides)])
             for x in body.parameters

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,8 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from anyshape.api.model import Model
-from anyshape.api.state import State
-from anyshape.compiler.dtype import Array
 from anyshape.driver import profiling
+from anyshape.driver.cliffs import Survey
 from anyshape.driver.flags import InputFlags, Json, ModelFlags, TargetFlags, assignments
 from anyshape.driver.output import progress, say, say_json, table
 from anyshape.driver.running import sizes_json
@@ -21,7 +20,6 @@ from anyshape.driver.sources import check_not_the_model, open_model, write_file
 from anyshape.errors import InputError
 from anyshape.verify.references import onnxruntime_runner
 from anyshape.verify.sizes import Sizes, SizeSpace, sizes_text
-from anyshape.verify.steps import primed
 
 _SECONDS, _FEWEST, _MOST = 1.0, 5, 2000  # for each runner at each shape, when no count is given
 _WARM_UP, _TURN = 3, 5  # runs
@@ -66,7 +64,7 @@ def perf(
     trace: Annotated[Path | None, Option(metavar="FILE.json", help="Write the kernels' times for Perfetto.")] = None,
     json: Json = False,
 ) -> None:
-    """Time a model, from host arrays to host arrays, and each kernel.
+    """Time a model, from host arrays to host arrays, and each kernel beside the machine's ceilings.
 
     Example: anyshape perf model.onnx --dim batch=8 --sweep seq=1:512
     """
@@ -86,37 +84,27 @@ def perf(
     for sizes in points:
         with progress(f"timing {sizes_text(sizes)}"):
             arrays = feeds.at(sizes)
-            ours, operands = _repeated(compiled, *primed(compiled, source.fed, arrays))
+            ours, operands = profiling.repeated(compiled, source.fed, arrays)
             runners = {"anyshape": ours}
             runners |= {name: partial(run, arrays) for name, run in peers.items()}
             results.append({"sizes": sizes_json(sizes), "ms": latencies(runners, iterations)})
     launches = [] if sweep else profiling.measure(compiled, operands)
     if trace:
         write_file(trace, profiling.trace(launches))
+    survey = Survey.of(compiled, launches)
     if json:
-        say_json(
-            {
-                "target": compiled.target,
-                "results": results,
-                "launches": [vars(x) | {"floor": None, "bytes": x.bytes, "flops": x.flops} for x in launches],
-            }
-        )
+        found = {"target": compiled.target, "results": results, "launches": [x.json() for x in launches]}
+        say_json(found | asdict(survey))
     elif sweep:
         say(f"{source.name} on {compiled.target}, median ms\n{_plot(results)}")
     else:
         say(f"{source.name} on {compiled.target} at {sizes_text(points[0])}")
         rows = [[name, x.pop("runs"), *(f"{ms:.3f}" for ms in x.values())] for name, x in results[0]["ms"].items()]
         say(table(["ms", "runs", "min", "p50", "p90", "p99", "max"], rows, right="123456"))
-        if launches:
-            say(f"\n{profiling.summary(launches)}")
-
-
-def _repeated(model: Model, inputs: list[Array], state: State | None) -> tuple[Callable[[], object], list[Any]]:
-    """What makes the same run again and again, and the inputs that the model's executable gets in it."""
-    if state is None:
-        return partial(model.run, inputs), inputs
-    rewind, operands = state._rehearsed(inputs)
-    return lambda: (model.run(inputs, state=state), rewind()), operands
+        if compiled.target.startswith("emu"):
+            say("These times are the emulator's, and say nothing about the card.")
+        if text := str(survey):
+            say(f"\n{text}")
 
 
 def _swept(space: SizeSpace, text: str) -> list[Sizes]:

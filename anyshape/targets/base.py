@@ -116,6 +116,7 @@ class Executable(ABC):
     """A build that is loaded and ready. Several threads may call it at once."""
 
     units: int = 1  # the threads or multiprocessors that the choice of variants counts on
+    absence: str = ""  # why it cannot run here, if it is for a card that is not
     costs: CostTable  # by which it chooses them; only a build with a plan has one
 
     @abstractmethod

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from models import tagger
 
-from anyshape.driver import main
+from anyshape.driver import ceilings, main
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Outcome:
 def anyshape(capsys, tmp_path, monkeypatch):
     """Runs a command line in a folder that holds model.onnx, and checks its exit status."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ceilings, "STREAMED_BYTES", 1 << 20)
+    monkeypatch.setitem(ceilings.SIDES, "cpu", 64)
     onnx.save(tagger(), "model.onnx")
 
     def run(line, status=0):

@@ -34,14 +34,16 @@ def test_the_page_holds_the_facts_and_needs_nothing_else(page):
 @pytest.mark.needs("chromium")
 def test_every_tab_shows_in_a_browser(page):
     tour = """<script>document.body.dataset.seen =
-        ["graph/1", "passes/6", "fusion", "memory", "signature"].map((tab) => {
+        ["graph/1", "kernels", "passes/6", "fusion", "memory", "signature"].map((tab) => {
         location.hash = tab; show(); return document.querySelector("main").textContent; }).join("@@@");</script>"""
     page.write_text(page.read_text().replace("</body>", tour))
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={page.parent}/profile"]
     dom = subprocess.run([*command, page.as_uri()], capture_output=True, text=True, check=True, timeout=120).stdout
-    graph, passes, fusion, memory, signature = re.search(r'<body data-seen="(.*?)">', dom, re.DOTALL)[1].split("@@@")
+    seen = re.search(r'<body data-seen="(.*?)">', dom, re.DOTALL)[1]
+    graph, kernels, passes, fusion, memory, signature = seen.split("@@@")
+    assert "f32[32, 48], f32[48, 40]" in kernels and "GFLOP/s in f32" in kernels and "% of the" in kernels
     assert "Launch 1: dot_add_relu" in graph and "onerror=alert(1)" in graph and "define " in graph
     assert "fused[dot" in passes and "1 × a reduction needs whole rows" in fusion
     assert "The arena holds 6 KiB at batch=4 seq=8" in memory and "ids: int64[batch, seq]" in signature

@@ -1,7 +1,9 @@
 """Notes: how they travel, and who makes them."""
 
 import numpy as np
+import pytest
 from models import normal, onnx_model, tagger
+from targets.gpu.drafts import unbuilt_kernels
 
 import anyshape
 from anyshape import ops
@@ -31,3 +33,21 @@ def test_a_product_says_that_its_weights_were_widened():
     ((note,),) = site_notes(anyshape.compile(onnx_model(text, w=normal(72, 80).astype(np.float16)), "cpu"))
     assert note.startswith("weights widened: the model has them as f16")
     assert not any(site_notes(anyshape.compile(tagger(), "cpu")))
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "k", "note"),
+    [
+        ("sm_90", "float16", "64", None),
+        ("sm_90", "float16", "k", "a slower family: gemm_wgmma needs a static K"),
+        ("sm_90", "float", "64", "no matrix cores: gemm_matrix has none for f32 on sm_90; a precision of tf32"),
+        ("gfx942", "float16", "k", None),
+        ("gfx1030", "float16", "64", "no matrix cores: gemm_matrix has none for f16 on gfx1030"),
+    ],
+)
+def test_a_family_says_why_a_better_one_for_the_card_declined(card, dtype, k, note):
+    graph = onnx_model(f"({dtype}[m, {k}] a, {dtype}[256, {k}] b) => ({dtype}[] y) {{ y = Gemm<transB = 1>(a, b) }}")
+    general = [
+        x for x in unbuilt_kernels(card, graph) if x.variant.startswith(("gemm_wgmma", "gemm_matrix", "gemm_fma"))
+    ]
+    assert general and all([y.startswith(note or "") for y in x.notes] == [True] * bool(note) for x in general)

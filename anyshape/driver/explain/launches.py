@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from anyshape import ops
-from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.ir import Instruction, Module, Program
+from anyshape.driver.profiling import Measured
+from anyshape.ops.control import Control
 from anyshape.ops.region import buffers, without_regions
 from anyshape.ops.views import view_chain
+from anyshape.passes import everywhere
 from anyshape.passes.shared.outline import CONTRACTIONS, matrix_operands
 from anyshape.targets.base import Build
-from anyshape.targets.plan.abi import site_groups
+from anyshape.targets.plan.abi import host_instructions, site_groups
 from anyshape.verify.sizes import Sizes, estimate
 
 _PRODUCTS = tuple(kind.mnemonic for kind in CONTRACTIONS)
@@ -22,14 +26,29 @@ def _numbered(main: Module) -> dict[Instruction, int]:
     return {ins: number for number, ins in enumerate(site_groups(main))}
 
 
-def launches_json(build: Build) -> list[dict[str, Any]]:
-    main = without_regions(build.program.main)
-    numbers, home = _numbered(main), buffers(main)
+def _plain(module: Module) -> Module:
+    """With no region, in branches and loops too."""
+    return everywhere(without_regions)(Program(module, (), ())).main
+
+
+def launches_json(build: Build, ran: Sequence[Measured]) -> list[dict[str, Any]]:
+    main = _plain(build.program.main)
+    within = {main: ""} | {
+        module: f"{'loop' if isinstance(ins.op, ops.Loop) else 'branch'} {', '.join(ins.nodes)}".strip()
+        for ins in host_instructions(main)
+        if isinstance(ins.op, Control)
+        for module in ins.op.modules
+    }
+    place = {ins: text for module, text in within.items() for ins in module.instructions}
+    numbers, home = _numbered(main), {x: buffer for module in within for x, buffer in buffers(module).items()}
+    runs: dict[int, dict[str, str]] = {}
+    for each in ran:
+        runs.setdefault(each.site, {}).setdefault(each.kernel, each.shapes)
     readers: dict[Instruction, set[Instruction | None]] = {}
     for ins in numbers:
         for x in filter(home.__contains__, ins.inputs):
             readers.setdefault(home[x][0], set()).add(ins)
-    for x in main.outputs:
+    for x in (x for module in within for x in module.outputs):
         readers.setdefault(home[x][0], set()).add(None)
     described = []
     for ins, launch in zip(numbers, build.launches, strict=True):
@@ -47,6 +66,8 @@ def launches_json(build: Build) -> list[dict[str, Any]]:
                 "body": str(ins.op.body),
                 "kernels": [kernel.name for kernel in launch.kernels],
                 "reads": list(reads.items()),
+                "within": place[ins],
+                "runs": list(runs.get(numbers[ins], {}).items()),
             }
         )
     return described
@@ -82,7 +103,7 @@ def why_apart(producer: Instruction, consumer: Instruction, operand: int, shared
 
 def tenants_json(main: Module, sizes: Sizes) -> list[dict[str, Any]]:
     """Each result that lies in the arena: its slot, its bytes at `sizes`, and the launches between which it lives."""
-    main = without_regions(main)
+    main = _plain(main)
     numbers, home = _numbered(main), buffers(main)
     last = {home[x]: numbers[ins] for ins in main.instructions if ins in numbers for x in ins.inputs}
     last |= {home[x]: len(numbers) - 1 for x in main.outputs}

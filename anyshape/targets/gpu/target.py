@@ -98,9 +98,13 @@ class GpuTarget(Target):
         try:
             opened: Device = self._platform.open_device(device, self.card)
         except TargetError as error:
-            return _Absent(build, f"this model is compiled for {self.name}, which is not here to run it: {error}")
+            return _Absent(
+                build, self.card, f"this model is compiled for {self.name}, which is not here to run it: {error}"
+            )
         if opened.card != self.card.name:
-            return _Absent(build, f"this model is compiled for {self.name}, but device {device} is {opened.card}")
+            return _Absent(
+                build, self.card, f"this model is compiled for {self.name}, but device {device} is {opened.card}"
+            )
         with opened.entered():
             return GpuExecutable(build, opened)
 
@@ -108,8 +112,8 @@ class GpuTarget(Target):
 class _Absent(Executable):
     """A model for a card that this machine lacks. It can be inspected and saved."""
 
-    def __init__(self, build: Build, reason: str) -> None:
-        self.costs, self.reason = CostTable(build.kernels), reason
+    def __init__(self, build: Build, card: Card, reason: str) -> None:
+        self.costs, self.units, self.absence = CostTable(build.kernels), card.units, reason
 
     def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
-        raise TargetError(self.reason)
+        raise TargetError(self.absence)

@@ -11,7 +11,7 @@ from itertools import pairwise
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Instruction, Module, merged_nodes
-from anyshape.compiler.rewrite import transform
+from anyshape.compiler.rewrite import annotate, transform
 from anyshape.ops import Cast, Fused, Loop
 from anyshape.passes.shared.outline import Body, is_free
 from anyshape.targets.codegen.recurrence import Recurrence, descendants
@@ -69,10 +69,18 @@ def persist_loops(module: Module, card: Card, precision: str | None) -> Module:
     allowed = {"fp16": DType.f16, "bf16": DType.bf16}.get(precision or "")
 
     def persist(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
-        if not ((layer := Recurrence.of(ins)) and fits(layer, card)):
+        if not (layer := Recurrence.of(ins)):
             return None
         dtype = layer.product.inputs[0].dtype
         half = dtype if dtype.is_half else allowed if dtype == DType.f32 else None
-        return _grouped(build, layer, inputs, half) if half else None
+        if half and fits(layer, card):
+            return _grouped(build, layer, inputs, half)
+        if not card.wgmma:
+            need = f"clusters, which {card.name} lacks"
+        else:
+            need = f"weights that fit on chip, and {layer.units} units are too many" if half else "a 16-bit precision"
+        note = f"launches in every round: one kernel for a whole recurrent layer needs {need}"
+        body = annotate(layer.loop.body, lambda x: [note] * (x is layer.product))
+        return build.results(build(replace(layer.loop, body=body), *inputs))
 
     return _paired(transform(module, persist)) if any(isinstance(ins.op, Loop) for ins in module) else module
