@@ -86,6 +86,9 @@ class Model:
             return self._executable.run(ordered("input", self._input_names, inputs), buffers, stream)
         return state._step(self._layout, self._executable, ordered("input", self._input_names, inputs), buffers, stream)
 
+    def _direct(self) -> Executable | None:
+        return None if self._draws else self._executable
+
     def synchronize(self) -> None:
         """Wait for the runs that were given a stream, and raise any fault that a kernel found in them."""
         self._executable.synchronize()
@@ -150,6 +153,11 @@ def build_of(model: Model) -> Build:
 
 def executable_of(model: Model) -> Executable:
     return model._executable
+
+
+def direct_executable(model: Model) -> Executable | None:
+    """One that takes just the model's inputs and refuses those of another kind itself, if one is compiled yet."""
+    return model._direct()
 
 
 def ordered(role: str, names: Sequence[str], given: Mapping[str, Any] | Sequence[Any]) -> Sequence[Any]:

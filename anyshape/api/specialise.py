@@ -27,6 +27,7 @@ from anyshape.compiler.ir import Guard, Port, Program
 from anyshape.compiler.kinds import Declared, Kind, Packing
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import BrokenGuard, InputError, ModelError
+from anyshape.targets.base import Executable
 from anyshape.targets.forking import no_fork
 
 if TYPE_CHECKING:
@@ -287,6 +288,9 @@ class SpecialisingModel(Model):
                 if variant is not self._latest:
                     self._use(variant)
                 return outputs
+
+    def _direct(self) -> Executable | None:
+        return next((variant.model._direct() for variant in self._variants if not variant.kind.values), None)
 
     def _new_state(self, owner: Model) -> State:
         return self._variants[0].model._new_state(owner)

@@ -13,17 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshape.api.model import executable_of
-from anyshape.api.specialise import SpecialisingModel
+from anyshape.api.model import direct_executable
 from anyshape.compiler.dtype import Array
 from anyshape.errors import Error
 from anyshape.provider.sessions import plain_session
 from anyshape.provider.subgraph import Subgraph, cause_of
 from anyshape.targets.cpu.memory import address_of
-from anyshape.targets.cpu.runtime.executable import CpuExecutable
-from anyshape.targets.gpu.runtime.executable import GpuExecutable
 from anyshape.targets.plan import abi
-from anyshape.targets.plan.runner import Runner
+from anyshape.targets.plan.runner import LentPlan
 
 _log = logging.getLogger("anyshape")
 
@@ -81,7 +78,7 @@ class Kernel:
         self.address = ctypes.addressof(self._plan)
         self._arrays = functools.lru_cache(_REMEMBERED_CALLS)(functools.partial(_viewed, dtypes, len(model.inputs)))
         self._lock = threading.Lock()
-        self._lent: object = None  # what keeps the plan's code and memory alive
+        self._lent: LentPlan | None = None  # which keeps the plan's code and memory alive
         self._failures: list[BaseException] = []  # what Python has raised inside the plan while plugin.c ran it
         self._plain_session: Any = None
         self._has_given_up = False
@@ -90,28 +87,21 @@ class Kernel:
     def _lend_plan(self) -> None:
         """Give plugin.c the first plan that is compiled, and that its own guards keep from inputs of another kind."""
         with self._lock:
-            model = self._subgraph.model
-            if isinstance(model, SpecialisingModel):
-                model = next((variant.model for variant in model._variants if not variant.kind.values), model)
-            if self._lent or isinstance(model, SpecialisingModel) or model._draws:  # plugin.c has no hidden inputs
+            if self._lent or not (executable := direct_executable(self._subgraph.model)):
                 return
-            self._lent = executable = executable_of(model)
-            if isinstance(executable, CpuExecutable):
-                self._lent = executable, (caller := executable._take())  # for good, with its arena
-                self._plan.run, self._failures = caller.runner.library.address("run"), caller.runner._failures
-                self._describe(caller.runner)
-            elif isinstance(executable, GpuExecutable):
-                self._describe(executable.runner)
+            if lent := executable.lend_plan():
+                self._lent, self._failures = lent, lent.failures
+                self._describe(lent)
 
-    def _describe(self, runner: Runner) -> None:
-        ours, plan = self._plan, runner.plan
-        ours.blank_frame, ours.fault = runner._blank, runner._blank[abi.FAULT]
+    def _describe(self, lent: LentPlan) -> None:
+        ours, plan = self._plan, lent.plan
+        ours.run, ours.blank_frame, ours.fault = lent.run, lent.blank, lent.blank[abi.FAULT]
         ours.frame_words, ours.addresses_at, ours.dims_at = plan.words, abi.HEADER, plan.input_dims_at
         for at, rank in enumerate(plan.input_ranks + plan.output_ranks):
             ours.ports[at].rank = rank
         for at, late in enumerate(plan.late, len(self._names)):
             ours.ports[at].is_late = late
-        ours.measure = runner.library.address("measure")  # last, as a call on another thread may then use the rest
+        ours.measure = lent.measure  # last, as a call on another thread may then use the rest
 
     def run(self, tensors: int) -> list[Array]:
         """Run on the tensors described at an address: the inputs, and then the outputs' buffers if there are any yet.

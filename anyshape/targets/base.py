@@ -17,6 +17,7 @@ from anyshape.targets.storage import Storage
 if TYPE_CHECKING:
     from anyshape.targets.plan.abi import Plan
     from anyshape.targets.plan.costs import CostTable
+    from anyshape.targets.plan.runner import LentPlan
 
 PRECISIONS = ("tf32", "fp16", "bf16")
 
@@ -125,6 +126,10 @@ class Executable(ABC):
 
     def synchronize(self) -> None:  # noqa: B027 - only a target with streams has anything to wait for
         """Wait for the runs that were enqueued on a stream, and raise any fault that they found."""
+
+    def lend_plan(self) -> LentPlan | None:
+        """The host plan, for native code that calls it with no Python between. Only a compiled target has one."""
+        return None
 
     def storage(self) -> Storage:
         """Where a state keeps its tensors."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 from typing import Protocol
 
@@ -39,6 +40,18 @@ class Frame:
 
 def split_dims(flat: Sequence[int], ranks: Sequence[int]) -> list[tuple[int, ...]]:
     return [tuple(flat[start:end]) for start, end in pairwise(accumulate(ranks, initial=0))]
+
+
+@dataclass(frozen=True)
+class LentPlan:
+    """What native code needs to call a plan itself, on its own copies of the `blank` frame."""
+
+    plan: abi.Plan
+    blank: ctypes.Array[ctypes.c_int64]
+    measure: int  # the entry point's address
+    run: int | None  # None where only the executable can run the plan, as on a GPU
+    failures: list[BaseException]  # where those go that Python raises inside the borrower's `run`
+    owners: tuple[object, ...]  # which keep the plan's code and memory alive
 
 
 class Runner:
@@ -93,6 +106,11 @@ class Runner:
                 del self.frames[next(iter(self.frames))]
         self.frames[dims] = frame
         return frame
+
+    def lent(self, *owners: object, runs: bool) -> LentPlan:
+        """If the borrower `runs` the plan, it uses the arena, and so nothing else may use this runner again."""
+        run, failures = (self.library.address("run"), self._failures) if runs else (None, [])
+        return LentPlan(self.plan, self._blank, self.library.address("measure"), run, failures, (self, *owners))
 
     def output_shapes(self, frame: Frame) -> list[tuple[int, ...]]:
         """Those of late outputs are there only after a run."""

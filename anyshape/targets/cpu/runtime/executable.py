@@ -19,7 +19,7 @@ from anyshape.targets.cpu.runtime.cores import usable_cores
 from anyshape.targets.cpu.runtime.pool import MAX_THREADS, shared_pool
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.costs import CostTable
-from anyshape.targets.plan.runner import Frame, Runner
+from anyshape.targets.plan.runner import Frame, LentPlan, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
 
@@ -76,6 +76,10 @@ class CpuExecutable(Executable):
         finally:
             self._idle.append(caller)
         return watch.timings
+
+    def lend_plan(self) -> LentPlan:
+        caller = self._take()  # for good, with its arena
+        return caller.runner.lent(self, caller, runs=True)
 
     def poison(self) -> None:
         for arena in (caller.runner.arena for caller in self._idle):

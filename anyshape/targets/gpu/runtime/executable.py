@@ -23,7 +23,7 @@ from anyshape.targets.gpu.runtime.storage import DeviceStorage
 from anyshape.targets.gpu.runtime.transfers import Transfers, end_to_end
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.costs import CostTable
-from anyshape.targets.plan.runner import Frame, Runner
+from anyshape.targets.plan.runner import Frame, LentPlan, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
 
@@ -251,6 +251,9 @@ class GpuExecutable(Executable):
             finally:
                 self._submitter.on_trial = None
         return {timing.kernel for timing in timings}, ways
+
+    def lend_plan(self) -> LentPlan:
+        return self.runner.lent(self, runs=False)
 
     def storage(self) -> DeviceStorage:
         return self._storage
