@@ -56,6 +56,17 @@ class Op:
         return ()
 
     @property
+    def expressions(self) -> list[Expr]:
+        """Its symbolic attributes, within tuples too, but not those inside its modules."""
+
+        def within(value: object) -> list[Expr]:
+            if isinstance(value, tuple):
+                return [x for member in value for x in within(member)]
+            return [value] if isinstance(value, Expr) else []
+
+        return within(tuple(getattr(self, name) for name in attribute_names(type(self))))
+
+    @property
     def modules(self) -> tuple[Module, ...]:
         values = (getattr(self, name) for name in attribute_names(type(self)))
         members = (x for value in values for x in (value if isinstance(value, tuple) else (value,)))

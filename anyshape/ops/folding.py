@@ -28,7 +28,7 @@ _SMALLEST_WEIGHT = 4096  # elements; widening fewer is not worth a note
 
 def _is_symbolic(ins: Instruction) -> bool:
     """A slice's start need not show in its shape: not along an axis that repeats one element."""
-    return bool(ins.shape.symbols) or ins.op.mapped(Expr, lambda _: 0) is not ins.op
+    return bool(ins.shape.symbols or ins.op.expressions)
 
 
 def constant_value(ins: Instruction) -> Array | None:

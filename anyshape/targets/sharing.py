@@ -103,14 +103,9 @@ def _long_sums(body: Module) -> tuple[dict[Symbol, Dim], sym.Substitution]:
 
 def _sizes(module: Module) -> list[Dim]:
     found: list[Dim] = []
-
-    def note(x: Expr) -> Expr:
-        found.append(x)
-        return x
-
     for ins in module.walk():
         found += ins.dims + (ins.shape.strides if isinstance(ins.op, Parameter) else ())
-        ins.op.mapped(Expr, note)
+        found += ins.op.expressions
     return found
 
 

@@ -9,7 +9,7 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Instruction, Module
-from anyshape.compiler.symbolic import Expr, Symbol
+from anyshape.compiler.symbolic import Symbol
 from anyshape.targets.codegen.ir import Pointer
 
 UNITS = Symbol("units'", 1, 1 << 16)  # the threads of a CPU or the multiprocessors of a GPU, known at load
@@ -63,14 +63,8 @@ class Group:
     @cached_property
     def sizes(self) -> list[Symbol]:
         found: set[Symbol] = set()
-
-        def note(x: Expr) -> Expr:
-            found.update(x.symbols)
-            return x
-
         for ins in self.body.walk():
-            ins.op.mapped(Expr, note)
-            found.update(ins.shape.symbols, sym.symbols(*ins.dims))
+            found.update(ins.shape.symbols, sym.symbols(*ins.dims, *ins.op.expressions))
         found.difference_update(*(ins.op.binds for ins in self.body.instructions))
         return [*sorted(found, key=lambda symbol: symbol.name), UNITS, SITE]
 

@@ -9,7 +9,7 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.shape import Index
-from anyshape.compiler.symbolic import Dim, Expr, Symbol
+from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
@@ -50,7 +50,7 @@ class Recurrence:
         (rows, units), width, carried = operand.dims, product.dims[1], descendants(body, states)
         if not (isinstance(units, int) and isinstance(width, int) and 0 < units <= width and width % units == 0):
             return None
-        timed = descendants(body, [x for x in body.instructions if _mentions(x, loop.counter)])
+        timed = descendants(body, [x for x in body.instructions if loop.counter in sym.symbols(*x.op.expressions)])
         if weights in carried | timed or not all(_keeps_units(x, rows, units) for x in carried):
             return None
         return Recurrence(loop, ins.inputs, product, states.index(operand), rows, units, width // units)
@@ -65,17 +65,6 @@ def descendants(module: Module, sources: Sequence[Instruction]) -> set[Instructi
         if not found.isdisjoint(ins.inputs):
             found.add(ins)
     return found
-
-
-def _mentions(ins: Instruction, symbol: Symbol) -> bool:
-    sizes: list[Expr] = []
-
-    def note(x: Expr) -> Expr:
-        sizes.append(x)
-        return x
-
-    ins.op.mapped(Expr, note)
-    return symbol in sym.symbols(*sizes)
 
 
 def _keeps_units(ins: Instruction, rows: Dim, units: int) -> bool:
