@@ -8,9 +8,9 @@ from functools import cache
 from typing import TypeAlias
 
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.ir import Constant, Instruction, Op, Program
+from anyshape.compiler.ir import Constant, Instruction, Module, Op, Program
 from anyshape.errors import ModelError
-from anyshape.ops import Fused, Region
+from anyshape.ops import Fused, Loop, Region
 from anyshape.ops.region import buffers, groups_of
 from anyshape.ops.update import written
 from anyshape.ops.views import view_chain
@@ -38,8 +38,10 @@ _Sequences: TypeAlias = tuple[tuple[_Use, ...], ...]
 class _Groups:
     """Finds the sequences of groups as which an instruction may run, and keeps one of each distinct group."""
 
-    def __init__(self, alignment: int) -> None:
+    def __init__(self, alignment: int, main: Module) -> None:
         self.alignment, self.distinct = alignment, dict[str, Group]()
+        bodies = [x.op.body for x in host_instructions(main) if isinstance(x.op, Loop)]
+        self._looped = {x for body in bodies for x in host_instructions(body)}
 
     def sequences(self, ins: Instruction) -> _Sequences:
         sources = [view_chain(x)[0].op for x in ins.inputs]
@@ -63,7 +65,9 @@ class _Groups:
             raise ModelError("a kernel does not know its operands' strides: lower_contiguous must run before a build")
         constant = tuple(isinstance(op, Constant) for op in sources)
         small = tuple(at for at, op in enumerate(sources) if isinstance(op, Constant) and is_small(op.value))
-        group = Group(ins.op.kind, ins.op.body, constant, self.alignment, small)
+        group = Group(
+            ins.op.kind, ins.op.body, constant, self.alignment, small, ins.op.kind == "dot" and ins in self._looped
+        )
         return self.distinct.setdefault(group.key, group)
 
 
@@ -85,7 +89,7 @@ def _without_updates(program: Program) -> Program:
 
 def build_program(target: str, program: Program, options: Options, alignment: int, generate: Generate) -> Build:
     """`generate` gets all the distinct groups at once, each under a unique name, and returns their variants."""
-    groups = _Groups(alignment)
+    groups = _Groups(alignment, program.main)
     found = {x: groups.sequences(x) for x in host_instructions(program.main) if isinstance(x.op, Fused | Region)}
     shared = share_kernels(groups.distinct.values())
     ways = {ins: _sharing(sequences, shared) for ins, sequences in found.items()}

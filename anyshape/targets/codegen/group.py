@@ -33,10 +33,11 @@ class Group:
     constant: tuple[bool, ...]  # which inputs are weights, which no kernel ever writes
     alignment: int  # of every buffer's start, in bytes; 1 promises only that of the element
     small: tuple[int, ...] = ()  # the inputs that are weights which are `is_small`
+    looped: bool = False  # whether it is a product that runs in each round of a loop
 
     @cached_property
     def key(self) -> str:
-        return f"{self.kind}{self.constant}{self.small}{self.body}"
+        return f"{self.kind}{self.constant}{self.small}{self.looped}{self.body}"
 
     @cached_property
     def anchor(self) -> Instruction:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache, reduce
 
 import numpy as np
@@ -33,14 +33,17 @@ _CACHE_LINE = 64
 _NEAR = 1 << 30
 _DEEP = 32  # functions within one another
 _LONGEST_STRETCH = 4  # in vectors
+_PERMUTES = {16: ("avx512f", "avx512.permvar.si.512"), 8: ("avx2", "avx2.permd")}  # of so many 32-bit lanes
 _I64 = (-1 << 63, (1 << 63) - 1)
 
 
-def unit_text(functions: Sequence[ir.Function], prelude: str = "", *, converts_half: bool = False) -> str:
-    """A module of LLVM IR. `converts_half` says that the machine has instructions between f16 and f32."""
+def unit_text(
+    functions: Sequence[ir.Function], prelude: str = "", *, converts_half: bool = False, features: Collection[str] = ()
+) -> str:
+    """A module of LLVM IR, for a machine with some `features`. With `converts_half` it converts between f16 and f32."""
     given = re.findall(r'^\s*(?:define|declare)\b[^@]*@"?([\w.$-]+)', prelude, re.MULTILINE)
     needed = dict.fromkeys([*given, *(function.name for function in functions)], "")
-    bodies = [_Printer(needed, converts_half).function(function) for function in functions]
+    bodies = [_Printer(needed, converts_half, features).function(function) for function in functions]
     return "\n\n".join(filter(None, [*bodies, prelude, *needed.values()])) + "\n"
 
 
@@ -67,9 +70,9 @@ def _stored_type(dtype: DType) -> str:
 class _Printer(Writer):
     """Prints one function."""
 
-    def __init__(self, globals_: dict[str, str], converts_half: bool) -> None:
+    def __init__(self, globals_: dict[str, str], converts_half: bool, features: Collection[str] = ()) -> None:
         super().__init__(globals_)
-        self._converts_half = converts_half
+        self._converts_half, self._features = converts_half, features
         self._allocas: list[str] = []
         self._operands: dict[ir.Value | ir.Variable | ir.Pointer, Typed] = {}
         self._dims: ChainMap[Dim, Typed] = ChainMap()
@@ -357,6 +360,8 @@ class _Printer(Writer):
             mask = self.binary("or", mask, self.binary("icmp slt", zeros, 0))
         name = f"llvm.masked.{kind}.{mangled(x.element, x.lanes)}.{mangled('ptr', address.lanes)}"
         access = address, constant(pointer.dtype.size, "i32"), self.splat(mask or constant(1, "i1"), x.lanes)
+        if kind in ("load", "gather") and not pointer.writable:
+            return self.call(name, x.element, x.lanes, *access, x, may_fault=True)
         if kind in ("load", "gather"):
             return self.invoke(name, x.element, x.lanes, *access, x)
         return self.invoke(name, "void", 1, x, *access)
@@ -378,18 +383,63 @@ class _Printer(Writer):
             return self.select(mask, x, 0) if mask and mask.lanes > 1 else x
 
         def spaced() -> Typed:
+            near = (n for n in range(2, _LONGEST_STRETCH + 1) if steps == list(range(0, n * len(steps), n)))
+            if mask and (stride := next(near, None)):
+                return self._spaced_under(pointer, start, stride, self.splat(mask, len(steps)))
             if mask:
                 return self._branch(self.all(mask), lambda: self._spaced(pointer, start, steps), gathered)
             return self._spaced(pointer, start, steps)
 
         if not (walk := self._walk(offset)):
-            return gathered()
+            return self._computed(pointer, offset, mask, gathered)
         start, steps = walk
         if steps == list(range(len(steps))):
             return contiguous()
         if isinstance(steps[1], int):
             return spaced()
         return self._branch(self.binary("icmp eq", self._dim(steps[1]), 1), contiguous, spaced)
+
+    def _computed(self, pointer: ir.Pointer, offset: Dim, mask: Typed | None, gathered: Callable[[], Typed]) -> Typed:
+        """Read lanes whose places are computed. Loading them one by one beats a gather, which serves only under a mask.
+
+        Places that a loop does not change often lie within a vector of each other, as in a resize. That is tested
+        once, before the loop, and each turn then takes a load and a permute.
+        """
+        terms = sym.terms(offset).items()
+        start = sym.polynomial({term: c for term, c in terms if all(self._dim(atom).lanes == 1 for atom in term)})
+        places, base = self._dim(offset - start), self._address(pointer, start)
+        element, lanes = _stored_type(pointer.dtype), places.lanes
+
+        def at(place: Typed) -> Typed:
+            return self.make(f"getelementptr {element}, {base}, {place}", "ptr")
+
+        def singly() -> Typed:
+            return self.assemble([self._read(pointer, at(self.extract(places, i)), 1) for i in range(lanes)])
+
+        def scattered() -> Typed:
+            if not mask:
+                return singly()
+            return self._branch(self.all(mask), singly, gathered if mask.lanes > 1 else lambda: zeros)
+
+        zeros, (feature, permute) = self.splat(constant(0, element), lanes), _PERMUTES.get(lanes, ("", ""))
+        if not (feature in self._features and pointer.dtype.size == 4 and self.is_invariant(places)):
+            return scattered()
+        live = mask if mask and mask.lanes > 1 else constant(1, "i1")
+        low, high = (
+            self.call(f"llvm.vector.reduce.{name}.v{lanes}i64", "i64", 1, self.select(live, places, dead))
+            for name, dead in (("smin", 1 << 61), ("smax", -1 << 61))
+        )
+        span = self.binary("sub", high, low)
+
+        def permuted() -> Typed:
+            wanted = self.binary("icmp sle", listed(range(lanes), "i64"), span)
+            wanted = self.binary("and", wanted, mask) if mask and mask.lanes == 1 else wanted
+            stretch = self.convert("bitcast", self._masked("load", pointer, at(low), wanted, zeros), "i32")
+            order = self.convert("trunc", self.binary("sub", places, low), "i32")
+            x = self.call(f"llvm.x86.{permute}", "i32", lanes, stretch, order)
+            return self.select(live, self.convert("bitcast", x, element), 0)
+
+        return self._branch(self.binary("icmp slt", span, lanes), permuted, scattered)
 
     def _spaced(self, pointer: ir.Pointer, start: Dim, steps: list[Dim]) -> Typed:
         """Read lanes that lie close together as one stretch, and others one by one. Both beat a gather."""
@@ -398,6 +448,16 @@ class _Printer(Writer):
             stretch = self._read(pointer, self._address(pointer, start + min(fixed)), span)
             return self.shuffle(stretch, [step - min(fixed) for step in fixed])
         return self.assemble([self._read(pointer, self._address(pointer, step, start), 1) for step in steps])
+
+    def _spaced_under(self, pointer: ir.Pointer, start: Dim, stride: int, mask: Typed) -> Typed:
+        """Read lanes a few elements apart as one stretch, in which only the live lanes' own elements are touched."""
+        places = range(stride * mask.lanes)
+        own = listed([str(i % stride == 0).lower() for i in places], "i1")
+        wanted = self.binary("and", self.shuffle(mask, [i // stride for i in places]), own)
+        zeros = self.splat(constant(0, _stored_type(pointer.dtype)), len(places))
+        return self.shuffle(
+            self._masked("load", pointer, self._address(pointer, start), wanted, zeros), places[::stride]
+        )
 
     def _store(self, pointer: ir.Pointer, offset: Dim, x: Typed, mask: Typed | None) -> None:
         start, steps = self._walk(offset) or (0, [])

@@ -149,6 +149,10 @@ class Writer:
         x = self._scopes[-1].values[text] = self.effect(text, element, lanes)
         return x
 
+    def is_invariant(self, x: Typed) -> bool:
+        """Whether it was computed before the innermost loop around this point."""
+        return any(scope.preheader is not None for scope in self._scopes[self._levels.get(x.name, 0) + 1 :])
+
     def splat(self, x: Typed, lanes: int) -> Typed:
         if x.lanes == lanes:
             return x
@@ -184,10 +188,11 @@ class Writer:
         self.globals.setdefault(callee, f"declare {kind} {name}({', '.join(x.type for x in arguments)})")
         return name
 
-    def call(self, callee: str, element: str, lanes: int, *arguments: Typed) -> Typed:
+    def call(self, callee: str, element: str, lanes: int, *arguments: Typed, may_fault: bool = False) -> Typed:
         """Call a pure function."""
         name = self.declared(callee, element, lanes, arguments)
-        return self.make(f"call {vector_type(element, lanes)} {name}({', '.join(map(str, arguments))})", element, lanes)
+        text = f"call {vector_type(element, lanes)} {name}({', '.join(map(str, arguments))})"
+        return self.make(text, element, lanes, may_fault=may_fault)
 
     def invoke(self, callee: str | Typed, element: str, lanes: int, *arguments: Typed) -> Typed:
         """Call any function, by its name or a pointer."""

@@ -67,7 +67,8 @@ def compile_unit(
     Without `optimize` the code is slower but comes much sooner, which suits long straight-line host code.
     """
     chosen = machine or host()
-    source = unit_text(functions, prelude, converts_half="f16c" in chosen.features or chosen.is_arm)
+    converts_half = "f16c" in chosen.features or chosen.is_arm
+    source = unit_text(functions, prelude, converts_half=converts_half, features=chosen.features)
     key = ("llvm", llvmlite.__version__, str(llvm.llvm_version_info), str(chosen), _PASSES if optimize else "", source)
     return Unit(source, cached(key, lambda: _object_file(source, chosen, optimize)))
 

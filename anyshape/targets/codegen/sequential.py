@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import reduce
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -19,7 +18,7 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.ops.reduction import identity
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import Group
-from anyshape.targets.codegen.ir import Pointer, Value
+from anyshape.targets.codegen.ir import Pointer, Value, lane
 from anyshape.targets.codegen.lowering import Lowering, output_offset
 
 
@@ -28,11 +27,13 @@ class Team:
     """How a target runs a task: with `size` threads, a power of two, each worth giving about `grain` elements.
 
     `run` is how many adjacent elements a thread should take. It is 1 where neighbouring threads share their loads.
+    It takes them `lanes` at a time.
     """
 
     size: int
     grain: int
     run: int = 1
+    lanes: int = 1
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,12 @@ def scatter(group: Group, team: Team) -> Tasks:
         left = _named(emit, "left", piece * run)
 
         def each_element(visit: Callable[[Index], None]) -> None:
-            with emit.loop(1 if run == 1 else sym.minimum(run, slab - left), hint="element") as element:
+            length = 1 if run == 1 else sym.minimum(run, slab - left)
+            vectors = length // team.lanes if team.lanes > 1 else 0
+            if vectors != 0:
+                with emit.loop(vectors, hint="step") as step:
+                    visit(unflatten(left + step * team.lanes + lane(team.lanes), inner))
+            with emit.loop(length, vectors * team.lanes, hint="element") as element:
                 visit(unflatten(left + element, inner))
 
         def apply(number: Dim, place: Dim, tail: Index) -> None:
@@ -242,6 +248,18 @@ def top_k(group: Group, team: Team) -> Tasks:
     return Tasks(rows, 2 * stretch + 32 * kept + 8 * rounds, write, workspace)
 
 
+def area(emit: Emitter, corners: list[Value]) -> Value:
+    return emit("mul", *(emit("sub", corners[k + 2], corners[k]) for k in (0, 1)))
+
+
+def overlaps(emit: Emitter, a: list[Value], b: list[Value], threshold: Value) -> Value:
+    """Whether their intersection over union is above the threshold. A box is its four coordinates and its area."""
+    shared = [emit("max" if k < 2 else "min", a[k], b[k]) for k in range(4)]
+    union = emit("sub", emit("add", a[4], b[4]), area(emit, shared))
+    meet = emit("and", emit("lt", shared[0], shared[2]), emit("lt", shared[1], shared[3]))
+    return emit("and", meet, emit("lt", threshold, emit("div", area(emit, shared), union)))
+
+
 def suppress(group: Group, team: Team) -> Tasks:
     """The result marks the boxes that are still in the running. Each in turn strikes out later ones."""
     op, (boxes, eligible, threshold) = group.anchor.op, group.anchor.inputs
@@ -256,15 +274,9 @@ def suppress(group: Group, team: Team) -> Tasks:
             group.outputs[0],
         )
 
-        def area(corners: list[Value]) -> Value:
-            return reduce(lambda a, b: emit("mul", a, b), (emit("sub", corners[k + 2], corners[k]) for k in (0, 1)))
-
-        def overlaps(i: Dim, j: Dim) -> Value:
+        def strikes(i: Dim, j: Dim) -> Value:
             a, b = ([lower.value(boxes, (*row, box, k)) for k in range(4)] for box in (i, j))
-            shared = [emit("max" if k < 2 else "min", a[k], b[k]) for k in range(4)]
-            union = emit("sub", emit("add", area(a), area(b)), area(shared))
-            meet = emit("and", emit("lt", shared[0], shared[2]), emit("lt", shared[1], shared[3]))
-            return emit("and", meet, emit("lt", lower.value(threshold, ()), emit("div", area(shared), union)))
+            return overlaps(emit, [*a, area(emit, a)], [*b, area(emit, b)], lower.value(threshold, ()))
 
         with member.share(count) as i:
             lower.store(0, (*row, i), emit("and", lower.value(eligible, (*row, i)), emit("lt", 0, op.limit)))
@@ -273,7 +285,7 @@ def suppress(group: Group, team: Team) -> Tasks:
         with emit.loop(count, hint="box") as i, emit.when(emit.load(result, task * count + i)):
             emit.assign(chosen, emit("add", emit.read(chosen), 1))
             full = emit("le", op.limit, emit.read(chosen))
-            with member.share(count, i + 1, "other") as j, emit.when(emit("or", full, overlaps(i, j))):
+            with member.share(count, i + 1, "other") as j, emit.when(emit("or", full, strikes(i, j))):
                 lower.store(0, (*row, j), emit.value(False, DType.bool))
             member.meet()
 

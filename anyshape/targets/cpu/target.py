@@ -22,6 +22,8 @@ class CpuTarget(Target):
     def passes(self, options: Options) -> list[Pass]:
         from anyshape import passes
         from anyshape.targets.cpu.passes.pack_weights import pack_weights
+        from anyshape.targets.cpu.passes.scan_in_place import scan_in_place
+        from anyshape.targets.cpu.passes.separate_transposes import separate_transposes
 
         steps: list[passes.Step] = [
             passes.simplify,
@@ -34,7 +36,9 @@ class CpuTarget(Target):
             passes.fuse_reduce,
             passes.fuse_pointwise,
             passes.precision_pass(options.precision, options.keep_io_types),
+            scan_in_place,
             passes.lower_contiguous,
+            separate_transposes,
             passes.reduce_dims,
             passes.everywhere(partial(pack_weights, machine=self.machine), "pack_weights"),
             passes.plan_memory,

@@ -13,6 +13,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.pipeline import run_passes
 from anyshape.compiler.symbolic import Symbol
+from anyshape.ops.subgraphs import Round, loop
 from anyshape.ops.tracing import Tracer
 from anyshape.targets.base import Options
 from anyshape.targets.codegen.native import Machine, host
@@ -182,6 +183,27 @@ def test_tied_embeddings_are_stored_once():
     assert table.size <= sum(stored) < 2 * table.size
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(333, DType.f32), (37, DType.f16)])
+def test_one_row_in_a_loop_sweeps_its_weights_both_ways(size, dtype):
+    weights = (noise([size, size]) / size**0.5).astype(dtype.numpy)
+
+    def recur(x):
+        def step(body, _, states):
+            (h,) = states
+            return Round([dot(h, h.tracer.constant(weights)).apply("tanh").cast(dtype)], [])
+
+        return loop(x.tracer, 3, [x], step)[0]
+
+    assert "_resident" in kernel_names(check(traced(recur, [m, size], dtype=dtype), (1,), (2,), (0,)))
+    assert "_resident" not in kernel_names(check(traced(dot, [m, size], weights, dtype=dtype)))
+
+
+def test_a_transposed_result_is_stored_by_a_copy():
+    program = traced(lambda x, w: (x @ w).reshape([b, m, 2, 20]).transpose([0, 3, 1, 2]), [b, m, 9], noise([9, 40]))
+    product, _ = check(program, (1, 1), (2, 37), (0, 3)).launches
+    assert "scatter" not in product.kernels[0].source
+
+
 # Convolutions
 
 
@@ -308,6 +330,89 @@ def test_short_rows_and_strided_windows():
 
     check(traced(pooled, [m, n]), (1, 1), (3, 17), (2, 112))
     check(traced(lambda x: x.softmax([1]) + x.slice(1, 2, 3, -1), [m, 3]), (1,), (8,), (1001,))
+
+
+@pytest.mark.parametrize(
+    ("channels", "axes", "taps", "stride", "combiner", "dtype"),
+    [
+        ([], [1, 2], 3, 2, "max", DType.f32),
+        ([], [0, 1, 2], 2, 1, "add", DType.i32),
+        ([150], [1, 2], 5, 1, "add", DType.f16),
+    ],
+)
+def test_pooling_by_lines(channels, axes, taps, stride, combiner, dtype):
+    def pooled(x):
+        pads = [taps // 2 * (axis in axes) for axis in range(x.rank)]
+        y = x.pad(pads, pads, -3)
+        for axis in axes:
+            y = x.tracer(ops.Window(axis, (y.dims[axis] - taps) // stride + 1, taps, stride), y)
+        return y.reduce(combiner, range(x.rank, y.rank))
+
+    def spoil(inputs):
+        inputs[0].flat[-1:] = np.nan if dtype == DType.f32 else 0
+
+    model = check(traced(pooled, [b, m, n, *channels], dtype=dtype), (1, 1, 1), (2, 5, 35), (1, 2, 531), adjust=spoil)
+    assert "_lines" in kernel_names(model)
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.i64], ids=str)
+@pytest.mark.parametrize("spread", [0.3, 1.1, -0.9])
+def test_gathers_along_the_last_axis(spread, dtype):
+    """Places that lie within a vector of each other are read by a load and a permute, and others one by one."""
+
+    def resized(x, _):
+        places = (x.tracer.iota(k).cast(DType.f32) * spread).cast(DType.i64).apply("rem", n)
+        return x.gather(1, places).pad([0, 3], [0, 0], 1)
+
+    check(traced(resized, [m, n], [k], dtype=dtype), (1, 1, 1), (70, 11, 40), (33, 3, 7), (0, 2, 5), (5, 0, 5))
+
+
+def test_many_gathers_of_strided_rows_read_a_copy():
+    def sampled(x, at):
+        places = (at.apply("abs") * 3).cast(DType.i64)
+        taps = [x.transpose([1, 0]).gather(0, (places + i).apply("rem", n)) for i in range(4)]
+        return (taps[0] + taps[1] * taps[2] - taps[3]).transpose([2, 0, 1])
+
+    names = [x.name for x in check(traced(sampled, [20, n], [2, m]), (1, 1), (50, 37)).launches]
+    assert names.count("copy") == 2
+
+
+@pytest.mark.parametrize(("dims", "order"), [([m, 7, 8], [0, 2, 1]), ([m, 2, n, 2, 19], [0, 4, 1, 3, 2])])
+def test_copies_walk_the_axis_that_suits_their_addresses(dims, order):
+    def turned(x):
+        return x.apply("neg").reshape([m, x.elements // m]).reshape(dims).transpose(order)
+
+    program = traced(turned, dims)
+    check(program, *(sizes[: len(sym.symbols(*dims))] for sizes in [(1, 1), (3, 37), (0, 2)]))
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16, DType.i64], ids=str)
+def test_scans_along_an_outer_axis(dtype):
+    program = traced(
+        lambda x: x.tracer(ops.Cumulative("add"), x.moveaxis(1, -1)).moveaxis(-1, 1), [b, m, n], dtype=dtype
+    )
+    (launch,) = check(program, (1, 1, 1), (2, 0, 3), (2, 9, 37), (1, 3, 2100)).launches
+    assert launch.kernels[0].name.endswith("_across")
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.bf16, DType.i8, DType.u32], ids=str)
+@pytest.mark.parametrize("largest", [False, True])
+def test_top_k_orders_ties_zeros_and_nans(dtype, largest):
+    def spoil(inputs):
+        row = inputs[0][0]
+        odd = [np.nan, -0.0, np.inf, 0.0, -np.nan, -np.inf, -0.0] if dtype.is_float else [dtype.lowest, dtype.highest]
+        row[::2] = np.resize(np.array(odd, dtype.numpy), row[::2].shape)
+
+    program = traced(lambda x, y: x.tracer(ops.TopK(k, largest), x), [2, n], [k], dtype=dtype)
+    assert "_packed" in kernel_names(check(program, (0, 9), (1, 1), (3, 100), (40, 41), (77, 77), adjust=spoil))
+
+
+def test_suppression_keeps_more_than_a_vector_of_boxes():
+    def kept(corners, scores, limit):
+        boxes = corners.tracer.concat([corners * 3, corners * 3 + 1], 2)
+        return corners.tracer(ops.Suppress(k), boxes, scores > -1, corners.tracer.constant(0.3, DType.f32))
+
+    check(traced(kept, [2, n, 2], [2, n], [k]), (0, 5), (1, 1), (3, 0), (17, 90), (500, 200))
 
 
 @pytest.mark.parametrize("shape", [(1, 1 << 22), (40, 1 << 17), (1 << 20, 3)], ids=str)

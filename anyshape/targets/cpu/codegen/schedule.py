@@ -22,7 +22,7 @@ from anyshape.targets.cpu.codegen.vectors import CACHE_LINE
 
 THREAD = Symbol("thread'", extent=UNITS)
 PREVIOUS = Symbol("previous'", -1)  # the task whose scratch memory this thread still holds, or -1
-_WORTH_A_THREAD = 3000  # nanoseconds of work
+WORTH_A_THREAD = 3000  # nanoseconds of work
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Phase:
 
     @property
     def threads(self) -> Dim:
-        return sym.clamp(self.time // _WORTH_A_THREAD, 1, UNITS)
+        return sym.clamp(self.time // WORTH_A_THREAD, 1, UNITS)
 
 
 @dataclass(frozen=True)

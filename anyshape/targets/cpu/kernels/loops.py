@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction, Module
-from anyshape.compiler.shape import Dims, Index, unflatten
+from anyshape.compiler.shape import Index, unflatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.views import replaced
 from anyshape.targets.codegen.domain import Domain
@@ -18,10 +18,11 @@ from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.cpu.codegen.schedule import Phase, Schedule
 from anyshape.targets.cpu.codegen.vectors import Registers, Sweep, named, share
+from anyshape.targets.cpu.codegen.walks import Walk, innermost
 
 _TASK = 4096  # elements, at the least
 _TASKS_EACH, _LONGEST_TASK = 32, 16  # claiming a task waits for all stores, so they grow with a large tensor
-_FEW = 4  # elements, such as an image's channels, which are too few to fill a vector by gathering
+_SHARERS = 8  # rows that a gather's indices serve at once. Each is a stream that the caches must follow
 _MOST_SEAMS, _SHORTEST_STRETCH = 9, 16
 _STRIP = 64  # elements along the vectors in a task that transposes, so that the lines which it gathers from stay cached
 
@@ -34,10 +35,6 @@ def weight(group: Group) -> int:
 
 def duration(domain: Domain) -> Dim:
     return sym.product(domain.dims) * (weight(domain.group) + 8) // 64
-
-
-def innermost(dims: Dims) -> int:
-    return max((axis for axis, dim in enumerate(dims) if dim != 1), default=len(dims) - 1)
 
 
 def is_read_in_step(body: Module, x: Instruction) -> bool:
@@ -74,21 +71,22 @@ def _seams(domain: Domain, axis: int) -> list[int]:
 
 
 class Rows:
-    """A domain's rows, cut into tasks. With several `lanes`, vectors run across the rows, along their last axis."""
+    """A domain's rows, cut into tasks. With several `lanes`, vectors run across the rows, as `walk` says."""
 
-    def __init__(self, domain: Domain, lanes: int) -> None:
+    def __init__(self, domain: Domain, lanes: int, walk: Walk | None = None) -> None:
         self._dims = domain.row_dims
-        self._axis = innermost(self._dims)
-        if not domain.axes and self._axis > 0 and sym.upper(self._dims[self._axis]) <= _FEW and self._gathers(domain):
-            self._axis = innermost(self._dims[: self._axis])
+        walk = walk or Walk(innermost(self._dims))
+        self._axis, self._shared = walk.axis, walk.shared
         extent = self._dims[self._axis] if self._dims and lanes > 1 else 1
         self._sweep = Sweep(extent, 1 if extent == 1 else lanes)
         self.lanes = self._sweep.lanes
         self._outer = self._dims if extent == 1 else replaced(self._dims, self._axis, 1)
+        if walk.shared is not None:
+            self._outer = replaced(self._outer, walk.shared, sym.ceildiv(self._dims[walk.shared], _SHARERS))
         self.count = sym.product(self._outer) * sym.ceildiv(extent, self.lanes)
 
-        step = self.lanes * sym.maximum(sym.product(domain.column_dims), 1)
-        transposes = not domain.axes and extent != 1 and self._gathers(domain)
+        step = self.lanes * sym.maximum(sym.product(domain.column_dims), 1) * (1 if walk.shared is None else _SHARERS)
+        transposes = not domain.axes and extent != 1 and walk.shared is None and self._gathers(domain)
         task = _TASK * sym.clamp(sym.product(domain.dims) // (_TASKS_EACH * _TASK * UNITS), 1, _LONGEST_TASK)
         longest = _STRIP if transposes else _TASK if sym.upper(extent) <= _TASK else task
         self._steps = sym.maximum(longest // step, 1)
@@ -111,7 +109,12 @@ class Rows:
             row = unflatten(position, self._outer)
 
             def visit_from(start: int, i: Dim, mask: Mask) -> None:
-                visit(replaced(row, self._axis, start + i), mask)
+                index, shared = replaced(row, self._axis, start + i), self._shared
+                if shared is None:
+                    visit(index, mask)
+                    return
+                with share(emit, self._dims[shared], _SHARERS, index[shared], "sharer") as sharer:
+                    visit(replaced(index, shared, sharer), mask)
 
             if self.lanes == 1:
                 visit(row, None)
@@ -132,10 +135,13 @@ class Rows:
             sweep.each(emit, lambda i, mask: visit(replaced(row, self._axis, i), mask), step, step + 1)
 
 
-def pointwise(group: Group, registers: Registers) -> list[Schedule]:
-    domain = Domain(group)
-    extent = domain.dims[innermost(domain.dims)] if domain.dims else 1
-    rows = Rows(domain, widened(registers.lanes(), extent))
+def pointwise(domain: Domain, walk: Walk, registers: Registers) -> list[Schedule]:
+    extent, lanes = domain.dims[walk.axis] if domain.dims else 1, registers.lanes()
+    if not walk.is_scattered:
+        lanes = widened(lanes, extent)
+    elif isinstance(extent, int) and 0 < extent < lanes:  # a mask would turn its loads into gathers
+        lanes = extent
+    rows = Rows(domain, lanes, walk)
 
     def write(lower: Lowering, task: Dim) -> None:
         rows.run(lower.emit, task, partial(domain.store_row, lower))

@@ -13,7 +13,7 @@ from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Index, flatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.reduction import identity
-from anyshape.ops.views import replaced
+from anyshape.ops.views import concrete, replaced
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
@@ -23,11 +23,13 @@ from anyshape.targets.cpu.codegen import intrinsics
 from anyshape.targets.cpu.codegen.prefetch import fetch_for
 from anyshape.targets.cpu.codegen.schedule import Buffer, Phase, Schedule, Workspace
 from anyshape.targets.cpu.codegen.vectors import CACHE_LINE, Registers, Sweep, named
-from anyshape.targets.cpu.kernels.loops import Rows, duration, innermost, is_read_in_step, pointwise, weight, widened
+from anyshape.targets.cpu.codegen.walks import Walk, innermost
+from anyshape.targets.cpu.kernels.loops import Rows, duration, is_read_in_step, pointwise, weight, widened
 from anyshape.targets.cpu.kernels.softmax import SoftmaxLowering, softmax_parts
 
 _MOST_UNROLLED = 4  # taps of a window, along its last axis
 _EXACT_ENOUGH = 64  # the most terms that one lane adds up in fp32; longer sums go through fp64
+_AHEAD = 16  # steps along a strided row
 _LONG_ROW, _FEW_ROWS, _PARTS = 1 << 14, 32, 32  # threads share a row if it is so long, and there are fewer rows
 
 
@@ -45,8 +47,10 @@ class _Reduction:
             self.rows = Rows(domain, 1)
             self._sweep = Sweep(extent, widened(lanes, extent), 2 if weight(domain.group) < 32 else 1)
         else:
-            self.rows = Rows(domain, lanes if domain.reduces_innermost else widened(lanes, across, 4))
-            self._sweep = Sweep(extent, 1, extent if isinstance(extent, int) and 0 < extent <= _MOST_UNROLLED else 1)
+            short = isinstance(extent, int) and 0 < extent <= _MOST_UNROLLED
+            narrow = domain.reduces_innermost or (short and not isinstance(across, int))
+            self.rows = Rows(domain, lanes if narrow else widened(lanes, across, 4))
+            self._sweep = Sweep(extent, 1, concrete(extent) if short else 1)
         self._lanes = self.rows.lanes * self._sweep.lanes
         self._kept: dict[Instruction, Buffer] = {}
         self.softmax = softmax_parts(domain.group.body)
@@ -71,10 +75,12 @@ class _Reduction:
             if x in self._kept:
                 lower.given[x] = lower.emit.load(self._kept[x].pointer(lower), flatten(column, self._columns))
 
-    def _fetch(self, lower: Lowering, row: Index, columns: list[Index], walk: int) -> None:
+    def _fetch(self, lower: Lowering, row: Index, columns: list[Index], walk: int, whole: bool) -> None:
         """Keep the memory busy: the last stage fetches the outputs, and the walk that stores them the next row."""
         domain, axis, lanes = self.domain, innermost(self.domain.row_dims), self._sweep.lanes
-        if lanes == 1 or not row or row[axis] == 0:
+        if lanes == 1:
+            self._fetch_down(lower, row, columns[0], walk)
+        if lanes == 1 or not whole or not row or row[axis] == 0:
             return
         following = replaced(row, axis, sym.minimum(row[axis] + 1, domain.row_dims[axis] - 1))
         for column in columns[:: max(CACHE_LINE // (4 * lanes), 1)]:
@@ -85,6 +91,17 @@ class _Reduction:
             if walk == len(domain.stages) - 1:
                 write = partial(domain.store_element, row=row, column=first, mask=None)
                 fetch_for(lower, write, row[axis], stores_only=True)
+
+    def _fetch_down(self, lower: Lowering, row: Index, column: Index, walk: int) -> None:
+        """Where vectors run across the rows, a walk strides too far for the hardware to fetch ahead of it."""
+        domain, lanes, moving = self.domain, self.rows.lanes, column[self._axis]
+        if domain.reduces_innermost or sym.upper(sym.product(self._columns)) < 4 * _AHEAD or isinstance(moving, int):
+            return
+        stores, ahead = walk == len(domain.stages), replaced(column, self._axis, moving + _AHEAD)
+        visit = partial(domain.store_element) if stores else partial(domain.operand, reduction=domain.stages[walk][0])
+        for first in range(0, lanes, CACHE_LINE // 4):
+            at = tuple(sym.substitute(i, dict.fromkeys(sym.symbols(lane(lanes)), first)) for i in row)
+            fetch_for(lower, partial(visit, row=at, column=ahead, mask=None), moving)
 
     def carrier(self, reduction: Instruction) -> DType:
         """The type of the running total."""
@@ -139,8 +156,8 @@ class _Reduction:
             )
 
         def visit(columns: list[Index], mask: Mask) -> None:
-            if part is None and mask is None:
-                self._fetch(lower, row, columns, done)
+            if mask is None:
+                self._fetch(lower, row, columns, done, part is None)
             for reduction, total in zip(stage, totals):
                 terms = [operand(reduction, column, mask) for column in columns]
                 while len(terms) > 1:
@@ -154,8 +171,8 @@ class _Reduction:
 
     def store(self, lower: Lowering, row: Index, live: Mask, part: Dim | None) -> None:
         def visit(columns: list[Index], mask: Mask) -> None:
-            if part is None and mask is None:
-                self._fetch(lower, row, columns, len(self.domain.stages))
+            if mask is None:
+                self._fetch(lower, row, columns, len(self.domain.stages), part is None)
             for column in columns:
                 self._recall(lower, column, len(self.domain.stages))
                 self.domain.store_element(lower, row, column, lower.emit.both(live, mask))
@@ -227,13 +244,13 @@ def _shared_rows(plan: _Reduction, valid: Dim) -> Schedule:
         walks = done < len(domain.stages) or domain.has_element_outputs
         parts = _PARTS if walks else 1
         phases.append(Phase(plan.rows.count * parts, duration(domain) if walks else 0, partial(write, done, parts)))
-    return Schedule(phases, space.size, suffix="_split", valid=valid)
+    return Schedule(phases, space.size, prelude=intrinsics.PREFETCH, suffix="_split", valid=valid)
 
 
 def reduce(group: Group, registers: Registers) -> list[Schedule]:
     domain = Domain(group)
     if not domain.axes:
-        return pointwise(group, registers)
+        return pointwise(domain, Walk.of(domain, registers.lanes()), registers)
     plan = _Reduction(domain, registers)
     shared = sym.minimum(sym.product(domain.column_dims) * plan.rows.lanes - _LONG_ROW, _FEW_ROWS - plan.rows.count)
     if sym.provably_nonnegative(shared):

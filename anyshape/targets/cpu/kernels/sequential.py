@@ -6,19 +6,23 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.lowering import Lowering
-from anyshape.targets.codegen.sequential import KERNELS, Member, Team
+from anyshape.targets.codegen.sequential import KERNELS, Member, Tasks, Team
 from anyshape.targets.cpu.codegen.schedule import Phase, Schedule
-from anyshape.targets.cpu.codegen.vectors import named, share
+from anyshape.targets.cpu.codegen.vectors import Registers, named, share
 
 _GRAIN = 8192  # steps, each about a nanosecond
 
 
-def sequential(group: Group) -> list[Schedule]:
-    tasks = KERNELS[group.kind](group, Team(1, _GRAIN, run=_GRAIN))
+def in_runs(tasks: Tasks) -> Phase:
     together = sym.maximum(_GRAIN // sym.maximum(tasks.steps, 1), 1)
 
     def write(lower: Lowering, run: Dim) -> None:
         with share(lower.emit, tasks.count, named(lower.emit, "size", together), run, "task") as task:
             tasks.write(Member(lower, 1), task)
 
-    return [Schedule([Phase(sym.ceildiv(tasks.count, together), tasks.count * tasks.steps, write)])]
+    return Phase(sym.ceildiv(tasks.count, together), tasks.count * tasks.steps, write)
+
+
+def sequential(group: Group, registers: Registers) -> Schedule:
+    team = Team(1, _GRAIN, run=_GRAIN, lanes=registers.lanes())
+    return Schedule([in_runs(KERNELS[group.kind](group, team))], cost=1)

@@ -12,12 +12,17 @@ from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.codegen.sequential import KERNELS
 from anyshape.targets.cpu.codegen.schedule import Schedule
 from anyshape.targets.cpu.codegen.vectors import Registers
+from anyshape.targets.cpu.codegen.walks import Walk
 from anyshape.targets.cpu.kernels.attention import attention
 from anyshape.targets.cpu.kernels.direct import direct
 from anyshape.targets.cpu.kernels.gemm import Gemm
 from anyshape.targets.cpu.kernels.gemv import vector_products
 from anyshape.targets.cpu.kernels.loops import pointwise
+from anyshape.targets.cpu.kernels.pooling import pooling
 from anyshape.targets.cpu.kernels.reductions import reduce
+from anyshape.targets.cpu.kernels.resident import resident_product
+from anyshape.targets.cpu.kernels.scans import scan_across
+from anyshape.targets.cpu.kernels.selection import packed_top_k, suppress_lazily
 from anyshape.targets.cpu.kernels.sequential import sequential
 from anyshape.targets.cpu.kernels.transposition import transposition
 from anyshape.targets.cpu.kernels.winograd import Winograd, transformed_weights
@@ -27,24 +32,31 @@ def schedules(group: Group, machine: Machine) -> list[Schedule]:
     registers = Registers.of(machine)
     match group.kind:
         case "pointwise":
-            return (
-                [transposed] if (transposed := transposition(Domain(group), registers)) else pointwise(group, registers)
-            )
+            walk = Walk.of(domain := Domain(group), registers.lanes())
+            transposed = transposition(domain, walk.axis, registers)
+            return [transposed] if transposed else pointwise(domain, walk, registers)
         case "reduce":
-            return reduce(group, registers)
+            return [lines] if (lines := pooling(Domain(group), registers)) else reduce(group, registers)
         case "conv" if weights := transformed_weights(group.anchor):
             return [Winograd(group, weights, machine).schedule()]
         case "conv" if in_place := direct(group, registers):
             return [in_place]
         case "dot":
-            thin = vector_products(problem := Matmul.of(group), registers)
+            thin = vector_products(problem := Matmul.of(group), registers) + resident_product(problem, machine)
             return [x for x in thin if sym.provably_nonnegative(x.valid)] or [Gemm(problem, machine).schedule(), *thin]
         case "conv":
             return [Gemm(Matmul.of(group), machine).schedule()]
         case "attention":
             return attention(group, machine)
+        case "cumulative" if across := scan_across(group, registers):
+            return [across]
+        case "suppress":
+            return [suppress_lazily(group, registers)]
+        case "top_k":
+            packed = packed_top_k(group, registers)
+            return [x for x in packed if sym.provably_nonnegative(x.valid)] or [sequential(group, registers), *packed]
         case kind if kind in KERNELS:
-            return sequential(group)
+            return [sequential(group, registers)]
     raise ModelError(f"the CPU target has no kernel for {group.kind}")
 
 

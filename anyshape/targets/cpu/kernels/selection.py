@@ -1,0 +1,125 @@
+"""TopK and suppression for one thread a row, which tests a vector of candidates at a time."""
+
+from __future__ import annotations
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.shape import unflatten
+from anyshape.compiler.symbolic import Dim
+from anyshape.targets.codegen.emitter import Emitter, Mask
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.ir import Pointer, Value, lane
+from anyshape.targets.codegen.sequential import Member, Tasks, area, overlaps
+from anyshape.targets.cpu.codegen.schedule import Schedule, Workspace
+from anyshape.targets.cpu.codegen.vectors import Registers, Sweep, first_lanes, named
+from anyshape.targets.cpu.kernels.sequential import in_runs
+
+_LAST = (1 << 32) - 1  # the last position that fits beside a key
+
+
+def _key(emit: Emitter, x: Value, largest: bool) -> Value:
+    """An i32 that is greater for an element that comes earlier in the result, and equal for equal elements."""
+    if x.dtype.is_float:
+        x = emit.cast(x, DType.f32)
+        size = emit.bitcast(emit("abs", x), DType.i32)
+        key = emit(
+            "where", emit("isnan", x), DType.i32.highest, emit("where", emit("lt", x, 0), emit("neg", size), size)
+        )
+    elif x.dtype == DType.u32:
+        key = emit("xor", emit.bitcast(x, DType.i32), DType.i32.lowest)
+    else:
+        key = emit.cast(x, DType.i32)
+    return key if largest else emit("not", key)
+
+
+def _sink(emit: Emitter, heap: Pointer, size: Dim, start: Dim, item: Value) -> None:
+    """Put `item` at `start` or below it, in a heap whose top is its least."""
+    hole = emit.variable(emit.value(start), hint="hole")
+    with emit.forever():
+        at = emit.define("hole", emit.read(hole))
+        emit.break_if(emit("le", size, 2 * at + 1))
+        a, b = emit.load(heap, 2 * at + 1), emit.load(heap, sym.minimum(2 * at + 2, size - 1))
+        emit.break_if(emit("lt", item, child := emit("min", a, b)))
+        emit.store(heap, at, child)
+        emit.assign(hole, emit("add", emit.cast(emit("lt", b, a), DType.i64), 2 * at + 1))
+    emit.store(heap, emit.define("hole", emit.read(hole)), item)
+
+
+def packed_top_k(group: Group, registers: Registers) -> list[Schedule]:
+    """An item is a key and its position in one integer, so the heap compares once and reads nothing else."""
+    op, (x,) = group.anchor.op, group.anchor.inputs
+    assert isinstance(op, ops.TopK)
+    if x.dtype.size > 4:
+        return []
+    (*rows, length), count, largest, lanes = x.dims, op.count, op.largest, registers.lanes()
+
+    def write(member: Member, task: Dim) -> None:
+        lower, emit, row = member.lower, member.lower.emit, unflatten(task, rows)
+        heap = emit.locate(emit.address(group.outputs[0], task * count), DType.i64)
+        size = named(emit, "size", count)
+
+        def key(i: Dim, mask: Mask = None) -> Value:
+            return _key(emit, lower.value(x, (*row, i), mask), largest)
+
+        def item(i: Dim) -> Value:
+            return emit("or", emit("shl", emit.cast(key(i), DType.i64), 32), _LAST - i)
+
+        def consider(i: Dim, mask: Mask) -> None:
+            least, first = emit.cast(emit("shr", emit.load(heap, 0), 32), DType.i32), size + i - lane(lanes)
+            better = emit("lt", least, key(size + i, mask))
+            with (
+                emit.when(emit.combine("max", emit.both(mask, better) or better)),
+                emit.loop(sym.minimum(length, first + lanes), first) as j,
+                emit.when(emit("lt", emit.load(heap, 0), candidate := item(j))),
+            ):
+                _sink(emit, heap, size, 0, candidate)
+
+        with emit.loop(size) as i:
+            _sink(emit, heap, size, size - 1 - i, item(size - 1 - i))
+        with emit.when(emit.below(0, size)):
+            Sweep(named(emit, "rest", sym.maximum(length - size, 0)), lanes).each(emit, consider)
+        with emit.loop(size) as i:
+            last, top = emit.load(heap, size - 1 - i), emit.load(heap, 0)
+            _sink(emit, heap, size - 1 - i, 0, last)
+            emit.store(heap, size - 1 - i, emit("sub", _LAST, emit("and", top, _LAST)))
+
+    phase = in_runs(Tasks(sym.product(rows), length // 2 + 64 * count, write))
+    return [Schedule([phase], suffix="_packed", valid=_LAST - length)]
+
+
+def suppress_lazily(group: Group, registers: Registers) -> Schedule:
+    """A box is tested only against those that were kept, and none is once the limit is reached."""
+    op, (boxes, eligible, threshold) = group.anchor.op, group.anchor.inputs
+    assert isinstance(op, ops.Suppress)
+    (*rows, count), limit, lanes, space = eligible.dims, op.limit, registers.lanes(), Workspace()
+    most = sym.clamp(limit, 0, count)
+    columns = [space.reserve(DType.f32, most + lanes) for _ in range(5)]  # the kept boxes' corners and areas
+
+    def write(member: Member, task: Dim) -> None:
+        lower, emit, row = member.lower, member.lower.emit, unflatten(task, rows)
+        kept, chosen = [x.pointer(lower) for x in columns], emit.variable(emit.value(0), hint="chosen")
+
+        def is_clear(box: list[Value], size: Dim) -> Value:
+            clear = emit.variable(emit.value(True, DType.bool), hint="clear")
+            with emit.loop(sym.ceildiv(size, lanes)) as step:
+                others = [emit.load(x, step * lanes + lane(lanes)) for x in kept]
+                hit = overlaps(emit, others, box, lower.value(threshold, ()))
+                hit = emit.combine("max", emit.both(first_lanes(emit, lanes, size - step * lanes), hit) or hit)
+                emit.assign(clear, emit("not", hit))
+                emit.break_if(hit)
+            return emit.read(clear)
+
+        with emit.loop(count, hint="box") as i:
+            lower.store(0, (*row, i), emit.value(False, DType.bool))
+            size = emit.define("size", emit.read(chosen))
+            with emit.when(emit("and", lower.value(eligible, (*row, i)), emit("lt", size, limit))):
+                corners = [lower.value(boxes, (*row, i, k)) for k in range(4)]
+                box = [*corners, area(emit, corners)]
+                with emit.when(is_clear(box, size)):
+                    for column, value in zip(kept, box):
+                        emit.store(column, size, value)
+                    lower.store(0, (*row, i), emit.value(True, DType.bool))
+                    emit.assign(chosen, size + 1)
+
+    return Schedule([in_runs(Tasks(sym.product(rows), count * (2 + most // lanes), write))], space.size)

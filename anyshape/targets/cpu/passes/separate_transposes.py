@@ -1,0 +1,73 @@
+"""Give a transposition a kernel of its own, where another kernel would have to move its vectors a lane at a time.
+
+The copy transposes whole squares in registers, which costs a fraction of that.
+"""
+
+from __future__ import annotations
+
+from anyshape import ops
+from anyshape.compiler import symbolic as sym
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.rewrite import transform
+from anyshape.compiler.shape import Index, flatten
+from anyshape.compiler.symbolic import Symbol
+from anyshape.passes.lower_contiguous import dense_copy
+from anyshape.passes.shared.outline import Body, with_views
+
+_TAPS = 4  # gathers from one table, as in an interpolation, which pay for a copy of it
+_WIDE = 8  # elements that a gather takes at each place
+
+
+def _strided_tables(body: Module) -> set[Instruction]:
+    """The operands from which many gathers take rows that do not lie side by side, as from a channels-first image."""
+
+    def takes_rows(user: Instruction, x: Instruction) -> bool:
+        data, *indices = user.inputs
+        return isinstance(user.op, ops.Gather) and data is x and user.op.axis + len(indices) < x.shape.rank
+
+    return {
+        x
+        for x in body.parameters
+        if sum(takes_rows(user, x) for user in body.users[x]) >= _TAPS
+        and sym.lower(x.dims[-1]) >= _WIDE
+        and x.shape.strides[-1] != 1
+        and all(stride != 0 or dim == 1 for dim, stride in zip(x.dims, x.shape.strides))
+    }
+
+
+def _scattering_views(output: Instruction) -> list[Instruction]:
+    """The views through which an output is stored, from the one after which neighbours are no longer side by side."""
+    views: list[Instruction] = []
+    while isinstance(output.op, ops.Reshape | ops.Transpose):
+        views, output = [output, *views], output.inputs[0]
+    if not views or not output.dims or sym.upper(output.dims[-1]) <= 1:
+        return []
+    symbols = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(output.dims))
+    index: Index = symbols
+    kept = 0
+    for count, view in enumerate(views, 1):
+        assert isinstance(view.op, ops.Reshape | ops.Transpose)
+        index = view.op.result_index(index, view.inputs[0].dims)
+        step = sym.substitute(flatten(index, view.dims), dict.fromkeys(symbols, 0) | {symbols[-1]: 1})
+        kept = count if step == 1 else kept
+    return views[kept:]
+
+
+def separate_transposes(module: Module) -> Module:
+    def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
+        if not isinstance(op := ins.op, ops.Fused) or op.kind not in ("dot", "conv", "pointwise", "reduce"):
+            return None
+        tables = _strided_tables(op.body)
+        cuts = [_scattering_views(x) if tables or op.kind in ("dot", "conv") else [] for x in op.body.outputs]
+        if not (tables or any(cuts)):
+            return None
+        body = Body()
+        new = {x: body.operand(dense_copy(build, y) if x in tables else y) for x, y in zip(op.body.parameters, inputs)}
+        for inner in op.body.instructions:
+            new[inner] = body.copy(inner, [new[x] for x in inner.inputs])
+        stored = [new[views[0].inputs[0] if views else x] for x, views in zip(op.body.outputs, cuts)]
+        results = body.close(build, op.kind, stored)
+        return [dense_copy(build, with_views(build, y, views)) if views else y for y, views in zip(results, cuts)]
+
+    return transform(module, replace)
