@@ -3,6 +3,7 @@
 from anyshape.compiler.ir import Constant, Parameter, Result
 from anyshape.ops.contraction import Attention, Conv, Dot
 from anyshape.ops.control import If, Loop
+from anyshape.ops.dequantize import Dequantize
 from anyshape.ops.fused import Fused
 from anyshape.ops.indexing import Concat, Gather, Pad
 from anyshape.ops.pointwise import Bitcast, Cast, Elementwise, Pointwise
@@ -23,6 +24,7 @@ __all__ = [
     "Constant",
     "Conv",
     "Cumulative",
+    "Dequantize",
     "Dot",
     "Elementwise",
     "Fused",

@@ -12,6 +12,7 @@ from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Constant, Instruction
 from anyshape.compiler.symbolic import Dim, Expr
 from anyshape.errors import InputError
+from anyshape.ops.dequantize import Dequantize, is_compressed_weight
 from anyshape.ops.indexing import Concat, Gather, Pad
 from anyshape.ops.interpreter import Nested
 from anyshape.ops.pointwise import Cast, Pointwise
@@ -42,6 +43,24 @@ def constant_value(ins: Instruction) -> Array | None:
             return None if not isinstance(view.op, Broadcast) or view is not views[-1] else view.op.evaluate(value)
         value = np.asarray(view.op.evaluate(value))
     return value
+
+
+def constant_operands(ins: Instruction) -> tuple[Array, ...]:
+    """Their values, or nothing unless all are known."""
+    values = tuple(value for x in ins.inputs if (value := constant_value(x)) is not None)
+    return values if len(values) == len(ins.inputs) else ()
+
+
+def decompressed(x: Instruction, build: Builder) -> Instruction:
+    """`x` as views of a plain constant, if it is views of a compressed weight."""
+    base, views = view_chain(x)
+    if not (isinstance(base.op, Dequantize) and (values := constant_operands(base))):
+        return x
+    with np.errstate(all="ignore"):
+        x = build.constant(base.op.evaluate(*values))
+    for view in views:
+        x = build.copy(view, [x])
+    return x
 
 
 def uniform_value(ins: Instruction) -> int | float | None:
@@ -187,7 +206,7 @@ def _widening(ins: Instruction, bases: list[Instruction]) -> list[str]:
 def fold(ins: Instruction, build: Builder) -> Instruction | None:
     """What `ins` comes to, where its operands are known. A broadcast stays a view, so constants stay small."""
     op = ins.op
-    if not ins.inputs or isinstance(op, Broadcast | Window | Nested) or op.binds or len(ins.shapes) > 1:
+    if not ins.inputs or isinstance(op, Broadcast | Window | Nested | Dequantize) or op.binds or len(ins.shapes) > 1:
         return None
     if _is_symbolic(ins):
         return None
@@ -197,6 +216,11 @@ def fold(ins: Instruction, build: Builder) -> Instruction | None:
         case Instruction(Cast(to), [Instruction(Sizes(sizes))]) if all(fits(x, to) for x in sizes):
             build.guards.update({guard: None for x in sizes for guard in overflow_guards(x, to, ins.nodes)})
     bases = [view_chain(x)[0] for x in ins.inputs]
+    variable = [x for x in bases if not isinstance(x.op, Constant)]
+    if variable and not isinstance(op, View) and all(map(is_compressed_weight, variable)):
+        build.note(f"weights widened: '{op.mnemonic}' of them is folded at compile time")
+        ins = Instruction(op, tuple(decompressed(x, build) for x in ins.inputs))
+        bases = [view_chain(x)[0] for x in ins.inputs]
     if not all(isinstance(x.op, Constant | Sizes | Cast) for x in bases):
         return None
     try:
@@ -206,10 +230,9 @@ def fold(ins: Instruction, build: Builder) -> Instruction | None:
                 return None
             if max(sym.upper(x.shape.elements) for x in ins.inputs) > 4 * given + _GROWTH:
                 return None
-            values = [value for x in ins.inputs if (value := constant_value(x)) is not None]
             build.note(*_widening(ins, bases))
             with np.errstate(all="ignore"):
-                return build.constant(op.evaluate(*values)) if len(values) == len(ins.inputs) else None
+                return build.constant(op.evaluate(*known)) if (known := constant_operands(ins)) else None
         if sym.upper(ins.shape.elements) > SMALL or any(x.dtype not in _HOLDS_SIZES for x in (ins, *ins.inputs)):
             return None
         values = [value for x in ins.inputs if (value := symbolic_value(x)) is not None]

@@ -11,6 +11,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import ModelError
 from anyshape.ops import Cast, Constant, If, Iota, Loop, Sizes, View
+from anyshape.ops.dequantize import is_compressed_weight
 from anyshape.ops.tracing import Tensor, Tracer
 
 
@@ -33,8 +34,8 @@ class Subgraph(Tracer):
         while isinstance(base.op, View | Cast):
             steps.append(base)
             base = base.inputs[0]
-        if isinstance(base.op, Constant | Sizes | Iota):
-            made = self.build.copy(base, [])
+        if isinstance(base.op, Constant | Sizes | Iota) or is_compressed_weight(base):
+            made = self.build.copy(base, [self.capture(Tensor(x.tracer, y)).ins for y in base.inputs])
             for step in reversed(steps):
                 made = self.build.copy(step, [made])
             return Tensor(self, made)

@@ -15,6 +15,7 @@ from anyshape.passes.reduce_dims import reduce_dims
 from anyshape.passes.shared.pipelines import Step, everywhere, pipeline
 from anyshape.passes.simplify import simplify
 from anyshape.passes.skip_padding import skip_padding_pass
+from anyshape.passes.widen_weights import widen_weights
 
 __all__ = [
     "Step",
@@ -37,6 +38,7 @@ __all__ = [
     "reduce_dims",
     "simplify",
     "skip_padding_pass",
+    "widen_weights",
 ]
 
 

@@ -13,6 +13,7 @@ from anyshape.compiler.ir import Instruction, Module, merged_nodes
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Broadcast, Cast, Dot, Pointwise, Slice
 from anyshape.passes.shared.outline import repeated_constant
+from anyshape.passes.shared.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,12 @@ class _Projection:
     """`cast(x @ weights) + bias`, where the cast and the bias are optional. `chain` holds its instructions."""
 
     chain: list[Instruction]
-    weights: Array
+    weights: Weights
     bias: Array | None
 
 
 def _projection(module: Module, dot: Instruction) -> _Projection | None:
-    if not isinstance(dot.op, Dot) or (weights := repeated_constant(dot.inputs[1], 2)) is None:
+    if (weights := Weights.of(dot)) is None:
         return None
     chain = [dot]
     if (user := module.sole_user(dot)) and isinstance(user.op, Cast):
@@ -44,26 +45,23 @@ def _is_activated(module: Module, part: _Projection) -> bool:
 
 
 def _merged(build: Builder, x: Instruction, parts: list[_Projection]) -> Instruction:
-    def joined(arrays: list[Array], dims: tuple[object, ...]) -> Instruction:
-        constant = build.constant(np.concatenate(arrays, -1))
-        wanted = (*x.dims[: len(dims)], *constant.dims[len(dims) :])
-        return constant if wanted == constant.dims else build(Broadcast(wanted), constant)
-
     build.nodes = merged_nodes(ins for part in parts for ins in part.chain)
-    y, dtype = build(Dot(), x, joined([part.weights for part in parts], x.dims[:-2])), parts[0].chain[-1].dtype
+    weights = Weights.joined([part.weights for part in parts])
+    y, dtype = build(Dot(), x, weights.operand(build, x.dims[:-2])), parts[0].chain[-1].dtype
     y = y if y.dtype == dtype else build(Cast(dtype), y)
     if all(part.bias is None for part in parts):
         return y
-    nothing = [np.full_like(part.weights[..., :1, :], -0.0, dtype.numpy) for part in parts]
+    nothing = [np.full((*(1,) * (x.shape.rank - 1), part.weights.columns), -0.0, dtype.numpy) for part in parts]
     biases = [zeros if part.bias is None else part.bias for part, zeros in zip(parts, nothing)]
-    return build(Pointwise("add"), y, joined(biases, x.dims[:-1]))
+    bias = build.constant(np.concatenate(biases, -1))
+    return build(Pointwise("add"), y, bias if bias.dims == y.dims else build(Broadcast(y.dims), bias))
 
 
 def fuse_horizontal(module: Module) -> Module:
     siblings: dict[object, list[_Projection]] = defaultdict(list)
     for ins in module.instructions:
-        if (part := _projection(module, ins)) and part.weights.size and not _is_activated(module, part):
-            siblings[ins.inputs[0], part.weights.dtype, part.chain[-1].dtype].append(part)
+        if (part := _projection(module, ins)) and not _is_activated(module, part):
+            siblings[ins.inputs[0], part.weights.kind, part.chain[-1].dtype].append(part)
     places = {
         part.chain[0]: (parts, number)
         for parts in siblings.values()
@@ -78,7 +76,7 @@ def fuse_horizontal(module: Module) -> Module:
             parts, number = places[ins]
             if number == 0:
                 products[ins] = _merged(build, inputs[0], parts)
-            whole, start = products[parts[0].chain[0]], sum(part.weights.shape[-1] for part in parts[:number])
+            whole, start = products[parts[0].chain[0]], sum(part.weights.columns for part in parts[:number])
             cut = Slice.along(whole.dims, whole.shape.rank - 1, start, ins.dims[-1])
             slices[parts[number].chain[-1]] = build(cut, whole)
         return slices.get(ins)

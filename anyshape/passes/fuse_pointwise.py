@@ -18,6 +18,7 @@ from anyshape.ops import (
     Attention,
     Broadcast,
     Concat,
+    Dequantize,
     Elementwise,
     Fused,
     Gather,
@@ -167,7 +168,8 @@ def _read_once(ins: Instruction) -> set[int]:
         outer = dict(zip(body.parameters, ins.inputs))
         reduced = any(_follows_reduction(outer.get(x, x)) for x in key_range)  # its reductions then share one kernel
         operands = (*operands[1:3], *extras, *(key_range if reduced else ()))
-    reread = {view_chain(x)[0] for x in operands}
+    decoded = [y for x in body.instructions if isinstance(x.op, Dequantize) for y in x.inputs]
+    reread = {view_chain(x)[0] for x in (*operands, *decoded)}
     return {at for at, x in enumerate(body.parameters) if x not in reread and len(body.users[x]) == 1}
 
 

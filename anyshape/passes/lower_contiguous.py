@@ -15,6 +15,7 @@ from anyshape.ops import (
     Concat,
     Conv,
     Cumulative,
+    Dequantize,
     Elementwise,
     Fused,
     Gather,
@@ -106,6 +107,8 @@ def dense_copy(build: Builder, x: Instruction) -> Instruction:
 def lower_contiguous(module: Module, relay_inputs: bool = True) -> Module:
     """Without `relay_inputs`, a convolution reads a parameter where it lies even if its channels are not innermost."""
     module = outline(module, [Cluster([ins], kind) for ins in module.instructions if (kind := _kind_alone(ins))])
+    if stored := [ins for ins in module.instructions if isinstance(ins.op, Dequantize)]:  # no kernel took these in
+        module = outline(module, [Cluster([ins], "pointwise") for ins in stored])
     needed = _needed_dense(module, relay_inputs)
     folded = {x: views for x in needed if (views := _store_views(module, x))}
     stores = {_producer(views[0].inputs[0]): views for views in folded.values()}

@@ -8,6 +8,7 @@ descends from a matrix product or a large weight, and also if it is a sum or may
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Flag, auto
 
 import numpy as np
@@ -17,7 +18,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Instruction, Module, Parameter, Result, parameter_name
 from anyshape.compiler.pipeline import Pass
 from anyshape.compiler.shape import Shape
-from anyshape.ops import Cast, Fused, Loop, Pointwise, Reduce, Update, View
+from anyshape.ops import Cast, Dequantize, Fused, Loop, Pointwise, Reduce, Update, View
 from anyshape.ops.control import Control
 from anyshape.ops.region import updated_operand
 from anyshape.ops.views import view_chain
@@ -151,6 +152,8 @@ class _Narrowing:
             base, views = view_chain(x)
             if isinstance(base.op, Parameter):
                 source = with_views(body, body.operand(self.get(outer[base], narrow or None)), views)
+            elif narrow and isinstance(base.op, Dequantize):
+                source = with_views(body, body.copy(base, new[base].inputs, replace(base.op, dtype=self.half)), views)
             else:
                 source = with_views(body, new[base], views)
             return cast(source, self.half if narrow else x.dtype)
@@ -159,6 +162,9 @@ class _Narrowing:
             if isinstance(inner.op, Update):
                 buffer = body.operand(self.get(outer[inner.inputs[0]]))
                 new[inner] = body.copy(inner, [buffer, cast(value(inner.inputs[1]), buffer.dtype)])
+            elif isinstance(inner.op, Dequantize):  # its scales stay as they are
+                inputs = [body.operand(self.get(outer[x], False)) if x in outer else value(x) for x in inner.inputs]
+                new[inner] = body.copy(inner, inputs)
             elif not isinstance(inner.op, View):
                 count = len(matrix_operands(inner)) if self.narrows_product(ins, inner) else 0
                 new[inner] = body.copy(inner, [value(x, at < count) for at, x in enumerate(inner.inputs)])

@@ -9,15 +9,16 @@ from functools import partial
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
+from anyshape.frontend import compressed
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import gelu
 from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.indexing import gather_along
-from anyshape.frontend.operators.microsoft_quantization import unpacked
-from anyshape.frontend.operators.quantization import dequantized, in_blocks
+from anyshape.frontend.operators.microsoft_weights import code_bits, zero_points
 from anyshape.frontend.operators.selection import argsort, placed, true_positions
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.ops.decompositions.elements import clamp, take
+from anyshape.ops.dequantize import Dequantize
 from anyshape.ops.sequential import Cumulative, TopK
 from anyshape.ops.subgraphs import Round, Subgraph, loop
 from anyshape.ops.tracing import Tensor
@@ -129,18 +130,12 @@ def experts(
 
 def _decoded(node: Node, dtype: DType, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
     """One expert's matrix, whose scales are for rows or for blocks of a row."""
-    codes = unpacked(node, codes, bits)
-    if zeros is None:
-        zeros = codes.tracer.full(scales.dims, 2 ** (bits - 1), DType.u8)
-    else:
-        zeros = unpacked(node, zeros.assume((*scales.dims[:-1], sym.ceildiv(scales.dims[-1] * bits, 8))), bits)
-        zeros = zeros.slice(-1, 0, scales.dims[-1])
-    if scales.rank == 1:
-        return dequantized(
-            dtype, codes, *(t.assume(codes.dims[:1], "the number of scales").unsqueeze(1) for t in (scales, zeros))
-        )
-    inferred = node.static(codes.dims[1], "the weights' width") // node.static(scales.dims[1], "the number of blocks")
-    return in_blocks(partial(dequantized, dtype), 1, node.integer("block_size", 0) or inferred, codes, scales, zeros)
+    zeros, columns = zero_points(node, zeros, bits, scales.dims), node.static(codes.dims[1], "the width") * 8 // bits
+    block = columns // node.static(scales.dims[1], "the number of blocks") if scales.rank > 1 else columns
+    op = Dequantize(f"uint{bits}", columns, (scales.rank > 1 and node.integer("block_size", 0)) or block, dtype)
+    scales = scales.assume([codes.dims[0], op.blocks][: scales.rank], "the dims of the scales")
+    node.check(codes.dtype == DType.u8, f"packed codes must be bytes, but are {codes}")
+    return compressed.of_bytes(op, codes, scales, zeros)
 
 
 @operator("QMoE", domain=MICROSOFT, limits="integer weights of 2, 4 or 8 bits, not prepacked; no sparse mixer")
@@ -152,13 +147,12 @@ def quantized_experts(
     up_zeros: Tensor | None = None, down_zeros: Tensor | None = None, linear_zeros: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """The weights stay packed, and a round decodes those of its own expert."""
+    """The weights stay packed, and a round reads those of its own expert."""
     node.choice("quant_type", "int")
     node.check(node.integer("weights_prepacked", -1) != 1, "prepacked weights are not supported")
 
     def layer(number: int, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, bias: Tensor | None) -> Layer:
-        bits = node.positive(f"fc{number}_expert_weight_bits", node.positive("expert_weight_bits", 4))
-        node.check(bits in (2, 4, 8), f"codes have 2, 4 or 8 bits, not {bits}")
+        bits = code_bits(node, f"fc{number}_expert_weight_bits", node.positive("expert_weight_bits", 4))
         node.check(scales is not None, f"the weights of layer {number} have no scales")
         stored = [node.of_rank(codes, "the weights", 3), *filter(None, (scales, zeros))]
         return Layer(stored, bias, partial(_decoded, node, x.dtype, bits))

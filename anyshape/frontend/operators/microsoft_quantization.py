@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import leaky_relu
@@ -14,12 +13,10 @@ from anyshape.frontend.operators.quantization import (
     decoded,
     dequantized,
     dynamic_quantize,
-    in_blocks,
     matmul_integer,
     rescaled,
     saturated,
 )
-from anyshape.frontend.operators.rearranging import merge_axes
 from anyshape.frontend.operators.recurrent import lstm
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.frontend.tensors import code_of
@@ -127,36 +124,3 @@ def dynamic_quantize_lstm(
 
     w, r = decoded(weights, w, w_scale, w_zero), decoded(weights, r, r_scale, r_zero)
     return lstm(node, x, w, r, b, lengths, hidden, memory, peepholes)
-
-
-def unpacked(node: Node, x: Tensor, bits: int) -> Tensor:
-    """The codes in bytes along the last axis, the lowest bits first."""
-    node.check(x.dtype == DType.u8, f"packed codes must be bytes, but are {x}")
-    if bits == 8:
-        return x
-    parts = [(x.apply("shr", shift) & ((1 << bits) - 1)).unsqueeze(-1) for shift in range(0, 8, bits)]
-    return merge_axes(x.tracer.concat(parts, -1), x.rank - 1, x.rank + 1)
-
-
-@operator("MatMulNBits", domain=MICROSOFT, limits="the weights are decoded to floats; no prepacked weights")
-def matmul_n_bits(
-    node: Node, a: Tensor, b: Tensor, scales: Tensor,
-    zero_points: Tensor | None = None, groups: Tensor | None = None, bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    node.check(not node.flag("weight_prepacked"), "prepacked weights are not supported")
-    columns, inner, block, bits = *map(node.positive, ("N", "K", "block_size")), node.positive("bits", 4)
-    node.check(bits in (2, 4, 8), f"codes have 2, 4 or 8 bits, not {bits}")
-    blocks = sym.ceildiv(inner, block)
-
-    def weights(b: Tensor, scales: Tensor, zeros: Tensor, order: Tensor | None = None) -> Tensor:
-        codes = unpacked(node, b.reshape([columns, blocks * block * bits // 8]), bits).slice(1, 0, inner)
-        if zeros.dtype == DType.u8:
-            zeros = unpacked(node, zeros.reshape([columns, sym.ceildiv(blocks * bits, 8)]), bits).slice(1, 0, blocks)
-        parameters = [x.reshape([columns, blocks]) for x in (scales, zeros)]
-        if order is None:
-            return in_blocks(partial(dequantized, a.dtype), 1, block, codes, *parameters)
-        return dequantized(a.dtype, codes, *(x.gather(1, order.reshape([inner])) for x in parameters))
-
-    zero_points = zero_points or node.tracer.full([columns, blocks], 2 ** (bits - 1), DType.f32)
-    w = decoded(weights, *filter(None, (b, scales, zero_points, groups)))
-    return add_bias(a.dot(w.transpose([1, 0])), bias).cast(a.dtype)

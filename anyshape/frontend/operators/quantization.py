@@ -10,12 +10,13 @@ from onnx import TensorProto
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.errors import ModelError
+from anyshape.frontend import compressed
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.conversion import convert, integer_range
 from anyshape.frontend.operators.convolution import add_bias, convolve
 from anyshape.frontend.operators.rearranging import merge_axes, split_axis
 from anyshape.frontend.registry import MICROSOFT, operator
-from anyshape.frontend.tensors import carrier_of, code_of, type_name, typed
+from anyshape.frontend.tensors import carrier_of, code_of, is_narrow, type_name, typed
 from anyshape.ops.decompositions.elements import clamp
 from anyshape.ops.tracing import Tensor, Tracer
 from anyshape.ops.views import replaced
@@ -69,7 +70,7 @@ def saturated(x: Tensor, zero_point: Tensor | None, code: int) -> Tensor:
         raise ModelError(f"a result of type {type_name(code)} is not supported")
     y = x.widen().apply("round")
     y = y if zero_point is None else y + zero_point.cast(y.dtype).broadcast(y.dims)
-    return typed(clamp(y, *integer_range(code)).cast(carrier_of(code)), code)
+    return typed((clamp(y, *integer_range(code)) if is_narrow(code) else y).cast(carrier_of(code)), code)
 
 
 @operator("QuantizeLinear")
@@ -90,8 +91,17 @@ def quantize(node: Node, x: Tensor, scale: Tensor, zero_point: Tensor | None = N
 @operator("DequantizeLinear")
 @operator("DequantizeLinear", domain=MICROSOFT)
 def dequantize(node: Node, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    function = partial(dequantized, node.dtype("output_dtype", scale.dtype))
-    return decoded(partial(_lined_up, node, function), *filter(None, (x, scale, zero_point)))
+    dtype, parameters = node.dtype("output_dtype", scale.dtype), list(filter(None, (scale, zero_point)))
+    if not compressed.is_weight(x, dtype):
+        return decoded(partial(_lined_up, node, partial(dequantized, dtype)), x, *parameters)
+    if scale.elements == 1:
+        return compressed.by_slices(x, 0, dtype, *(p.reshape([]) for p in parameters))
+    axis = x.axis(node.integer("axis", 1))
+    if node.integer("block_size", 0):
+        return compressed.by_blocks(x, axis, node.positive("block_size"), dtype, *parameters)
+    return compressed.by_slices(
+        x, axis, dtype, *(p.reshape([p.elements]).broadcast([x.dims[axis]]) for p in parameters)
+    )
 
 
 @operator("DynamicQuantizeLinear")

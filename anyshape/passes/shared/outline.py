@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Constant, Instruction, Module, Op, Parameter, merged_nodes
-from anyshape.ops import Attention, Broadcast, Conv, Dot, Fused, Iota, Sizes, View
+from anyshape.ops import Attention, Broadcast, Conv, Dequantize, Dot, Fused, Iota, Sizes, View
 from anyshape.ops.views import view_chain
 
 CONTRACTIONS = (Dot, Conv, Attention)
@@ -50,6 +50,17 @@ class Body(Builder):
             self._operands[outer] = self.parameter("", outer.shape)
         return self._operands[outer]
 
+    def made_inside(self, x: Instruction, outer: Callable[[Instruction], Instruction]) -> Instruction | None:
+        """A copy of a free value or of compressed weights, which each kernel makes for itself."""
+        if not (is_free(x) or isinstance(x.op, Dequantize)):
+            return None
+        chains = [view_chain(y) for y in x.inputs]
+        inputs = [
+            with_views(self, self.copy(base, []), views) if is_free(base) else self.operand(outer(y))
+            for y, (base, views) in zip(x.inputs, chains)
+        ]
+        return self.copy(x, inputs)
+
     def close(self, build: Builder, kind: str, outputs: Sequence[Instruction]) -> list[Instruction]:
         """Add the group to the outer module, without the operands that turned out unused, and return its results."""
         draft = self.finish(outputs)
@@ -64,7 +75,7 @@ class Body(Builder):
 class Cluster:
     """Instructions that run together, where the last of them stood. With no `kind` they only move there.
 
-    Views and free values are never members: a body takes in those that its members need.
+    A body takes in the views, the free values and the compressed weights that its members need.
     """
 
     members: list[Instruction]
@@ -104,7 +115,7 @@ def outline(module: Module, clusters: Iterable[Cluster]) -> Module:
             operands = []
             for x in member.inputs:
                 base, views = view_chain(x)
-                source = body.copy(base, []) if is_free(base) else inner.get(base)
+                source = inner.get(base) or body.made_inside(base, outer)
                 operands.append(body.operand(outer(x)) if source is None else with_views(body, source, views))
             inner[member] = _absorb(body, member.op, operands)
         escaping = [x for x in reversed(cluster.members) if _escapes(module, x, members)] or cluster.members[-1:]

@@ -35,6 +35,11 @@ class Group:
     small: tuple[int, ...] = ()  # the inputs that are weights which are `is_small`
     looped: bool = False  # whether it is a product that runs in each round of a loop
 
+    @staticmethod
+    def of(op: ops.Fused) -> Group:
+        """For a pass that asks a family what it takes. Nothing is known of the operands."""
+        return Group(op.kind, op.body, (False,) * len(op.body.parameters), 1)
+
     @cached_property
     def key(self) -> str:
         return f"{self.kind}{self.constant}{self.small}{self.looped}{self.body}"

@@ -11,12 +11,14 @@ from collections.abc import Mapping, Sequence
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Module, Op
 from anyshape.compiler.shape import Index, Shape, flatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.positions import symbolic_element
 from anyshape.ops.views import replaced, view_chain
+from anyshape.targets.codegen.decoding import decode
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import SITE, Group
 from anyshape.targets.codegen.ir import Literal, Pointer, Value
@@ -81,6 +83,11 @@ class Lowering:
             case Instruction(ops.Gather(axis), [data, *indices]):
                 source, valid = self.indexed(axis, data, indices, index, mask)
                 return self.value(data, source, emit.both(mask, valid))
+            case Instruction(ops.Dequantize() as op, [cells, *parameters]):
+                (row, column), count = index, 8 * cells.dtype.size // op.type.bits
+                scale, zero = (self.value(x, (row, op.block_of(column)), mask) for x in parameters)
+                code = decode(emit, op.type, self.value(cells, (row, column // count), mask), column % count, zero)
+                return emit.cast(emit("mul", code, emit.cast(scale, DType.f32)), op.dtype)
         raise NotImplementedError(f"{ins} cannot be computed inside a kernel")
 
     def _load(self, pointer: Pointer, offset: Dim, mask: Mask) -> Value:

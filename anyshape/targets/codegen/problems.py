@@ -85,7 +85,7 @@ class MatrixBatch:
         return Layout(found[0], lambda b: sym.substitute(start, {batch: b}), by_row[0], by_column[0])
 
 
-def _matrices(group: Group, ins: Instruction, transposed: bool = False) -> MatrixBatch:
+def matrices(group: Group, ins: Instruction, transposed: bool = False) -> MatrixBatch:
     lead, step = ins.dims[:-2], -1 if transposed else 1
     rows, columns = ins.dims[-2:][::step]
     return MatrixBatch(
@@ -107,8 +107,8 @@ class Matmul:
         ins = group.anchor
         if isinstance(ins.op, ops.Conv):
             return _convolution(group, ins, ins.op)
-        out = _matrices(group, ins)
-        return Matmul(group, _matrices(group, ins.inputs[0]), _matrices(group, ins.inputs[1], True), out.place)
+        out = matrices(group, ins)
+        return Matmul(group, matrices(group, ins.inputs[0]), matrices(group, ins.inputs[1], True), out.place)
 
     @property
     def sizes(self) -> tuple[Dim, Dim, Dim, Dim]:
@@ -168,7 +168,7 @@ class Attention:
     def _operand(self, position: int) -> MatrixBatch:
         x, count = self.group.anchor.inputs[position], self.folded
         if count == 1:
-            return _matrices(self.group, x)
+            return matrices(self.group, x)
         *outer, heads, rows, columns = x.dims
         lead, each = (*outer, heads // count), 1 if position else count
 

@@ -27,6 +27,7 @@ class CpuTarget(Target):
 
         steps: list[passes.Step] = [
             passes.simplify,
+            passes.widen_weights,
             passes.fuse_attention,
             passes.skip_padding_pass(options.skip_padding),
             passes.bound_keys,

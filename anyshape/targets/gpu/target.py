@@ -45,6 +45,7 @@ class GpuTarget(Target):
 
     def passes(self, options: Options) -> list[Pass]:
         from anyshape import passes
+        from anyshape.targets.gpu.passes.decode_weights import decode_weights
         from anyshape.targets.gpu.passes.defer_rows import defer_rows
         from anyshape.targets.gpu.passes.depthwise import depthwise
         from anyshape.targets.gpu.passes.fuse_gates import fuse_gates
@@ -55,6 +56,7 @@ class GpuTarget(Target):
 
         steps: list[passes.Step] = [
             passes.simplify,
+            passes.widen_weights,
             passes.everywhere(partial(persist_loops, card=self.card, precision=options.precision), "persist_loops"),
             depthwise,
             passes.fuse_attention,
@@ -73,6 +75,7 @@ class GpuTarget(Target):
             passes.lower_contiguous,
             passes.reduce_dims,
             defer_rows,
+            decode_weights,
             passes.plan_memory,
         ]
         return passes.pipeline(steps)

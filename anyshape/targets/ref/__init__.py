@@ -26,6 +26,7 @@ class RefTarget(Target):
 
         steps: list[passes.Step] = [
             passes.simplify,
+            passes.widen_weights,
             passes.fuse_attention,
             passes.skip_padding_pass(options.skip_padding),
             passes.layout,

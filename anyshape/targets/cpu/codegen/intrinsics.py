@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from anyshape.compiler.dtype import DType
+from anyshape.targets.codegen import ir
+from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.llvm_text import element_type
 from anyshape.targets.codegen.native import Machine
 
@@ -51,15 +53,15 @@ def add_products(machine: Machine, lanes: int, a: DType, b: DType) -> str:
         f"%y = bitcast {cells} %b to {ys}",
     ]
     feature, pmaddwd = _PMADDWD[lanes]
+    unsigned, signed = ("%x", "%y") if b.is_signed else ("%y", "%x")
     if count == 4 and multiplies_bytes(machine):
-        unsigned, signed = ("%x", "%y") if b.is_signed else ("%y", "%x")
         lines.append(
             f"%r = call {sums} @llvm.x86.avx512.vpdpbusd.{32 * lanes}({sums} %sum, {xs} {unsigned}, {xs} {signed})"
         )
     elif count == 4 and multiplies_small_bytes(machine):
         shorts = f"<{2 * lanes} x i16>"
         ones = f"<{', '.join(['i16 1'] * 2 * lanes)}>"
-        lines.append(f"%pairs = call {shorts} @llvm.x86.{_PMADDUBSW[lanes]}({xs} %x, {xs} %y)")
+        lines.append(f"%pairs = call {shorts} @llvm.x86.{_PMADDUBSW[lanes]}({xs} {unsigned}, {xs} {signed})")
         lines += [
             f"%p = call {sums} @llvm.x86.{pmaddwd}({shorts} %pairs, {shorts} {ones})",
             f"%r = add {sums} %sum, %p",
@@ -75,6 +77,12 @@ def add_products(machine: Machine, lanes: int, a: DType, b: DType) -> str:
             lines.append(f"%p{i} = {_shuffle(wide, '%p', 'poison', list(range(i, count * lanes, count)))}")
             lines.append(f"{totals[i + 1]} = add {sums} {totals[i]}, %p{i}")
     return _function(f"{sums} @add_products({sums} %sum, i32 %a, {cells} %b)", [*lines, f"ret {sums} %r"])
+
+
+def added_products(emit: Emitter, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Call `add_products`."""
+    emit.emit(ir.Call(result := ir.Value(total.dtype, b.lanes), "add_products", (total, a, b)))
+    return result
 
 
 def transpose(lanes: int, dtype: DType) -> str:

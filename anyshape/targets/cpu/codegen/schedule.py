@@ -46,9 +46,9 @@ class Buffer:
     start: Dim
     stride: Dim
 
-    def pointer(self, lower: Lowering) -> ir.Pointer:
+    def pointer(self, lower: Lowering, *, writable: bool = True) -> ir.Pointer:
         address = lower.emit.address(lower.group.workspace, self.start + THREAD * self.stride)
-        return lower.emit.locate(address, self.dtype)
+        return lower.emit.locate(address, self.dtype, writable=writable)
 
 
 class Workspace:

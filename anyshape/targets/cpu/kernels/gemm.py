@@ -16,6 +16,7 @@ from functools import cached_property, partial
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
+from anyshape.ops.dequantize import WHOLE_CELLS
 from anyshape.ops.views import view_chain
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask
@@ -27,6 +28,7 @@ from anyshape.targets.cpu.codegen import intrinsics
 from anyshape.targets.cpu.codegen.prefetch import fetch_for
 from anyshape.targets.cpu.codegen.schedule import PREVIOUS, Phase, Schedule, Workspace
 from anyshape.targets.cpu.codegen.vectors import CACHE_LINE, named, provided
+from anyshape.targets.cpu.kernels.compressed import PanelDecoder
 from anyshape.targets.cpu.kernels.copies import Packed, PanelCopier, Runs
 from anyshape.targets.cpu.kernels.tiles import HEIGHT, MicroKernel, Panel, RowTiles, bands_to_occupy
 
@@ -99,7 +101,7 @@ class Gemm:
         small = any(source is problem.group.body.parameters[at] for at in problem.group.small)
         self.panel = panel = Panel.of(problem.a.dtype, problem.b.dtype, n, machine, small)
         self.tiles, self.panels = RowTiles.of(m, _BAND), sym.ceildiv(n, panel.width)
-        self.b = Packed.of(problem.b, panel) or PanelCopier(problem.b, panel)
+        self.b = Packed.of(problem.b, panel) or PanelDecoder.of(problem, machine) or PanelCopier(problem.b, panel)
         layout = problem.a.layout
         whole = layout and all(sym.divides(panel.pairing, x) for x in (k, layout.row_stride))
         self.a = (
@@ -114,7 +116,7 @@ class Gemm:
         self.band, self.span = self._cut_outputs()
 
         line = CACHE_LINE // panel.a.size
-        deepest = int(min(most, sym.upper(k))) + panel.lanes  # a copy may write a vector too many
+        deepest = int(min(most, sym.upper(k))) + max(panel.lanes, WHOLE_CELLS)  # a copy may write a vector too many
         self.lda = (
             self.a.row_stride if self.a else sym.round_up(deepest, 2 * line) + line
         )  # an odd number of cache lines

@@ -219,5 +219,4 @@ class MicroKernel:
     def _multiply(self, emit: Emitter, x: Value, y: Value, total: Value) -> Value:
         if self.panel.pairing == 1:
             return emit("fma", x, emit.cast(y, total.dtype), total)
-        emit.emit(ir.Call(result := Value(total.dtype, y.lanes), "add_products", (total, x, y)))
-        return result
+        return intrinsics.added_products(emit, total, x, y)

@@ -14,6 +14,7 @@ from anyshape.targets.cpu.codegen.schedule import Schedule
 from anyshape.targets.cpu.codegen.vectors import Registers
 from anyshape.targets.cpu.codegen.walks import Walk
 from anyshape.targets.cpu.kernels.attention import attention
+from anyshape.targets.cpu.kernels.compressed import PanelDecoder, in_registers
 from anyshape.targets.cpu.kernels.direct import direct
 from anyshape.targets.cpu.kernels.gemm import Gemm
 from anyshape.targets.cpu.kernels.gemv import vector_products
@@ -42,7 +43,10 @@ def schedules(group: Group, machine: Machine) -> list[Schedule]:
         case "conv" if in_place := direct(group, registers):
             return [in_place]
         case "dot":
-            thin = vector_products(problem := Matmul.of(group), registers) + resident_product(problem, machine)
+            if decoder := PanelDecoder.of(problem := Matmul.of(group), machine):
+                thin = in_registers(problem, decoder, machine)
+            else:
+                thin = vector_products(problem, registers) + resident_product(problem, machine)
             return [x for x in thin if sym.provably_nonnegative(x.valid)] or [Gemm(problem, machine).schedule(), *thin]
         case "conv":
             return [Gemm(Matmul.of(group), machine).schedule()]

@@ -11,11 +11,13 @@ from anyshape import ops
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Module
+from anyshape.ops.dequantize import along_depth
 from anyshape.ops.folding import constant_value
 from anyshape.ops.views import concrete
 from anyshape.passes.shared.repack import Form, innermost, replace_operands
 from anyshape.targets.codegen.group import is_small
 from anyshape.targets.codegen.native import Machine
+from anyshape.targets.cpu.kernels.compressed import panels_for
 from anyshape.targets.cpu.kernels.direct import has_narrow_groups, is_head, is_thin
 from anyshape.targets.cpu.kernels.tiles import Panel
 from anyshape.targets.cpu.kernels.winograd import Transform
@@ -54,8 +56,11 @@ class _Packer:
         self._packed: dict[ops.Constant, dict[Panel, Array]] = {}  # by the matrices, so that shared weights stay shared
 
     def _panels(self, matrices: Array, user: Instruction, restore: Callable[..., Instruction], *more: Array) -> Form:
+        a, b = (x.dtype for x in user.inputs[:2])
+        return self._in(Panel.of(a, b, matrices.shape[1], self._machine, is_small(matrices)), matrices, restore, *more)
+
+    def _in(self, panel: Panel, matrices: Array, restore: Callable[..., Instruction], *more: Array) -> Form:
         _, n, k = matrices.shape
-        panel = Panel.of(user.inputs[0].dtype, user.inputs[1].dtype, n, self._machine, is_small(matrices))
         forms = self._packed.setdefault(ops.Constant(matrices[0] if len(matrices) == 1 else matrices), {})
         if panel not in forms:
             forms[panel] = _pack(matrices, panel, self._slab)
@@ -82,6 +87,18 @@ class _Packer:
             return self._panels(matrices, user, lambda build, y: build(ops.Reshape(x.dims), y))
         return None
 
+    def codes(self, body: Module, user: Instruction, at: int, x: Instruction) -> Form | None:
+        """The packed form of `x`, if it is a constant operand of a product's compressed weights."""
+        read = (along_depth(y.inputs[1]) for y in body.instructions if isinstance(y.op, ops.Dot))
+        if (
+            not isinstance(user.op, ops.Dequantize)
+            or (user.op, user) not in read
+            or (value := constant_value(x)) is None
+        ):
+            return None
+        panel = panels_for(user, self._machine)[at > 0]
+        return self._in(panel, value[None], lambda build, y: build(ops.Reshape(x.dims), y))
+
     def _transformed(self, value: Array, user: Instruction, winograd: Transform) -> Form:
         """Weights for Winograd's algorithm. A left inverse of its transform gives the taps back."""
         outputs, inputs, (points, taps) = value.shape[0], value.shape[-1], winograd.weights.shape
@@ -96,9 +113,10 @@ class _Packer:
 
         return self._panels(matrices, user, restore, np.linalg.pinv(winograd.weights)[None].astype(value.dtype))
 
-    def table(self, user: Instruction, x: Instruction) -> Form | None:
+    def table(self, user: Instruction, at: int, x: Instruction) -> Form | None:
         """The packed form of `x`, if it is an embedding table that a product has packed too."""
-        value = constant_value(x) if isinstance(user.op, ops.Gather) and x.shape.rank == 2 else None
+        is_table = isinstance(user.op, ops.Dequantize) or (isinstance(user.op, ops.Gather) and at == 0)
+        value = constant_value(x) if is_table and x.shape.rank == 2 else None
         if value is None or not (forms := self._packed.get(ops.Constant(value))):
             return None
         return [next(iter(forms.values()))], lambda build, y: build(
@@ -109,4 +127,5 @@ class _Packer:
 def pack_weights(module: Module, machine: Machine) -> Module:
     packer = _Packer(machine)
     module = replace_operands(module, lambda _, user, at, x: packer.weights(user, x) if at == 1 else None)
-    return replace_operands(module, lambda _, user, at, x: packer.table(user, x) if at == 0 else None)
+    module = replace_operands(module, packer.codes)
+    return replace_operands(module, lambda _, user, at, x: packer.table(user, at, x))

@@ -13,11 +13,7 @@ from anyshape.passes.shared.regions import join_pairs, sole_readers
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.kernels.gemm import gemv
-
-
-def _group(op: ops.Fused) -> Group:
-    return Group(op.kind, op.body, (False,) * len(op.body.parameters), 1)
+from anyshape.targets.gpu.kernels.gemm import gemv, gemv_compressed
 
 
 def _is_cheap(ins: Instruction) -> bool:
@@ -30,13 +26,14 @@ def _makes_rows(ins: Instruction, reader: Instruction) -> bool:
     assert isinstance(ins.op, ops.Fused) and isinstance(reader.op, ops.Fused)
     if ins.op.kind not in ("pointwise", "reduce") or reader.op.kind != "dot":
         return False
-    product, domain, body = Matmul.of(_group(reader.op)), Domain(_group(ins.op)), reader.op.body
+    product, domain, body = Matmul.of(Group.of(reader.op)), Domain(Group.of(ins.op)), reader.op.body
     (rows, *others) = [x for x, outer in zip(body.parameters, reader.inputs) if view_chain(outer)[0] is ins]
     feeds_rows = not others and rows is product.a.ins is not product.b.ins and body.uses(rows) == 1
     trailing = domain.axes == tuple(range(len(domain.kept), len(domain.dims)))
     by_rows = trailing and domain.has_element_outputs and sym.product(domain.column_dims) == product.a.columns
     simple = all(map(_is_cheap, ins.op.body.instructions))
-    return feeds_rows and simple and (by_rows or not domain.stages) and gemv.can_make_rows(product)
+    is_offered = gemv.can_make_rows(product) or gemv_compressed.can_make_rows(product)
+    return feeds_rows and simple and (by_rows or not domain.stages) and is_offered
 
 
 def defer_rows(module: Module) -> Module:

@@ -19,13 +19,13 @@ from anyshape.ops import Broadcast, Dot, Elementwise, Slice
 from anyshape.ops.folding import uniform_value
 from anyshape.passes.shared.epilogues import epilogue
 from anyshape.passes.shared.outline import Cluster, outline, repeated_constant
+from anyshape.passes.shared.weights import Weights
 
 Pair = tuple[Instruction, Instruction]
 
 
-def _weights(ins: Instruction) -> Array | None:
-    is_float_product = isinstance(ins.op, Dot) and ins.dtype.is_float and ins.dims[-1] != 0
-    return repeated_constant(ins.inputs[1], 2) if is_float_product else None
+def _weights(ins: Instruction) -> Weights | None:
+    return Weights.of(ins) if ins.dtype.is_float else None
 
 
 def _repeated(build: Builder, value: Array, like: Instruction) -> Instruction:
@@ -75,12 +75,14 @@ def _split_halves(module: Module) -> Module:
                     Broadcast((*x.dims[:-1], ins.dims[-1])),
                     build.constant(np.full((1,) * x.shape.rank, number), x.dtype),
                 )
-            value = repeated_constant(x, 2 if x is chain[0].inputs[1] else 1)
+            value = repeated_constant(x, 1)
             assert value is not None
             return _repeated(build, np.split(value, 2, -1)[cut.starts[-1] != 0], x)
 
         build.nodes = merged_nodes([*chain, ins])
-        y = build(Dot(), rows[chain[0]], half(chain[0].inputs[1]))
+        weights = _weights(chain[0])
+        assert weights
+        y = build(Dot(), rows[chain[0]], weights.half(cut.starts[-1] != 0).operand(build, ins.dims[:-2]))
         for before, step in pairwise(chain):
             y = build(step.op, *(y if x is before else half(x) for x in step.inputs))
         return y
@@ -92,8 +94,8 @@ def _gated_pairs(module: Module) -> list[Pair]:
     position = {ins: number for number, ins in enumerate(module.instructions)}
     siblings: dict[object, list[Instruction]] = defaultdict(list)
     for ins in module.instructions:
-        if _weights(ins) is not None:
-            siblings[ins.inputs[0], ins.dims].append(ins)
+        if weights := _weights(ins):
+            siblings[ins.inputs[0], ins.dims, weights.kind].append(ins)
     pairs, taken = [], set[Instruction]()
     for pair in (pair for own in siblings.values() for pair in combinations(own, 2)):
         if taken.isdisjoint(pair) and (members := _meet(module, pair, position, taken)):
@@ -111,11 +113,9 @@ def fuse_gates(module: Module) -> Module:
         if not (pair := pairs.get(ins)):
             return None
         if pair not in products:
-            weights = np.stack([x for x in map(_weights, pair) if x is not None], -1)
+            gate, value = filter(None, map(_weights, pair))
             build.nodes = merged_nodes(pair)
-            products[pair] = build(
-                Dot(), inputs[0], _repeated(build, weights.reshape(*weights.shape[:-2], -1), ins.inputs[1])
-            )
+            products[pair] = build(Dot(), inputs[0], gate.interleaved(value).operand(build, ins.dims[:-2]))
         return build(
             Slice.along(products[pair].dims, ins.shape.rank - 1, pair.index(ins), ins.dims[-1], 2), products[pair]
         )

@@ -59,9 +59,14 @@ def can_make_rows(problem: Matmul) -> bool:
     return small and _shares_rows(problem)
 
 
-def _make_rows(problem: Matmul, rows: int, card: Card) -> ir.Function:
+def make_rows(problem: Matmul, rows: int, card: Card) -> ir.Function:
     """`void make_rows(batch, m0, to)`: the block computes rows of A, with any reductions, into shared memory."""
-    emit, domain, (batches, m, _, k), lanes = Emitter(), Domain(problem.group), problem.sizes, _lanes(problem)
+    emit, domain, (batches, m, _, k), lanes = (
+        Emitter(),
+        Domain(problem.group),
+        problem.sizes,
+        16 // problem.a.dtype.size,
+    )
     assert isinstance(k, int)
     batch, m0 = Symbol("batch'", 0, INT_MAX, extent=batches), Symbol("m0'", 0, INT_MAX)
     to, steps = ir.Pointer(problem.a.dtype, "to", True, 16), -(-k // (lanes * _THREADS))
@@ -99,7 +104,7 @@ def gemv(request: Request) -> list[Kernel]:
         source.define(LANES_N=_columns(problem))
         source.sizes(m=m)
         if shares:
-            source.hook(_make_rows(problem, rows, request.card))
+            source.hook(make_rows(problem, rows, request.card))
         else:
             hooks.add_load(source, "load_a", problem.a, lanes)
         hooks.add_load(source, "load_b", problem.b, lanes)

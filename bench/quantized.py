@@ -1,0 +1,99 @@
+"""Quantised files on the CPU, beside onnxruntime: time, error, saved size and memory.
+
+    python bench/quantized.py DIR [NAME ...] [--threads N]
+
+DIR holds smollm2_dynamo, resnet50_dynamo and minilm from `bench/zoo.py get`. onnxruntime's own quantisers make the
+files that are missing there.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import cpu
+import numpy as np
+import onnx
+import zoo
+from cpu_kernels import fastest
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantType, matmul_nbits_quantizer
+
+import anyshape
+from anyshape.targets.cpu.runtime.cores import usable_cores
+
+SIZES = {
+    "smollm2_dynamo": [(1, 1, 128), (1, 128, 0)],
+    "resnet50_dynamo": [(1, 224, 224), (8, 224, 224)],
+    "minilm": [(1, 128)],
+}
+
+
+def blocked(source: Path, target: Path, **settings) -> None:
+    quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(onnx.load(source), **settings)
+    quantizer.process()
+    onnx.save(quantizer.model.model, target)
+
+
+def static(source: Path, target: Path, **settings) -> None:
+    class Samples(quantization.CalibrationDataReader):
+        feeds = (zoo.feeds(source.stem, SIZES[source.stem][0], seed) for seed in range(1, 5))
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    quantization.quantize_static(source, target, Samples(), quantization.QuantFormat.QDQ, **settings)
+
+
+FILES = {
+    "smollm2_int4": ("smollm2_dynamo", partial(blocked, block_size=32, is_symmetric=True, accuracy_level=4)),
+    "smollm2_int4_exact": ("smollm2_dynamo", partial(blocked, block_size=64, is_symmetric=False)),
+    "resnet50_uint8": ("resnet50_dynamo", partial(static, per_channel=True, activation_type=QuantType.QUInt8)),
+    "resnet50_int8": ("resnet50_dynamo", static),
+    "minilm_uint8": ("minilm", partial(static, activation_type=QuantType.QUInt8, op_types_to_quantize=["MatMul"])),
+}
+
+
+def peak_memory(code: str, *arguments: object) -> int:
+    command = [sys.executable, "-c", cpu.AROUND.format(code), json.dumps(arguments)]
+    return int(subprocess.check_output(command).split()[1])
+
+
+def measure(folder: Path, name: str, threads: int) -> None:
+    source, make = FILES[name]
+    if not (path := folder / f"{name}.onnx").exists():
+        make(folder / f"{source}.onnx", path)
+    model, peer = anyshape.compile(path, "cpu", threads=threads), cpu.onnxruntime_runner(path, threads)
+    exact = cpu.onnxruntime_runner(folder / f"{source}.onnx", threads)
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(saved := f"{scratch}/model.anyshape")
+        np.savez(f"{saved}.npz", **zoo.feeds(source, SIZES[source][0]))
+        own, theirs = (peak_memory(code, str(path), threads, saved) for code in (cpu.LOAD, cpu.PEER))
+        costs = f"{Path(saved).stat().st_size / path.stat().st_size:.2f}× | {own / theirs:.2f}×"
+    for size in SIZES[source]:
+        inputs = zoo.feeds(source, size)
+        errors = [zoo.distance(run(inputs)[:1], exact(inputs)[:1]) for run in (model.run, peer)]
+        ours, peers = fastest([partial(run, inputs) for run in (model.run, peer)])
+        times = f"{1e3 * ours:.2f} | {1e3 * peers:.2f} | {peers / ours:.2f}×"
+        print(f"| {name} | {'×'.join(map(str, size))} | {times} | {errors[0] / errors[1]:.2f}× | {costs} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", metavar="name", default=list(FILES), help=", ".join(FILES))
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(FILES):
+        parser.error(f"there is no file {unknown.pop()}; there are {', '.join(FILES)}")
+    print("| File | Size | anyshape, ms | onnxruntime, ms | Speed | Error | Saved size | Memory |")
+    print("|---|---|---|---|---|---|---|---|")
+    for name in options.names:
+        measure(options.folder, name, options.threads)
+
+
+if __name__ == "__main__":
+    main()
