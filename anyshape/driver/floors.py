@@ -55,11 +55,13 @@ def _traffic(group: Instruction, body: Module) -> Dim:
     """An operand counts no more than its buffer holds, nor more than is gathered from it, if it is only gathered."""
     amounts = [written(x).shape.bytes for x in body.outputs]
     reads: dict[Instruction, list[Dim]] = {}
-    for ins in body.instructions:
+    for ins in reversed(body.instructions):
         for at, x in enumerate(() if isinstance(ins.op, ops.View) else ins.inputs):
             is_table = at == 0 and isinstance(ins.op, ops.Gather)
             is_updated = at == 0 and isinstance(ins.op, ops.Update)
             amount = 0 if is_updated else (ins if is_table else x).shape.elements
+            if isinstance(ins.op, ops.Dequantize) and ins in reads:  # as many rows of it as are read of the result
+                amount = sym.total(reads[ins]) // max(ins.op.columns, 1) * x.dims[1]
             reads.setdefault(view_chain(x)[0], []).append(amount)
     for x in body.outputs:
         reads.setdefault(view_chain(x)[0], []).append(x.shape.elements)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anyshape.compiler import symbolic as sym
+from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import RELATIONS, Guard, Instruction, Module, Op, Program
 from anyshape.compiler.rewrite import Rewriter, Rule
@@ -35,12 +36,19 @@ class Tracer:
     """Builds one module. A branch or a loop's body has a tracer of its own, with the enclosing one as `outer`."""
 
     def __init__(self, outer: Tracer | None = None) -> None:
-        self.build = Rewriter([Rule((Op,), folding.fold), break_chain_of_views])
+        self.build: Builder = Rewriter([Rule((Op,), folding.fold), break_chain_of_views])
         self.outer = outer
         self.reason = ""  # who is asking, for the guards' messages
         self.equalities: Equalities = outer.equalities if outer else Equalities()
         self._names: set[str] = outer._names if outer else set()
         self._read: dict[Instruction, Dims] = {}
+
+    @staticmethod
+    def on(build: Builder) -> Tracer:
+        """For a pass that builds with a decomposition."""
+        tracer = Tracer()
+        tracer.build = build
+        return tracer
 
     def __call__(self, op: Op, *inputs: Tensor) -> Tensor:
         return Tensor(self, self.build(op, *(x.ins for x in inputs)))

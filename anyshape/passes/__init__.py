@@ -2,10 +2,12 @@
 
 from anyshape.compiler.pipeline import Pass
 from anyshape.passes.bound_keys import bound_keys
+from anyshape.passes.fold_scales import fold_scales
 from anyshape.passes.fuse_attention import fuse_attention
 from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
 from anyshape.passes.fuse_horizontal import fuse_horizontal
 from anyshape.passes.fuse_pointwise import fuse_pointwise, fuse_reduce
+from anyshape.passes.integer_products import integer_products
 from anyshape.passes.layout import layout
 from anyshape.passes.lower_contiguous import lower_contiguous
 from anyshape.passes.place_state import place_state
@@ -21,12 +23,14 @@ __all__ = [
     "Step",
     "bound_keys",
     "everywhere",
+    "fold_scales",
     "fuse_attention",
     "fuse_gemm_pointwise",
     "fuse_horizontal",
     "fuse_pointwise",
     "fuse_reduce",
     "fusion_pipeline",
+    "integer_products",
     "layout",
     "lower_contiguous",
     "lowering_pipeline",

@@ -151,10 +151,10 @@ def test_agrees_with_onnxruntime(name, target):
         "d = DequantizeLinear<block_size = 32>(wd, ws) y = Gemm<transB = 1>(x, d)",
     ],
 )
-def test_large_blocked_weights_are_decoded_on_import(body):
+def test_large_blocked_weights_stay_compressed(body):
     ports = "float[2,2000] x, uint8[1024,63,16] w, int8[1024,2000] wd, float[1024,63] ws"
     made = [ins.op.mnemonic for ins in anyshape.parse_onnx(parse(f"({ports}) => (y) {{{body}}}")).main.instructions]
-    assert made == ["constant", "dot"]
+    assert [x for x in made if x not in ("constant", "broadcast")] == ["dequantize", "transpose", "dot"]
 
 
 def test_an_option_that_is_not_supported_is_refused():

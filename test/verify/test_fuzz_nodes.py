@@ -30,9 +30,10 @@ HARMLESS = {  # why an op need not read an attribute: the ops, and the attribute
         "kernel_shape spatial",
     ),
     "it allows less precision than we use": (
-        "Attention Range GroupNormalization com.microsoft.MatMulNBits com.microsoft.QMoE",
+        "Attention Range GroupNormalization com.microsoft.QMoE",
         "softmax_precision stash_type accuracy_level",
     ),
+    "it changes only the gradient": ("com.microsoft.MatMulBnb4", "training_mode"),
     "a sorted result serves either way": ("TopK", "sorted"),
     "the opsets that have it have no training mode": ("Dropout", "ratio"),
     "it only helps shape inference": (

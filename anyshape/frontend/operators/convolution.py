@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
@@ -21,23 +20,28 @@ from anyshape.ops.tracing import Tensor
 from anyshape.ops.views import replaced
 
 
-def channels_last_conv(x: Tensor, w: Tensor, axes: Sequence[Sliding], groups: int) -> Tensor:
+def _channels_last(x: Tensor, w: Tensor, axes: Sequence[Sliding], groups: int) -> tuple[Conv, Tensor, Tensor]:
     strides, dilations = tuple(axis.stride for axis in axes), tuple(axis.dilation for axis in axes)
     before, after = tuple(axis.before for axis in axes), tuple(axis.after for axis in axes)
     x = x.assume((*x.dims[:-1], w.dims[-1] * groups), "the number of input channels")
-    return x.tracer(Conv(strides, dilations, before, after, groups), x, w)
+    return Conv(strides, dilations, before, after, groups), x, w
 
 
-def convolve(node: Node, x: Tensor, w: Tensor, fill: Tensor | None = None) -> Tensor:
-    """The node's convolution of ONNX-ordered operands padded with `fill`, channels-last and in the accumulator type."""
+def channels_last_conv(x: Tensor, w: Tensor, axes: Sequence[Sliding], groups: int) -> Tensor:
+    return x.tracer(*_channels_last(x, w, axes, groups))
+
+
+def convolution(node: Node, x: Tensor, w: Tensor) -> tuple[Conv, Tensor, Tensor]:
+    """The node's op, and its ONNX-ordered operands as that takes them."""
     node.check(x.rank == w.rank >= 3, f"cannot convolve {x} with {w}")
     groups = node.positive("group", 1)
     w = w.assume((w.dims[0] // groups * groups, *w.dims[1:]), "the number of output channels")
-    x, axes = x.moveaxis(1, -1), sliding(node, x.dims[2:], w.dims[2:])
-    if fill is not None:
-        x = x.pad([0, *(axis.before for axis in axes), 0], [0, *(axis.after for axis in axes), 0], fill)
-        axes = [replace(axis, before=0, after=0) for axis in axes]
-    return channels_last_conv(x, w.moveaxis(1, -1), axes, groups)
+    return _channels_last(x.moveaxis(1, -1), w.moveaxis(1, -1), sliding(node, x.dims[2:], w.dims[2:]), groups)
+
+
+def convolve(node: Node, x: Tensor, w: Tensor) -> Tensor:
+    """Channels-last, and in the accumulator type."""
+    return node.tracer(*convolution(node, x, w))
 
 
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -130,7 +130,7 @@ def experts(
 
 def _decoded(node: Node, dtype: DType, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
     """One expert's matrix, whose scales are for rows or for blocks of a row."""
-    zeros, columns = zero_points(node, zeros, bits, scales.dims), node.static(codes.dims[1], "the width") * 8 // bits
+    zeros, columns = zero_points(node, zeros, bits, scales), node.static(codes.dims[1], "the width") * 8 // bits
     block = columns // node.static(scales.dims[1], "the number of blocks") if scales.rank > 1 else columns
     op = Dequantize(f"uint{bits}", columns, (scales.rank > 1 and node.integer("block_size", 0)) or block, dtype)
     scales = scales.assume([codes.dims[0], op.blocks][: scales.rank], "the dims of the scales")

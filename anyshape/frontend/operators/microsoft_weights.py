@@ -6,14 +6,13 @@ import numpy as np
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.shape import Dims
 from anyshape.frontend import compressed
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.quantization import decoded, dequantized
 from anyshape.frontend.operators.rearranging import merge_axes
 from anyshape.frontend.registry import MICROSOFT, operator
-from anyshape.frontend.tensors import Narrow, code_of, typed
+from anyshape.frontend.tensors import Narrow, code_of
 from anyshape.ops.dequantize import Dequantize
 from anyshape.ops.storage import unpack
 from anyshape.ops.tracing import Tensor
@@ -40,10 +39,11 @@ def unpacked(node: Node, x: Tensor, bits: int) -> Tensor:
     return merge_axes(x.tracer.concat(parts, -1), x.rank - 1, x.rank + 1)
 
 
-def zero_points(node: Node, packed: Tensor | None, bits: int, dims: Dims) -> Tensor:
-    """For scales of these dims. By default they are the middle code."""
+def zero_points(node: Node, packed: Tensor | None, bits: int, scales: Tensor) -> Tensor:
+    """One for each scale. By default they are the middle code."""
+    dims = scales.dims
     if packed is None:
-        return node.tracer.full(dims, 1 << bits - 1, DType.u8)
+        return scales.tracer.full(dims, 1 << bits - 1, DType.u8)
     packed = packed.assume((*dims[:-1], sym.ceildiv(dims[-1] * bits, 8)), "the dims of the packed zero points")
     return unpacked(node, packed, bits).slice(-1, 0, dims[-1])
 
@@ -71,7 +71,7 @@ def matmul_n_bits(
         zeros = _rows(zeros, "the zero points", rows, op.blocks)
     else:
         packed = zeros and _rows(zeros, "the zero points", rows, -(-op.blocks * bits // 8))
-        zeros = zero_points(node, packed, bits, scales.dims)
+        zeros = zero_points(node, packed, bits, scales)
 
     def reordered(codes: Tensor, order: Tensor, *parameters: Tensor) -> Tensor:
         return dequantized(a.dtype, codes, *(x.gather(1, order.reshape([columns])) for x in parameters))
@@ -98,23 +98,24 @@ def matmul_bitsandbytes(node: Node, a: Tensor, b: Tensor, scales: Tensor) -> Ten
 
 
 def _table(node: Node, data: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    axis, bits = data.axis(node.integer("quantize_axis", 1)), 8
-    node.check(data.value is not None and compressed.is_weight(data, scales.dtype), f"{data} is no constant table")
+    axis, bits = data.axis(node.integer("quantize_axis", 1)), 8 if isinstance(data, Narrow) else code_bits(node)
     node.check(scales.rank == data.rank, f"the scales {scales} must have the rank of the data {data}")
     node.check(zeros is None or code_of(zeros) == code_of(data), "the zero points must have the type of the data")
-    if data.dtype == DType.u8 and not isinstance(data, Narrow):
-        bits = code_bits(node)
-        zeros = zero_points(node, zeros, bits, scales.dims)
-    *outer, length = dims = (*data.dims[:-1], data.dims[-1] * 8 // bits)
-    block = node.integer("block_size", 128) or node.static(dims[axis], "the size of a block")
-    node.check(block > 0, f"the attribute 'block_size' must not be negative, but is {block}")
-    wanted = replaced(dims, axis, sym.ceildiv(dims[axis], block))
+    dims = (*data.dims[:-1], data.dims[-1] * 8 // bits)
+    length = node.static(dims[axis], "the length of the quantised axis")
+    node.check((block := node.integer("block_size", 128) or length) > 0, "the size of a block must be positive")
+    wanted = replaced(dims, axis, -(-length // block))
     scales = scales.broadcast(wanted) if data.dtype.is_float else scales.assume(wanted, "the dims of the scales")
-    if bits == 8 or axis < data.rank - 1:
-        codes = data if bits == 8 else typed(unpacked(node, data, bits), code_of(data))
-        return compressed.by_blocks(codes, axis, block, scales.dtype, scales, zeros)
-    op = Dequantize(f"uint{bits}", node.static(length, "the length of a row"), block, scales.dtype)
-    return compressed.of_bytes(op, data.reshape([sym.product(outer), data.dims[-1]]), scales, zeros).reshape(dims)
+    if isinstance(data, Narrow):
+        node.check(compressed.is_weight(data, scales.dtype), "data of a 4-bit or a float type must be a constant")
+        return compressed.by_blocks(data, axis, block, scales.dtype, scales, zeros)
+    zeros = zero_points(node, zeros, bits, scales)
+    if axis < data.rank - 1:  # its codes are packed across its blocks
+        data, bits = unpacked(node, data, bits), 8
+    data, scales, zeros = (x.moveaxis(axis, -1) for x in (_bytes(node, data), scales, zeros))
+    op, outer = Dequantize(f"uint{bits}", length, block, scales.dtype), data.dims[:-1]
+    table = compressed.of_bytes(op, data.reshape([sym.product(outer), data.dims[-1]]), scales, zeros)
+    return table.reshape((*outer, length)).moveaxis(-1, axis)
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)

@@ -13,19 +13,16 @@ from anyshape.errors import ModelError
 from anyshape.frontend import compressed
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.conversion import convert, integer_range
-from anyshape.frontend.operators.convolution import add_bias, convolve
+from anyshape.frontend.operators.convolution import add_bias, convolution
 from anyshape.frontend.operators.rearranging import merge_axes, split_axis
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.frontend.tensors import carrier_of, code_of, is_narrow, type_name, typed
 from anyshape.ops.decompositions.elements import clamp
+from anyshape.ops.decompositions.integer_products import integer_conv, integer_dot, is_zero
 from anyshape.ops.tracing import Tensor, Tracer
 from anyshape.ops.views import replaced
 
 Elementwise = Callable[..., Tensor]
-
-
-def _is_zero(x: Tensor | None) -> bool:
-    return x is None or ((value := x.value) is not None and not value.any())
 
 
 def in_blocks(function: Elementwise, axis: int, block: int, x: Tensor, *parameters: Tensor) -> Tensor:
@@ -60,7 +57,7 @@ def decoded(function: Elementwise, *operands: Tensor) -> Tensor:
 
 def dequantized(dtype: DType, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     y = x.cast(dtype.arithmetic)
-    y = y if zero_point is None or _is_zero(zero_point) else y - zero_point.cast(y.dtype)
+    y = y if zero_point is None or is_zero(zero_point) else y - zero_point.cast(y.dtype)
     return (y * scale.cast(y.dtype)).cast(dtype)
 
 
@@ -121,16 +118,9 @@ def _by_row(parameter: Tensor) -> Tensor:
 def matmul_integer(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    """The 8-bit operands are multiplied as they are, and the zero points are made up for afterwards."""
     node.check(a.dtype.is_integer and b.dtype.is_integer, f"it multiplies integers, but got {a} and {b}")
     left, right = a.unsqueeze(0) if a.rank == 1 else a, b.unsqueeze(1) if b.rank == 1 else b
-    y = left.dot(right)
-    column_sums = right.cast(y.dtype).reduce("add", [-2])
-    if b_zero is not None and not _is_zero(b_zero):
-        y = y - (left.cast(y.dtype).reduce("add", [-1]) * b_zero.cast(y.dtype)).broadcast(y.dims)
-        column_sums = column_sums - b_zero.cast(y.dtype) * right.dims[-2]
-    if a_zero is not None and not _is_zero(a_zero):
-        y = y - _by_row(a_zero).cast(y.dtype).broadcast(y.dims) * column_sums
+    y = integer_dot(left, right, a_zero and _by_row(a_zero), b_zero)
     return y.squeeze(*[-2] * (a.rank == 1), *[-1] * (b.rank == 1))
 
 
@@ -152,15 +142,9 @@ def qlinear_matmul(
 
 
 def _integer_convolution(node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None, w_zero: Tensor | None) -> Tensor:
-    """Channels-last. The operands stay 8-bit unless the weights have a zero point."""
+    """Channels-last."""
     node.check(x.dtype.is_integer and w.dtype.is_integer, f"it convolves integers, but got {x} and {w}")
-    if w_zero is not None and not _is_zero(w_zero):
-        offsets = w_zero.cast(DType.i32).reshape([w_zero.elements, *[1] * (w.rank - 1)])
-        x, w = x.cast(DType.i32), w.cast(DType.i32) - offsets.broadcast(w.dims)
-    if x_zero is None or _is_zero(x_zero):
-        return convolve(node, x, w)
-    y = convolve(node, x, w, x_zero.cast(x.dtype))
-    return y - w.cast(y.dtype).reduce("add", range(1, w.rank)).reshape(y.dims[-1:]) * x_zero.cast(y.dtype).reshape([])
+    return integer_conv(*convolution(node, x, w), x_zero, w_zero)
 
 
 @operator("ConvInteger")

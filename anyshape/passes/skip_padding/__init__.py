@@ -35,8 +35,7 @@ class _Padded:
     """A copy of a module under construction, which knows the live places of its outputs."""
 
     def __init__(self, module: Module, mask: str) -> None:
-        self.flow, self.tracer = Flow(module, mask), Tracer()
-        self.tracer.build = Rewriter(SIMPLIFICATIONS, module)
+        self.flow, self.tracer = Flow(module, mask), Tracer.on(Rewriter(SIMPLIFICATIONS, module))
         self.copies = {x: Tensor(self.tracer, x) for x in module.parameters}  # right at the live places, at least
         self.live = self.copies[self.flow.mask].cast(DType.bool)
 

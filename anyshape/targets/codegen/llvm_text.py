@@ -292,10 +292,9 @@ class Writer:
             name = f"llvm.fpto{'s' if new.is_signed else 'u'}i.sat.{mangled(element, x.lanes)}"
             return self.call(f"{name}.{mangled(x.element, x.lanes)}", element, x.lanes, x)
         # The saturating intrinsic goes a lane at a time on x86, and narrow results are those of quantisation.
-        x = self.select(self.binary("fcmp ord", x, x), x, 0)
-        x = self._extreme(
-            "min", self._extreme("max", x, constant(new.lowest, x.element)), constant(new.highest, x.element)
-        )
+        x = self.select(self.binary("fcmp ord", x, x), x, 0) if new.is_signed else x  # else NaN becomes the lowest
+        for comparison, limit in (("fcmp ogt", new.lowest), ("fcmp olt", new.highest)):
+            x = self.select(self.binary(comparison, x, limit), x, limit)
         return self.convert("trunc", self.convert("fptosi", x, "i32"), element)
 
     # Indices

@@ -54,8 +54,10 @@ class GpuTarget(Target):
         from anyshape.targets.gpu.passes.persist_loops import persist_loops
         from anyshape.targets.gpu.passes.widen_channels import widen_channels
 
+        no_bytes = "" if self.card.int8 else f"{self.card.name} has no matrix instructions for bytes"
         steps: list[passes.Step] = [
             passes.simplify,
+            passes.everywhere(partial(passes.integer_products, unable=no_bytes), "integer_products"),
             passes.widen_weights,
             passes.everywhere(partial(persist_loops, card=self.card, precision=options.precision), "persist_loops"),
             depthwise,
@@ -64,6 +66,7 @@ class GpuTarget(Target):
             passes.bound_keys,
             inline_masks,
             passes.layout,
+            passes.fold_scales,
             widen_channels if options.precision and self.card.matrix else None,
             fuse_gates,
             passes.fuse_horizontal,

@@ -283,8 +283,7 @@ class _RoundedRows(_FloatRows):
         sums = {}
         for (row, vector), total in totals.items():
             scale, negated_sum = (emit.load(factors, ((first + row) * self.blocks + block) * 2 + at) for at in (0, 1))
-            offset = emit(
-                "mul", emit.cast(weights.scale_and_zero(lower, number, block, vector)[1], DType.f32), negated_sum
-            )
+            _, zero = weights.scale_and_zero(lower, number, block, vector)
+            offset = emit("mul", emit.cast(zero, DType.f32), negated_sum)
             sums[row, vector] = emit("fma", emit.cast(emit.read(total), DType.f32), scale, offset)
         return sums

@@ -90,11 +90,7 @@ class _Packer:
     def codes(self, body: Module, user: Instruction, at: int, x: Instruction) -> Form | None:
         """The packed form of `x`, if it is a constant operand of a product's compressed weights."""
         read = (along_depth(y.inputs[1]) for y in body.instructions if isinstance(y.op, ops.Dot))
-        if (
-            not isinstance(user.op, ops.Dequantize)
-            or (user.op, user) not in read
-            or (value := constant_value(x)) is None
-        ):
+        if user not in (found[1] for found in read if found) or (value := constant_value(x)) is None:
             return None
         panel = panels_for(user, self._machine)[at > 0]
         return self._in(panel, value[None], lambda build, y: build(ops.Reshape(x.dims), y))

@@ -157,3 +157,23 @@ def n_bits(d: Draw) -> None:
         d.data(columns, blocks, within=(0, 3), like=d.dtype)
     d.data(inner, within=(0, blocks - 1), given=is_reordered)
     d.data(columns)
+
+
+@draws("MatMulBnb4", MICROSOFT)
+def bitsandbytes(d: Draw) -> None:
+    block, columns, inner = d.pick([16, 32]), d.integer(1, 5), d.pick([7, 32, 40, 96])
+    d.set(K=inner, N=columns, block_size=block)
+    d.data(*d.dims(1, 2), inner if d.flag("transB", 1) else columns, finite=True)
+    d.data((columns * inner + 1) // 2)
+    scale(d, -(-columns * inner // block))
+
+
+@draws("GatherBlockQuantized", MICROSOFT)
+def gather_blocks(d: Draw) -> None:
+    bits, block, length = d.choose("bits", 4, 2, 8), d.pick([16, 32]), d.pick([16, 24, 64])
+    outer, blocks = [d.integer(1, 5) for _ in range(d.integer(1, 2))], -(-length // block)
+    d.set(block_size=block, gather_axis=d.pick([None, 0]), quantize_axis=d.pick([len(outer), -1]))
+    d.data(*outer, length * bits // 8, like=DType.u8)
+    d.data(*d.dims(0, 2), within=(-outer[0] - 1, outer[0]))
+    scale(d, *outer, blocks)
+    d.data(*outer, -(-blocks * bits // 8))

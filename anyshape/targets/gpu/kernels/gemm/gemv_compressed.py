@@ -107,7 +107,5 @@ def gemv_compressed(request: Request) -> list[Kernel]:
         # An estimate: a weight takes three instructions and one for each row, and a unit issues 170 in a nanosecond.
         work = sym.maximum(batch * n * k * (3 + rows) // 170, 300 * grid.blocks)
         valid, cost = sym.minimum(hooks.fit(m, n), _MOST_ROWS - m), 1000 + 130 * rows + passes * work // UNITS
-        drafts.append(
-            source.draft("gemv_compressed", grid, valid=valid, cost=1000 + 130 * rows + passes * work // UNITS)
-        )
+        drafts.append(source.draft("gemv_compressed", grid, valid=valid, cost=cost))
     return drafts

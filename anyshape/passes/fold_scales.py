@@ -1,0 +1,88 @@
+"""Requantise with one factor for each integer term, and no division.
+
+Between integer products, a QDQ graph scales some integers, adds them up, divides by the next scale and rounds. Folding
+those constants together is what makes an epilogue cheap. A value within a rounding error of a tie may then land on the
+neighbouring code, as it does in other runtimes, so a module with no integer product is left alone.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Constant, Instruction, Module
+from anyshape.compiler.rewrite import Rewriter, rewrite, rule
+from anyshape.ops import Cast, Conv, Dot, Pointwise
+from anyshape.ops.folding import uniform_value
+from anyshape.ops.tracing import Tensor, Tracer
+from anyshape.ops.views import view_chain
+from anyshape.passes.simplify import RULES
+
+_DEEPEST = 8  # instructions between an integer and the rounding
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """The sum of each term times its factor, and an offset. The factors and the offset are constants."""
+
+    terms: list[tuple[Tensor, Tensor]]
+    offset: Tensor | None = None
+
+    def times(self, factor: Tensor | float) -> _Linear:
+        return _Linear([(x, own * factor) for x, own in self.terms], self.offset and self.offset * factor)
+
+    def plus(self, other: _Linear) -> _Linear:
+        both = self.offset and other.offset and self.offset + other.offset
+        return _Linear(self.terms + other.terms, both or self.offset or other.offset)
+
+    def built(self) -> Tensor:
+        first, *rest = [*(x * factor for x, factor in self.terms), *filter(None, [self.offset])]
+        return sum(rest, first)
+
+
+def _is_constant(x: Instruction) -> bool:
+    return isinstance(view_chain(x)[0].op, Constant)
+
+
+def _linear(tracer: Tracer, x: Instruction, depth: int = 0) -> _Linear | None:
+    """`x` in terms of integers."""
+    if _is_constant(x):
+        return _Linear([], Tensor(tracer, x))
+    match x if depth < _DEEPEST else None:
+        case Instruction(Cast(), [source]) if source.dtype.is_integer:
+            return _Linear([(Tensor(tracer, x), tracer.constant(1, x.dtype))])
+        case Instruction(Pointwise("mul"), [y, factor]) if _is_constant(factor):
+            found = _linear(tracer, y, depth + 1)
+            return found and found.times(Tensor(tracer, factor))
+        case Instruction(Pointwise("add" | "sub" as name), [a, b]):
+            left = _linear(tracer, a, depth + 1)
+            right = left and _linear(tracer, b, depth + 1)
+            return left and right and left.plus(right if name == "add" else right.times(-1))
+    return None
+
+
+def _scaled(tracer: Tracer, x: Instruction, factor: float) -> Tensor | None:
+    """`x` times a positive number, which passes through the limits of an activation."""
+    match x:
+        case Instruction(Pointwise("relu" | "min" | "max" as name), [y, *limits]) if all(map(_is_constant, limits)):
+            inner = _scaled(tracer, y, factor)
+            return inner and inner.apply(name, *(Tensor(tracer, limit) * factor for limit in limits))
+    found = _linear(tracer, x)
+    return found.times(factor).built() if found and found.terms else None
+
+
+@rule(Pointwise)
+def _fold_before_rounding(ins: Instruction, build: Rewriter) -> Instruction | None:
+    match ins:
+        case Instruction(Pointwise("round"), [Instruction(Pointwise("div" | "mul" as name), [x, scale])]):
+            number = uniform_value(scale) or 0
+            if x.dtype == DType.f32 and 1e-30 < number < 1e30 and (name == "div" or not isinstance(x.op, Cast)):
+                scaled = _scaled(Tracer.on(build), x, 1 / number if name == "div" else number)
+                return scaled.apply("round").ins if scaled else None
+    return None
+
+
+def fold_scales(module: Module) -> Module:
+    if not any(isinstance(ins.op, Dot | Conv) and ins.inputs[0].dtype.size == 1 for ins in module.instructions):
+        return module
+    return rewrite(module, [*RULES, _fold_before_rounding])

@@ -1,0 +1,112 @@
+"""A product or a convolution of dequantised bytes and dequantised weights becomes one of the integers themselves.
+
+That is what a QDQ graph means. The scales then multiply the exact sum, in the product's epilogue.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from anyshape.compiler.builder import Builder
+from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.rewrite import transform
+from anyshape.ops import Broadcast, Cast, Conv, Dequantize, Dot, Pointwise, View
+from anyshape.ops.decompositions.integer_products import integer_conv, integer_dot
+from anyshape.ops.dequantize import compressed, traced_index
+from anyshape.ops.folding import constant_operands, uniform_value
+from anyshape.ops.storage import Integer
+from anyshape.ops.tracing import Tensor, Tracer
+from anyshape.ops.views import view_chain
+from anyshape.passes.shared.outline import with_views
+from anyshape.passes.simplify import simplify
+
+_LONGEST = (1 << 31) // 255**2  # terms, whose sum surely fits 32 bits
+
+
+class _StaysFloat(Exception):
+    """Says why."""
+
+
+@dataclass(frozen=True)
+class _Bytes:
+    """`(codes - zero) * scale`, under some views."""
+
+    codes: Instruction
+    views: list[Instruction]
+    parameters: dict[str, Instruction]  # the scale and the zero point, by the op that applies each
+
+    @staticmethod
+    def of(x: Instruction) -> _Bytes | None:
+        (base, views), parameters = view_chain(x), {}
+        if isinstance(base.op, Cast) and base.dtype.is_half and base.inputs[0].dtype.is_float:
+            (base,) = base.inputs
+        for name in ("mul", "sub"):
+            if base.op == Pointwise(name):
+                base, parameters[name] = base.inputs
+        is_bytes = isinstance(base.op, Cast) and base.inputs[0].dtype in (DType.i8, DType.u8)
+        return _Bytes(base.inputs[0], views, parameters) if is_bytes else None
+
+    def scale_and_zero(self) -> tuple[float, int]:
+        numbers = {"mul": 1, "sub": 0} | {name: uniform_value(x) for name, x in self.parameters.items()}
+        scale, zero, dtype = numbers["mul"], numbers["sub"], self.codes.dtype
+        if scale is None or zero is None or zero not in range(int(dtype.lowest), int(dtype.highest) + 1):
+            raise _StaysFloat("its input has no single, constant scale and zero point")
+        return scale, int(zero)
+
+
+def _weights(ins: Instruction) -> tuple[Array, Array, Array]:
+    """The codes with the dims of the operand, less its repeats, and the scale and zero point of each output."""
+    x = ins.inputs[1]
+    if not (source := compressed(x)) or not (arrays := constant_operands(source)):
+        raise _StaysFloat("its second operand is not quantised weights")
+    (cells, scales, zeros), op = arrays, source.op
+    assert isinstance(op, Dequantize)
+    if not (isinstance(op.type, Integer) and op.type.bits == 8 and zeros.dtype.itemsize == 1):
+        raise _StaysFloat(f"its weights are {op.storage}, and not bytes")
+    index, (row, _) = traced_index(x)
+    by_output = row == index[0 if isinstance(ins.op, Conv) else -1] and op.blocks == 1
+    if not by_output and any(uniform_value(y) is None for y in source.inputs[1:]):
+        raise _StaysFloat("the scales of its weights change along the sum")
+    byte = np.int8 if op.type.signed else np.uint8
+    codes, rows = op.codes(cells).view(byte), slice(None if by_output else 1)
+    for view in view_chain(x)[1]:
+        assert isinstance(view.op, View)
+        if view is x and isinstance(view.op, Broadcast) and view.dims[-2:] == codes.shape[-2:]:
+            break
+        if view.shape.symbols:
+            raise _StaysFloat("which of its weights it reads depends on a size")
+        codes = np.asarray(view.op.evaluate(codes))
+    return codes, scales[rows, 0].astype(np.float32), zeros[rows, 0].astype(np.int32)
+
+
+def _in_integers(build: Builder, ins: Instruction, operand: _Bytes) -> Instruction:
+    (scale, zero), (codes, scales, zeros) = operand.scale_and_zero(), _weights(ins)
+    if (codes[0].size if isinstance(ins.op, Conv) else codes.shape[-2]) > _LONGEST:
+        raise _StaysFloat("its sums might not fit 32 bits")
+    tracer = Tracer.on(build)
+    x = Tensor(tracer, with_views(build, operand.codes, operand.views))
+    operands = x, tracer.constant(codes), tracer.constant(zero, x.dtype), tracer.constant(zeros)
+    y = integer_conv(ins.op, *operands) if isinstance(ins.op, Conv) else integer_dot(*operands)
+    return (y.cast(ins.dtype) * tracer.constant(scale * scales, ins.dtype)).ins
+
+
+def integer_products(module: Module, unable: str = "") -> Module:
+    """`unable` says why the target is better off with floats, if it is."""
+
+    def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
+        if ins not in products or not (operand := _Bytes.of(inputs[0])):
+            return None
+        try:
+            if unable:
+                raise _StaysFloat(unable)
+            return _in_integers(build, Instruction(ins.op, tuple(inputs)), operand)
+        except _StaysFloat as reason:
+            build.note(f"computed in floats: {reason}")
+            return build(ins.op, *inputs)
+
+    contractions = (ins for ins in module.instructions if isinstance(ins.op, Dot | Conv) and ins.dtype.is_float)
+    products = {ins for ins in contractions if _Bytes.of(ins.inputs[0])}
+    return simplify(transform(module, replace)) if products else module

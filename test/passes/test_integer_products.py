@@ -1,0 +1,90 @@
+"""QDQ graphs become products of integers, whose tensors stay bytes."""
+
+import numpy as np
+import pytest
+from frontend.onnx_cases import Case, feeds, parse, peer, sizes
+
+import anyshape
+from anyshape import ops
+from anyshape.api.model import build_of
+
+
+def constants(byte, zero):
+    return f"<float s = {{0.023}}, float t = {{0.31}}, float u = {{0.47}}, {byte} z = {{{zero}}}>"
+
+
+def requantized(name, scale):
+    return f"q{name} = QuantizeLinear({name}, {scale}, z) d{name} = DequantizeLinear(q{name}, {scale}, z)"
+
+
+def block(byte, zero, weights, zeros):
+    """A padded and a grouped convolution, a residual add, a pooling, a join and a product."""
+    offset = ", wz" * zeros
+    return f"""(float[n,8,h,5] x, {weights}[8,8,3,3] w, {weights}[8,4,1,1] wg, {weights}[16,8] wm, float[8] wn,
+                float[8] wb, {weights}[8] wz) => (y) {constants(byte, zero)} {{
+        small = Constant<value_float = 0.001>() ws = Mul(wn, small) {requantized("x", "s")}
+        dw = DequantizeLinear<axis = 0>(w, ws {offset}) a = Conv<pads = [1, 1, 1, 1]>(dx, dw, wb) r = Relu(a)
+        {requantized("r", "s")}
+        dg = DequantizeLinear<axis = 0>(wg, ws {offset}) b = Conv<group = 2>(dr, dg) {requantized("b", "s")}
+        c = Add(db, dr) {requantized("c", "t")}
+        p = MaxPool<kernel_shape = [2, 2]>(dc) {requantized("p", "t")}
+        v = AveragePool<kernel_shape = [2, 2]>(dr) {requantized("v", "t")}
+        j = Concat<axis = 1>(dp, dv) {requantized("j", "t")}
+        l = Transpose<perm = [0, 2, 3, 1]>(dj) dm = DequantizeLinear(wm, ws {offset}) y = MatMul(l, dm)}}"""
+
+
+def groups(model):
+    return [ins for ins in build_of(model).program.main.walk() if isinstance(ins.op, ops.Fused)]
+
+
+def products(model):
+    return [ins for ins in build_of(model).program.main.walk() if isinstance(ins.op, ops.Dot | ops.Conv)]
+
+
+@pytest.mark.parametrize(
+    "types", [("uint8", 121, "int8", False), ("int8", -3, "int8", False), ("uint8", 130, "uint8", True)], ids=str
+)
+def test_a_residual_block_runs_on_bytes(types, target):
+    source = parse(block(*types))
+    model, session = anyshape.compile(source, target), peer(source)
+    for inputs in (feeds(source, given) for given in sizes("n h", (1, 2), (3, 9))):
+        (got,), (want,) = model.run(inputs), session.run(None, inputs)
+        assert np.isclose(got, want, 1e-4, 1e-5).mean() > 0.97  # the rest follow a code that lay at a tie
+        assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
+    if target != "ref":
+        assert {x.inputs[0].dtype.size for x in products(model)} == {1}
+        *inner, _ = groups(model)
+        assert not [x for ins in inner for x in ins.shapes if x.dtype.is_float]
+
+
+@pytest.mark.parametrize("byte", ["int8", "uint8"])
+@pytest.mark.parametrize("weights", ["int8", "uint8"])
+def test_integer_sums_are_exact_for_any_signs_and_zero_points(byte, weights):
+    graph = f"""({byte}[n,6,4,5] x, {weights}[4,3,3,2] w, {weights}[5,7] wm, {byte} wx, {weights} wz) => (y, m, p, f) {{
+        y = ConvInteger<pads = [1, 0, 2, 1], group = 2>(x, w, wx, wz) p = ConvInteger<pads = [1, 1, 1, 1], group = 2>(x, w)
+        m = MatMulInteger(x, wm, wx, wz) f = Cast<to = 1>(x)}}"""
+    Case(graph, sizes("n", 1, 3)).check("cpu")
+
+
+FLOAT = """(uint8[n,32] x, uint8[n,32] other, int8[32,32] w, float[32] ws, float[2,32] wb, float given) => (y)
+    <float s = {0.1}> {%s y = MatMul(a, b)}"""
+
+
+@pytest.mark.parametrize(
+    ("operands", "reason"),
+    [
+        ("a = DequantizeLinear(x, given) b = DequantizeLinear(w, s)", "its input has no single, constant scale"),
+        ("a = DequantizeLinear(x, s) b = DequantizeLinear<axis = 0>(w, ws)", "the scales of its weights change"),
+        ("a = DequantizeLinear(x, s) b = DequantizeLinear<axis = 0, block_size = 16>(w, wb)", "the scales of its"),
+        ("a = DequantizeLinear(x, s) t = DequantizeLinear(other, s) b = Transpose(t)", "its second operand is not"),
+    ],
+)
+def test_a_product_that_stays_in_floats_says_why(operands, reason):
+    model = Case(FLOAT % operands, sizes("n", 3)).check("cpu")
+    assert any(note.startswith(f"computed in floats: {reason}") for ins in groups(model) for note in ins.notes)
+
+
+def test_a_card_with_no_use_for_bytes_keeps_floats(require):
+    require("g++")
+    model = Case(FLOAT % "a = DequantizeLinear(x, s) b = DequantizeLinear(w, s)", sizes("n", 3)).check("emu:gfx1030")
+    assert all(x.dtype.is_float for x in products(model))
