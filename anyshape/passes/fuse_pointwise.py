@@ -17,6 +17,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.ops import (
     Attention,
     Broadcast,
+    Cast,
     Concat,
     Dequantize,
     Elementwise,
@@ -32,7 +33,7 @@ from anyshape.ops import (
 )
 from anyshape.ops.update import written
 from anyshape.ops.views import view_chain
-from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, outline
+from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, dequantizes, outline
 
 _MAX_OPERANDS = 160  # of all members together; this bounds a kernel's code and its arguments
 _MAX_PARTS = 16  # of all concats together, since a kernel tests each part for each element
@@ -87,6 +88,7 @@ class _Read:
     role: _Role = _OTHER
     depth: int = 0
     copies: int = 1
+    borrowed: bool = False  # it comes through a dequantisation that several kernels repeat, so the bytes are stored
 
     def through(self, ins: Instruction, operand: int) -> _Read:
         """The read of an operand that reading `ins` comes to."""
@@ -123,7 +125,7 @@ def _parts(members: list[Instruction]) -> int:
 def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:
     """How the earliest reader's kernel would read the operands of `ins`, if `ins` may join it."""
     first = min(reads, key=lambda read: read.position)
-    if (kernel := first.kernel) is None:
+    if (kernel := first.kernel) is None or any(read.borrowed for read in reads):
         return None
     inside = [read for read in reads if read.kernel is kernel]
     roles = {kernel.meaning(read.role) for read in inside}
@@ -144,9 +146,24 @@ def _admit(ins: Instruction, reads: list[_Read]) -> _Read | None:
         if kernel.root == _ROOT:
             kernel.root = _Role("row" if role == _ROOT else "element", rows)
         return _Read(kernel.position, kernel, _Role("element", rows), depth)
+    if role in (_OTHER, _REPEATED) and _quantizes_reduction(ins):
+        return None  # the reduction's kernel is to store bytes
     if role == _REPEATED and isinstance(ins.op, Pointwise) and ins.op.scalar.is_costly and ins.shape.elements != 1:
         return None
     return _Read(kernel.position, kernel, role, depth, copies)
+
+
+def _are_several_loads(reads: list[_Read]) -> bool:
+    kernels = {read.kernel for read in reads}
+    return None not in kernels and (len(kernels) > 1 or any(read.borrowed for read in reads))
+
+
+def _quantizes_reduction(ins: Instruction) -> bool:
+    if not (isinstance(ins.op, Cast) and ins.dtype.is_integer and ins.dtype.size == 1):
+        return False
+    while isinstance((ins := ins.inputs[0]).op, Pointwise | Reshape):
+        pass
+    return isinstance(ins.op, Reduce)
 
 
 def _follows_reduction(x: Instruction) -> bool:
@@ -181,6 +198,8 @@ def _partition(module: Module) -> list[_Kernel]:
     for position, ins in reversed(list(enumerate(module.instructions))):
         if isinstance(ins.op, View):
             reads[ins.inputs[0]] += [read.through(ins, 0) for read in reads.pop(ins, [])]
+        elif dequantizes(ins) and _are_several_loads(reads[ins]):
+            reads[ins.inputs[0]] += [replace(read, role=_OTHER, borrowed=True) for read in reads.pop(ins)]
         elif isinstance(ins.op, Elementwise | Reduce | Concat | Pad | Gather):
             if not (read := _admit(ins, reads[ins])):
                 kernels.append(kernel := _Kernel(position))

@@ -61,7 +61,8 @@ def test_a_residual_block_runs_on_bytes(types, target):
 @pytest.mark.parametrize("weights", ["int8", "uint8"])
 def test_integer_sums_are_exact_for_any_signs_and_zero_points(byte, weights):
     graph = f"""({byte}[n,6,4,5] x, {weights}[4,3,3,2] w, {weights}[5,7] wm, {byte} wx, {weights} wz) => (y, m, p, f) {{
-        y = ConvInteger<pads = [1, 0, 2, 1], group = 2>(x, w, wx, wz) p = ConvInteger<pads = [1, 1, 1, 1], group = 2>(x, w)
+        y = ConvInteger<pads = [1, 0, 2, 1], group = 2>(x, w, wx, wz)
+        p = ConvInteger<pads = [1, 1, 1, 1], group = 2>(x, w)
         m = MatMulInteger(x, wm, wx, wz) f = Cast<to = 1>(x)}}"""
     Case(graph, sizes("n", 1, 3)).check("cpu")
 

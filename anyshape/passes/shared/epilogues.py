@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from anyshape.compiler.ir import Instruction, Module
-from anyshape.ops import Cast, Elementwise, Pointwise, Reshape, Transpose, View
-from anyshape.ops.folding import uniform_value
+from anyshape.ops import Cast, Elementwise, Reshape, Transpose, View
+from anyshape.passes.shared.outline import dequantizes
 
 _LONGEST_EPILOGUE = 48
 _LONGEST_ROUTE = 6  # views, each of which may multiply the size of the index arithmetic
@@ -18,14 +18,6 @@ Route: TypeAlias = tuple[View, ...]  # how an element of the anchor gets to its 
 
 def _widens(ins: Instruction) -> bool:
     return isinstance(ins.op, Cast) and ins.dtype.size > ins.inputs[0].dtype.size
-
-
-def _dequantizes(ins: Instruction) -> bool:
-    """Whether it only shifts or scales bytes, which its readers had better load for themselves."""
-    match ins:
-        case Instruction(Pointwise("sub" | "mul"), [x, y]) if uniform_value(y) is not None:
-            return _dequantizes(x) or (_widens(x) and x.inputs[0].dtype.is_integer and x.inputs[0].dtype.size == 1)
-    return False
 
 
 def epilogue(
@@ -54,7 +46,7 @@ def epilogue(
         for x in sources:
             waiting[x] -= 1
         run.append(ins)
-        if not any(waiting.values()) and not isinstance(ins.op, View) and not (_widens(ins) or _dequantizes(ins)):
+        if not any(waiting.values()) and not isinstance(ins.op, View) and not (_widens(ins) or dequantizes(ins)):
             length = len(run)
         waiting[ins] = module.uses(ins)
         for user in module.users[ins]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from anyshape.compiler.builder import Builder
-from anyshape.compiler.dtype import Array
+from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Constant, Instruction, Module, Op, Parameter, merged_nodes
-from anyshape.ops import Attention, Broadcast, Conv, Dequantize, Dot, Fused, Iota, Sizes, View
+from anyshape.ops import Attention, Broadcast, Cast, Conv, Dequantize, Dot, Fused, Iota, Pointwise, Sizes, View
+from anyshape.ops.folding import uniform_value
 from anyshape.ops.views import view_chain
 
 CONTRACTIONS = (Dot, Conv, Attention)
@@ -17,6 +18,14 @@ CONTRACTIONS = (Dot, Conv, Attention)
 def is_free(ins: Instruction) -> bool:
     """Whether a kernel can make this value out of nothing, so that each has its own copy."""
     return isinstance(ins.op, Iota | Sizes) or (isinstance(ins.op, Constant) and ins.shape.elements == 1)
+
+
+def dequantizes(ins: Instruction) -> bool:
+    """Whether it only widens, shifts or scales bytes, which each of its readers had better load for itself."""
+    match ins:
+        case Instruction(Pointwise("sub" | "mul"), [x, y]) if uniform_value(y) is not None:
+            return dequantizes(x)
+    return isinstance(ins.op, Cast) and ins.dtype.is_float and ins.inputs[0].dtype in (DType.i8, DType.u8)
 
 
 def matrix_operands(ins: Instruction) -> tuple[Instruction, ...]:
@@ -50,17 +59,6 @@ class Body(Builder):
             self._operands[outer] = self.parameter("", outer.shape)
         return self._operands[outer]
 
-    def made_inside(self, x: Instruction, outer: Callable[[Instruction], Instruction]) -> Instruction | None:
-        """A copy of a free value or of compressed weights, which each kernel makes for itself."""
-        if not (is_free(x) or isinstance(x.op, Dequantize)):
-            return None
-        chains = [view_chain(y) for y in x.inputs]
-        inputs = [
-            with_views(self, self.copy(base, []), views) if is_free(base) else self.operand(outer(y))
-            for y, (base, views) in zip(x.inputs, chains)
-        ]
-        return self.copy(x, inputs)
-
     def close(self, build: Builder, kind: str, outputs: Sequence[Instruction]) -> list[Instruction]:
         """Add the group to the outer module, without the operands that turned out unused, and return its results."""
         draft = self.finish(outputs)
@@ -75,7 +73,7 @@ class Body(Builder):
 class Cluster:
     """Instructions that run together, where the last of them stood. With no `kind` they only move there.
 
-    A body takes in the views, the free values and the compressed weights that its members need.
+    A body takes in the views and free values that its members need, and the dequantisations that are in no cluster.
     """
 
     members: list[Instruction]
@@ -98,6 +96,15 @@ def outline(module: Module, clusters: Iterable[Cluster]) -> Module:
             new[base] = build.copy(base, [new[y] for y in base.inputs])
         return with_views(build, new[base], views)
 
+    def inside(body: Body, inner: dict[Instruction, Instruction], x: Instruction, reread: bool = False) -> Instruction:
+        base, views = view_chain(x)
+        if base in inner:
+            return with_views(body, inner[base], views)
+        is_load = isinstance(base.op, Dequantize) or (dequantizes(base) and not reread)
+        if is_free(base) or (is_load and base not in home):
+            return with_views(body, body.copy(base, [inside(body, inner, y) for y in base.inputs]), views)
+        return body.operand(outer(x))
+
     for ins in module.instructions:
         cluster = home.get(ins) or Cluster([ins])
         if (
@@ -112,12 +119,8 @@ def outline(module: Module, clusters: Iterable[Cluster]) -> Module:
             continue
         body, inner, members = Body(), dict[Instruction, Instruction](), set(cluster.members)
         for member in cluster.members:
-            operands = []
-            for x in member.inputs:
-                base, views = view_chain(x)
-                source = inner.get(base) or body.made_inside(base, outer)
-                operands.append(body.operand(outer(x)) if source is None else with_views(body, source, views))
-            inner[member] = _absorb(body, member.op, operands)
+            matrices = matrix_operands(member)
+            inner[member] = _absorb(body, member.op, [inside(body, inner, x, x in matrices) for x in member.inputs])
         escaping = [x for x in reversed(cluster.members) if _escapes(module, x, members)] or cluster.members[-1:]
         build.nodes = merged_nodes(cluster.members)
         new.update(zip(escaping, body.close(build, cluster.kind, [inner[x] for x in escaping])))
