@@ -98,6 +98,9 @@ class _Entry:
             log.debug("ignoring the cache entry %s: %s", self._path, error)
             return None
 
+        if recipe.calibration:  # further kinds of input need its outcome
+            recipe = recipe.keeping_wide(builds[0].options.wide)
+
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, reference: Any) -> object:
                 match reference:

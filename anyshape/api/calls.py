@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.api.model import Values, ordered
-from anyshape.api.packing import on_host, packed, packed_shapes, shape_of
+from anyshape.api.packing import packed, packed_shapes, shape_of
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Port
@@ -18,6 +18,7 @@ from anyshape.compiler.kinds import Declared, Kind
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import InputError
 from anyshape.targets import signature
+from anyshape.targets.signature import on_host
 
 
 class Call:

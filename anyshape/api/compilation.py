@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from anyshape.api import caching
-from anyshape.api.model import Model
+from anyshape.api.model import Model, Values
 from anyshape.api.recipe import Recipe
 from anyshape.compiler.ir import Program
 from anyshape.errors import InputError
@@ -43,6 +43,7 @@ def compile(
     seed: int | None = None,
     state: str | Mapping[str, str] | None = None,
     skip_padding: str | None = None,
+    calibration: Iterable[Values] | None = None,
 ) -> Model:
     """Compile a model once, to run at any shape.
 
@@ -60,8 +61,11 @@ def compile(
         "auto" to pair `present.*` with `past*.*`. They then live in what `Model.new_state` gives.
     skip_padding: the input whose zeros mark padding. Only the other tokens are computed, and outputs are zero at the
         padded places.
+    calibration: typical inputs, each as `Model.run` takes them, with those of a state among them. Under a 16-bit
+        precision, what they show to overflow, to flush or to spoil the outputs stays in fp32.
     """
     recipe = Recipe.of(target, precision, keep_io_types, threads, device, skip_padding).seeded(seed).with_state(state)
+    recipe = recipe.with_calibration(calibration)
     if not isinstance(source, Program):
         return caching.compile_source(recipe, source, dims, input_dims)
     if dims or input_dims:

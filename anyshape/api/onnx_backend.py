@@ -16,7 +16,7 @@ from anyshape.errors import Error, InputError, TargetError
 from anyshape.frontend import NeedsValues, import_model
 
 _TARGETS = {"CPU": "cpu", "CUDA": "gpu", "GPU": "gpu"}
-_OPTIONS = ("dims", "input_dims", "precision", "keep_io_types", "threads", "seed")
+_OPTIONS = ("dims", "input_dims", "precision", "keep_io_types", "threads", "seed", "calibration")
 
 
 class BackendRep(base.BackendRep):

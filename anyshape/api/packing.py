@@ -11,21 +11,8 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Port
 from anyshape.compiler.kinds import Declared, Packing
-from anyshape.errors import InputError
 from anyshape.targets import signature
-
-
-def on_host(name: str, x: Any) -> Any:
-    """A tensor that the host can read, which for one on a device is a copy."""
-    if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack_device__"):
-        return x
-    try:
-        return np.from_dlpack(x, device="cpu")
-    except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        try:
-            return x.__array__()
-        except (AttributeError, TypeError, RuntimeError):
-            raise InputError(f"the host must read '{name}', and cannot: {error}") from None
+from anyshape.targets.signature import on_host
 
 
 def shape_of(port: Port, x: Any) -> tuple[int, ...]:

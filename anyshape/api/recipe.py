@@ -7,18 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from anyshape import ops, targets  # importing the ops registers them, which reading IR text relies on
-from anyshape.api import draws
-from anyshape.api.model import Model
+from anyshape.api import calibration, draws
+from anyshape.api.model import Model, Values
 from anyshape.api.options import RecipeOptions
 from anyshape.api.stored import SourcedBuild
-from anyshape.compiler.dtype import DType
+from anyshape.compiler.dtype import HALVES
 from anyshape.compiler.ir import Program
 from anyshape.compiler.pipeline import Pass, run_passes
 from anyshape.errors import InputError
 from anyshape.targets.base import PRECISIONS, Build, Target
 from anyshape.targets.forking import no_fork
-
-_HALVES: dict[str | None, DType] = {"fp16": DType.f16, "bf16": DType.bf16}
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Recipe:
     threads: int | None = None
     device: int = 0
     seed: int | None = None
+    calibration: tuple[Values, ...] = ()  # sample inputs that have yet to be turned into `options.wide`
 
     @staticmethod
     @no_fork()
@@ -81,6 +80,15 @@ class Recipe:
     def seeded(self, seed: int | None) -> Recipe:
         return replace(self, seed=draws.checked_seed(seed))
 
+    def with_calibration(self, samples: Iterable[Values] | None) -> Recipe:
+        if samples is None:
+            return self
+        return replace(self, calibration=calibration.checked(samples, self.options.precision))
+
+    def keeping_wide(self, nodes: Iterable[str]) -> Recipe:
+        options = replace(self.options, wide=tuple(sorted(nodes)))
+        return Recipe.with_options(self.target, options, self.threads, self.device).seeded(self.seed)
+
     def named(self, name: str) -> Pass:
         for step in self.passes:
             if step.name == name:
@@ -102,7 +110,7 @@ class Recipe:
         if any(isinstance(ins.op, ops.Update) for ins in source.main.walk()):
             raise InputError("an update would write into an input: compile the model from before place_state")
         lowered = lowered or run_passes(source, self.passes)
-        stored = stored_source(source, lowered, _HALVES.get(self.options.precision))
+        stored = stored_source(source, lowered, HALVES.get(self.options.precision))
         return SourcedBuild.of(self.target.build(lowered, self.options), stored)
 
     def load(self, build: Build) -> Model:
@@ -113,4 +121,7 @@ class Recipe:
         return self.load(self.target.build(lowered, self.options))
 
     def compile(self, program: Program) -> Model:
+        if self.calibration:
+            program = calibration.named(program)
+            return calibration.for_program(self, program).compile(program)
         return self.load(self.make(draws.seeded(program, self.seed)))

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from anyshape.api import calibration
 from anyshape.api.calls import Call
 from anyshape.api.model import Model, Values, build_of
 from anyshape.api.origin import Origin
@@ -49,6 +50,8 @@ def compile_onnx(source: Source, recipe: Recipe, dims: DimBounds | None, input_d
 
     file = load_model(source, weights_in_place=True)
     inputs = declared_inputs(file.proto, dims or {}, input_dims or {})
+    if recipe.calibration:
+        recipe = calibration.for_onnx(recipe, file, inputs)
     try:
         imported = import_kind(file, Kind.declared(inputs))
     except NeedsValues as need:

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.api.packing import on_host, shape_of
+from anyshape.api.packing import shape_of
 from anyshape.api.state_layout import Layout, Slot, StateError, checked
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.symbolic import Symbol
 from anyshape.targets import signature
 from anyshape.targets.base import Executable
+from anyshape.targets.signature import on_host
 from anyshape.targets.storage import Storage, with_size
 
 _SMALLEST_CAPACITY = 64

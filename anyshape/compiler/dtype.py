@@ -73,3 +73,6 @@ class DType(Enum):
         return self.name
 
     __str__ = __repr__
+
+
+HALVES: dict[str | None, DType] = {"fp16": DType.f16, "bf16": DType.bf16}  # by precision

@@ -44,9 +44,9 @@ class ModelFlags:
     dim: Annotated[Many, _flag(metavar="NAME=N|LO:HI", help="A size or bounds for a symbol.")] = None
     input_dim: Annotated[Many, _flag(metavar="NAME=D,D,...", help="Other dims for an input: sizes or names.")] = None
     int8: Annotated[bool, _flag("--int8", help="Quantise the products and convolutions to 8 bits.")] = False
-    calibrate: Annotated[Many, _flag(metavar="FILE", help="Inputs for --int8: an .npz file or test-data folder.")] = (
-        None
-    )
+    calibrate: Annotated[
+        Many, _flag(metavar="FILE", help="Inputs for --int8, --fp16 or --bf16: an .npz or test-data folder.")
+    ] = None
 
     def _dims(self, pattern: str) -> dict[str, str]:
         sizes = [text for text in self.dim or () if ":" not in text.rpartition("=")[2]]

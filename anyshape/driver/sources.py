@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anyshape import targets
-from anyshape.api import container, draws, family_file, options, saving
+from anyshape.api import calibration, container, draws, family_file, options, saving
 from anyshape.api.calls import Call
 from anyshape.api.compilation import DimBounds, OnnxSource
-from anyshape.api.model import Model
+from anyshape.api.model import Model, Values
 from anyshape.api.quantization import quantize
 from anyshape.api.recipe import Recipe
 from anyshape.api.specialise import Family, SpecialisingModel, Variant, broken_guard, compile_onnx, import_for
@@ -45,6 +45,8 @@ class Source:
     saved: saving.Saved | None = None
     family: Family | None = None  # of a saved model that lacks the program for these inputs
     unquantized: Program | None = None  # under --int8, what `program` was made from
+    samples: Sequence[Values] = ()  # of --calibrate, for a 16-bit precision
+    _recipes: dict[str, Recipe] = field(default_factory=dict, init=False)  # calibrated ones, by their flags
 
     @cached_property
     def graph(self) -> Program:
@@ -52,8 +54,10 @@ class Source:
         from anyshape.api.version1.unfuse import unfuse
 
         if self.saved is not None:
-            return self.saved.source()
-        return self.program if self.onnx is not None else self.program.with_main(unfuse(self.program.main))
+            graph = self.saved.source()
+        else:
+            graph = self.program if self.onnx is not None else self.program.with_main(unfuse(self.program.main))
+        return calibration.named(graph) if self.samples else graph
 
     @property
     def fed(self) -> Program:
@@ -61,18 +65,27 @@ class Source:
         return self.graph if self.saved is not None and self.saved.options.state else self.program
 
     def recipe(self, flags: TargetFlags) -> Recipe:
+        if not self.samples:
+            return self._recipe(flags)
+        if (key := repr(flags)) not in self._recipes:
+            recipe = self._recipe(flags).with_calibration(self.samples)
+            with progress("calibrating"):
+                self._recipes[key] = calibration.for_program(recipe, self.graph)
+        return self._recipes[key]
+
+    def _recipe(self, flags: TargetFlags) -> Recipe:
         if self.family is not None:
             return _merged(self.family.target, self.family.recipe().options, flags)
         if self.saved is None:
             return flags.recipe()
         recipe = _merged(self.saved.target, self.saved.options, flags)
-        if self.saved.is_rounded and recipe.options.precision != self.saved.options.precision:
+        if self.saved.is_rounded and (self.samples or recipe.options.precision != self.saved.options.precision):
             complain(f"warning: '{self.name}' holds its weights in 16 bits; the ONNX file has them in full")
         return recipe
 
     def compile(self, flags: TargetFlags, recipe: Recipe | None = None) -> Model:
         """A saved model is only loaded, unless the flags ask for another target, precision or pipeline."""
-        if self.saved is not None and not flags.ask_for_a_compile:
+        if self.saved is not None and not (flags.ask_for_a_compile or self.samples):
             return Model(*self.saved.read(flags.device), threads=flags.threads, device=flags.device)
         recipe, program = recipe or self.recipe(flags), self.graph
         with progress("compiling") as doing:
@@ -93,10 +106,14 @@ def _merged(target: str, saved: options.RecipeOptions, flags: TargetFlags) -> Re
 def whole_model(flags: ModelFlags, target: TargetFlags, seed: int | None) -> Model:
     """The compiled model with all that it needs for further kinds of input, where `open_model` gives one program."""
     path = Path(flags.model or "")
-    if flags.model and not (flags.int8 or flags.calibrate or _is_imported(path)):
+    if flags.model and not (flags.int8 or _is_imported(path)):
         with progress(f"compiling {flags.model}"):
             dims: DimBounds = {**flags.bounds, **flags.sizes}
-            return compile_onnx(_onnx_source(flags.model), target.recipe().seeded(seed), dims, flags.input_dims)
+            onnx, recipe = _onnx_source(flags.model), target.recipe().seeded(seed)
+            if flags.calibrate:
+                ports = Kind.declared(_declared(onnx, dims, flags)[1]).inputs
+                recipe = recipe.with_calibration(read_inputs(ports, [file]) for file in flags.calibrate)
+            return compile_onnx(onnx, recipe, dims, flags.input_dims)
     if seed is not None and container.is_saved_model(path):
         raise InputError(f"the seed of '{path}' is settled already: give --seed to the ONNX file")
     is_saved = container.is_saved_model(path) and not (flags.int8 or flags.calibrate or flags.dim or flags.input_dim)
@@ -117,9 +134,9 @@ def open_model(flags: ModelFlags, *, fix: bool, inputs: Sequence[str] | None = N
 
     `inputs` names the files of the inputs, which are read here to tell their kind.
     """
-    if flags.calibrate and not flags.int8:
-        raise InputError("--calibrate goes with --int8")
     source = _opened(flags, fix, inputs)
+    if flags.calibrate and not flags.int8:
+        return replace(source, samples=[read_inputs(source.fed.inputs, [file]) for file in flags.calibrate])
     return _quantized(source, flags.calibrate) if flags.int8 else source
 
 
@@ -176,12 +193,17 @@ def _saved_source(path: Path, saved: saving.Saved) -> Source:
     return Source(path.name, final, saved=saved)
 
 
-def _imported(source: OnnxSource, dims: DimBounds, flags: ModelFlags, inputs: Sequence[str]) -> Program:
+def _declared(source: OnnxSource, dims: DimBounds, flags: ModelFlags) -> tuple[ModelFile, Sequence[Declared]]:
     from anyshape.frontend.loading import load_model
     from anyshape.frontend.signature import declared_inputs
 
     file = load_model(source, weights_in_place=True)
-    return _program_for(file, _call(declared_inputs(file.proto, dims or {}, flags.input_dims), inputs, flags.sizes))
+    return file, declared_inputs(file.proto, dims or {}, flags.input_dims)
+
+
+def _imported(source: OnnxSource, dims: DimBounds, flags: ModelFlags, inputs: Sequence[str]) -> Program:
+    file, declared = _declared(source, dims, flags)
+    return _program_for(file, _call(declared, inputs, flags.sizes))
 
 
 def _call(declared: Sequence[Declared], files: Sequence[str], sizes: Mapping[str, int]) -> Call:

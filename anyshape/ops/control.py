@@ -18,7 +18,7 @@ from anyshape.compiler.ir import Guard, Instruction, Module
 from anyshape.compiler.shape import Dims, Shape
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.errors import InputError
-from anyshape.ops.interpreter import Nested, evaluate_module
+from anyshape.ops.interpreter import Inspector, Nested, evaluate_module
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,10 @@ class If(Control):
             self.require(gives and bool(self.dims), "its branches' results differ from each other or from its own")
         return tuple(Shape.dense(x.dtype, dims) for x, dims in zip(self.then.outputs, self.dims))
 
-    def run(self, operands: list[Array], sizes: dict[Symbol, int]) -> list[Array]:
-        results = evaluate_module(self.then if sym.evaluate(self.condition, sizes) else self.otherwise, operands, sizes)
+    def run(self, operands: list[Array], sizes: dict[Symbol, int], inspect: Inspector | None = None) -> list[Array]:
+        results = evaluate_module(
+            self.then if sym.evaluate(self.condition, sizes) else self.otherwise, operands, sizes, inspect=inspect
+        )
         self._set(sizes, self.dims, results)
         return results
 
@@ -134,14 +136,14 @@ class Loop(Control):
         self.require(gives and bool(self.dims), "its results are not those of its body")
         return tuple(Shape.dense(x.dtype, dims) for x, dims in zip((*states, *self.layers), self.dims))
 
-    def run(self, operands: list[Array], sizes: dict[Symbol, int]) -> list[Array]:
+    def run(self, operands: list[Array], sizes: dict[Symbol, int], inspect: Inspector | None = None) -> list[Array]:
         states, captured, guards = operands[: self.carried], operands[self.carried :], self.layer_guards
         rounds: list[list[Array]] = []
         sizes.update(dict.fromkeys(guards, 0))
         for number in range(sym.evaluate(self.limit, sizes)):
             sizes[self.counter] = number
             self._set(sizes, self.state_dims, states)
-            outputs = evaluate_module(self.body, [*states, *captured], sizes)
+            outputs = evaluate_module(self.body, [*states, *captured], sizes, inspect=inspect)
             for symbol, guard in guards.items():
                 if not rounds:
                     sizes[symbol] = sym.evaluate(guard.left, sizes)

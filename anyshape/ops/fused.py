@@ -10,7 +10,7 @@ from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import rule
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Symbol
-from anyshape.ops.interpreter import Nested, evaluate_module
+from anyshape.ops.interpreter import Inspector, Nested, evaluate_module
 from anyshape.ops.views import View, is_alias, view_chain
 
 _LONGEST_CHAIN, _MOST_SCRAMBLES = 24, 3
@@ -37,8 +37,8 @@ class Fused(Nested):
             self.require(False, f"its body does not take {', '.join(map(str, operands))}")
         return tuple(Shape.dense(x.dtype, x.dims) for x in self.body.outputs)
 
-    def run(self, operands: list[Array], sizes: dict[Symbol, int]) -> list[Array]:
-        return evaluate_module(self.body, operands, sizes)
+    def run(self, operands: list[Array], sizes: dict[Symbol, int], inspect: Inspector | None = None) -> list[Array]:
+        return evaluate_module(self.body, operands, sizes, inspect=inspect)
 
 
 @rule(View)

@@ -17,22 +17,29 @@ from anyshape.errors import BrokenGuard, InputError
 from anyshape.ops.sizes import Bind
 
 Observer: TypeAlias = Callable[[Instruction, list[Array], list[Array]], None]
+Inspector: TypeAlias = Callable[[Instruction, list[Array]], None]
 
 
 @dataclass(frozen=True)
 class Nested(Op):
     """An op that runs its submodules, and so needs the symbols' values. It adds those that it binds to `sizes`."""
 
-    def run(self, operands: list[Array], sizes: dict[Symbol, int]) -> list[Array]:
+    def run(self, operands: list[Array], sizes: dict[Symbol, int], inspect: Inspector | None = None) -> list[Array]:
         raise NotImplementedError
 
 
 def evaluate_module(
-    module: Module, inputs: Sequence[Array], sizes: dict[Symbol, int], observe: Observer | None = None
+    module: Module,
+    inputs: Sequence[Array],
+    sizes: dict[Symbol, int],
+    observe: Observer | None = None,
+    *,
+    inspect: Inspector | None = None,
 ) -> list[Array]:
     """The module's outputs, which may be views of its inputs or constants.
 
     `sizes` gains the symbols that the module binds. `observe` sees each instruction with its operands and results.
+    `inspect` sees the operands beforehand, within submodules too, and may replace them.
     """
     for ins in module.instructions:
         for symbol in ins.op.binds:  # a loop's body binds them anew each time round
@@ -45,7 +52,9 @@ def evaluate_module(
             if isinstance(ins.op, Result):
                 values[ins] = [values[ins.inputs[0]][ins.op.position]]
             else:
-                values[ins] = _evaluate(ins, operands, sizes)
+                if inspect:
+                    inspect(ins, operands)
+                values[ins] = _evaluate(ins, operands, sizes, inspect)
             if ins.op.binds:
                 waiting = _check(waiting, sizes)
             if observe:
@@ -56,11 +65,13 @@ def evaluate_module(
     return [values[x][0] for x in module.outputs]
 
 
-def _evaluate(ins: Instruction, operands: list[Array], sizes: dict[Symbol, int]) -> list[Array]:
+def _evaluate(
+    ins: Instruction, operands: list[Array], sizes: dict[Symbol, int], inspect: Inspector | None
+) -> list[Array]:
     op = ins.op
     try:
         if isinstance(op, Nested):
-            return op.run(operands, sizes)
+            return op.run(operands, sizes, inspect)
         if isinstance(op, Bind):
             sizes.update(zip(op.symbols, operands[0].tolist()))
         results = op.mapped(Expr, lambda x: sym.evaluate(x, sizes)).evaluate(*operands)

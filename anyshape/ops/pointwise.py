@@ -53,9 +53,11 @@ class Cast(Elementwise):
     """Convert to another type.
 
     A float becomes an integer by rounding towards zero and saturating, and NaN becomes 0. Integers wrap.
+    Where it is `watched`, a kernel reports any element that is not finite as fp16.
     """
 
     dtype: DType
+    watched: bool = False
 
     def shape(self, x: Shape) -> Shape:
         return Shape.dense(self.dtype, x.dims)

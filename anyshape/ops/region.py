@@ -15,7 +15,7 @@ from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Symbol
 from anyshape.ops.fused import Fused
-from anyshape.ops.interpreter import Nested, evaluate_module
+from anyshape.ops.interpreter import Inspector, Nested, evaluate_module
 from anyshape.ops.sizes import Bind
 from anyshape.ops.update import Update
 from anyshape.ops.views import View
@@ -79,9 +79,9 @@ class Region(Nested):
         shapes = {place: ins.shapes[at] for own in self.places for (ins, at), place in own.items()}
         return tuple(shapes[place] for place in range(len(shapes)))
 
-    def run(self, operands: list[Array], sizes: dict[Symbol, int]) -> list[Array]:
+    def run(self, operands: list[Array], sizes: dict[Symbol, int], inspect: Inspector | None = None) -> list[Array]:
         """Takes the last sequence, since the plain one is what the program was before the region was made."""
-        results = evaluate_module(self.sequences[-1], operands, sizes)
+        results = evaluate_module(self.sequences[-1], operands, sizes, inspect=inspect)
         unread = self.shape(*(x.shape for x in self.sequences[0].parameters))[len(results) :]
         return results + [np.zeros([sym.evaluate(dim, sizes) for dim in x.dims], x.dtype.numpy) for x in unread]
 

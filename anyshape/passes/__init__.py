@@ -17,6 +17,7 @@ from anyshape.passes.reduce_dims import reduce_dims
 from anyshape.passes.shared.pipelines import Step, everywhere, pipeline
 from anyshape.passes.simplify import simplify
 from anyshape.passes.skip_padding import skip_padding_pass
+from anyshape.passes.watch_overflow import watch_overflow
 from anyshape.passes.widen_weights import widen_weights
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "reduce_dims",
     "simplify",
     "skip_padding_pass",
+    "watch_overflow",
     "widen_weights",
 ]
 

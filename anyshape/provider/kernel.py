@@ -51,6 +51,7 @@ class _Plan(ctypes.Structure):
         ("addresses_at", ctypes.c_size_t),
         ("dims_at", ctypes.c_size_t),
         ("fault", ctypes.c_void_p),
+        ("fault_mask", ctypes.c_int64),
         ("is_running", ctypes.c_bool),
     )
 
@@ -96,6 +97,7 @@ class Kernel:
     def _describe(self, lent: LentPlan) -> None:
         ours, plan = self._plan, lent.plan
         ours.run, ours.blank_frame, ours.fault = lent.run, lent.blank, lent.blank[abi.FAULT]
+        ours.fault_mask = -1
         ours.frame_words, ours.addresses_at, ours.dims_at = plan.words, abi.HEADER, plan.input_dims_at
         for at, rank in enumerate(plan.input_ranks + plan.output_ranks):
             ours.ports[at].rank = rank
@@ -120,6 +122,8 @@ class Kernel:
             return self._second_opinion(inputs, error)
         if not self._lent:
             self._lend_plan()
+        if (watch := self._lent and self._lent.watch) and (watch.has_warned or watch.false_alarms):
+            self._plan.fault_mask = 0xFFFFFFFF  # so that an infinity no longer costs a second run
         if not buffers:
             return outputs
         for buffer, output in () if in_place else zip(buffers, outputs):

@@ -59,8 +59,9 @@ typedef struct {
   Entry measure, run;  // null where we may not call them. Python may change `measure` at any time
   const int64_t* blank_frame;
   size_t frame_words, addresses_at, dims_at;
-  int32_t* fault;
-  bool is_running;  // the plan has one arena
+  int64_t* fault;      // the fault word, and above it the overflow word
+  int64_t fault_mask;  // the bits of those for which Python must repeat a run
+  bool is_running;     // the plan has one arena
 } Plan;
 
 // Each of our tables ends in null slots, for the optional functions that we lack and those of later versions.
@@ -221,7 +222,7 @@ static bool run(Plan* plan, Handle context, Tensor* tensors, int64_t* frame, Sta
   int64_t* addresses = frame + plan->addresses_at;
   for (size_t i = 0; i < count; i++) addresses[i] = (intptr_t)tensors[i].data;
   *plan->fault = 0;
-  bool succeeded = plan->run(frame) == 0 && *plan->fault == 0;
+  bool succeeded = plan->run(frame) == 0 && (*plan->fault & __atomic_load_n(&plan->fault_mask, __ATOMIC_RELAXED)) == 0;
   for (size_t i = plan->input_count; succeeded && !*status && i < count; i++) {
     tensors[i].data = (char*)addresses[i];
     if (plan->ports[i].is_late) *status = copy_output(context, &plan->ports[i], tensors[i]);

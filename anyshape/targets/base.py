@@ -28,6 +28,7 @@ class Options:
     keep_io_types: bool = True
     all_variants: bool = False  # also compile the variants that the built-in costs would never pick
     skip_padding: str | None = None  # the input whose zeros mark the tokens that need not be computed
+    wide: tuple[str, ...] = ()  # the nodes whose operands a 16-bit precision leaves in fp32
 
 
 @dataclass(frozen=True)

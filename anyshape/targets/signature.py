@@ -19,6 +19,19 @@ def check_type(role: str, port: Port, dtype: np.dtype[Any]) -> None:
         raise InputError(f"{role} '{port.name}' must be {port.dtype.name}, but is {dtype.name}")
 
 
+def on_host(name: str, x: Any) -> Any:
+    """A tensor that the host can read, which for one on a device is a copy."""
+    if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack_device__"):
+        return x
+    try:
+        return np.from_dlpack(x, device="cpu")
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        try:
+            return x.__array__()
+        except (AttributeError, TypeError, RuntimeError):
+            raise InputError(f"the host must read '{name}', and cannot: {error}") from None
+
+
 def host_array(port: Port, value: Any) -> Array:
     """An input as a dense, aligned array of the port's type in native byte order, copied only if need be."""
     if not isinstance(value, np.ndarray):

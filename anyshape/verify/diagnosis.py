@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from anyshape.compiler.ir import Instruction, Module, Program, Result
 from anyshape.compiler.pipeline import run_passes, validate
 from anyshape.errors import Error
 from anyshape.ops.interpreter import evaluate_module
+from anyshape.ops.overflow import diagnose
 from anyshape.ops.region import without_regions
 from anyshape.targets import signature
 from anyshape.targets.codegen.group import Group
@@ -117,24 +117,10 @@ def _exposed(program: Program) -> tuple[Program, list[tuple[Instruction, int]]]:
 
 def first_overflow(harness: Harness, recipe: Recipe, inputs: Sequence[Array]) -> Finding | None:
     """The first place where a finite value becomes infinite by being stored as fp16."""
-    program, findings = run_passes(harness.program, recipe.passes), list[Finding]()
+    program = run_passes(harness.program, recipe.passes)
+    if not any(ins.dtype == DType.f16 for ins in program.main.walk()):
+        return None
     given = typed(inputs, program.inputs)
     sizes = signature.bind(program.inputs, [x.shape for x in given])
-
-    def observe(
-        ins: Instruction, operands: list[Array], results: list[Array], launch: Instruction | None = None
-    ) -> None:
-        if findings:
-            return
-        if isinstance(ins.op, ops.Fused):
-            evaluate_module(ins.op.body, operands, dict(sizes), partial(observe, launch=ins))
-        elif ins.dtype == DType.f16 and isinstance(ins.op, ops.Cast | ops.Pointwise | ops.Reduce | ops.Cumulative):
-            wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in operands]
-            exact = wide[0] if isinstance(ins.op, ops.Cast) else np.asarray(ins.op.evaluate(*wide))
-            if (lost := np.abs(exact[np.isinf(results[0]) & np.isfinite(exact)])).size:
-                text = f"the first fp16 overflow: {lost.size} values of up to {lost.max():.3g}, where 65504 is the most"
-                findings.append(Finding(ins.op.mnemonic, text, ins.nodes or (launch or ins).nodes))
-
-    if any(ins.dtype == DType.f16 for ins in program.main.walk()):
-        evaluate_module(without_regions(program.main), given, sizes, observe)
-    return findings[0] if findings else None
+    found = diagnose(without_regions(program.main), given, sizes).overflow
+    return Finding(found.op, f"the first fp16 overflow: {found}", found.nodes) if found else None

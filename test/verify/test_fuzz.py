@@ -51,8 +51,8 @@ def test_finds_a_wrong_rewrite(monkeypatch):
 
 
 def test_an_fp16_overflow_excuses_a_graph_but_not_a_wrong_kernel(monkeypatch):
-    graph = """(float[n,4] x) => (float[n,4] y, float[n,4] z) <float big = {1e6}> {
-        a = Mul(x, big) t = Transpose(x) b = MatMul(t, a) y = MatMul(x, b) z = Tanh(x)}"""
+    graph = """(float[n,4] x) => (float[n,4] y, float[n,4] z) <float big = {14}> {
+        e = Add(x, big) a = Exp(e) t = Transpose(x) b = MatMul(t, a) y = MatMul(x, b) z = Tanh(x)}"""
     monkeypatch.setattr(judging, "random_model", lambda seed: onnx_model(graph))
     assert judge(0, "ref", "fp16", shapes=1).outcome.startswith("excused: a value overflows fp16")
     run = anyshape.Model.run

@@ -122,10 +122,11 @@ def test_float64_widens_branches_and_loops_and_leaves_alone_what_it_cannot(name)
 
 def test_the_first_fp16_overflow_is_named():
     proto = onnx_model(
-        """(float[n, 8] x) => (float[n, 8] y) {
-            first = MatMul(x, up)  second = MatMul(first, up)  y = MatMul(second, up)
+        """(float[n, 8] x) => (float[n, 8] y) <float nine = {9}> {
+            s = Sigmoid(x)  t = Add(s, nine)  e = Exp(t)
+            first = MatMul(e, up)  second = MatMul(first, up)  y = MatMul(second, up)
         }""",
-        up=normal(8, 8) * 300,
+        up=2.5 * np.eye(8, dtype=np.float32),
     )
     harness, recipe, report = examined(proto, precision="fp16")
     assert diagnosis.first_overflow(harness, recipe, report.failures[0].inputs).nodes == ("second",)

@@ -119,7 +119,7 @@ def outline(module: Module, clusters: Iterable[Cluster]) -> Module:
             continue
         body, inner, members = Body(), dict[Instruction, Instruction](), set(cluster.members)
         for member in cluster.members:
-            matrices = matrix_operands(member)
+            matrices, body.nodes = matrix_operands(member), member.nodes
             inner[member] = _absorb(body, member.op, [inside(body, inner, x, x in matrices) for x in member.inputs])
         escaping = [x for x in reversed(cluster.members) if _escapes(module, x, members)] or cluster.members[-1:]
         build.nodes = merged_nodes(cluster.members)

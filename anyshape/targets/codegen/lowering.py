@@ -16,13 +16,14 @@ from anyshape.compiler.ir import Instruction, Module, Op
 from anyshape.compiler.shape import Index, Shape, flatten
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.folding import uniform_value
+from anyshape.ops.overflow import LIMIT
 from anyshape.ops.positions import symbolic_element
 from anyshape.ops.views import replaced, view_chain
 from anyshape.targets.codegen.decoding import decode
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import SITE, Group
 from anyshape.targets.codegen.ir import Literal, Pointer, Value
-from anyshape.targets.plan.abi import BAD_INDEX, ZERO_DIVISOR
+from anyshape.targets.plan.abi import BAD_INDEX, NOT_FINITE, ZERO_DIVISOR
 
 _LONGEST_START = 3  # terms in the place where a part of a concat starts; a longer sum is computed once and named
 
@@ -44,6 +45,7 @@ class Lowering:
     def __init__(self, emit: Emitter, group: Group) -> None:
         self.emit, self.group = emit, group
         self.given: dict[Instruction, Value] = {}  # reductions, whose values the schedule supplies for its row
+        self.live: Mask = None  # false where a hook is called for no element, and must report nothing
         self._pointers: dict[Instruction, Pointer] = dict(zip(group.body.parameters, group.inputs))
 
     def value(self, ins: Instruction, index: Index, mask: Mask = None) -> Value:
@@ -153,9 +155,9 @@ class Lowering:
         return False
 
     def report(self, kind: int, bad: Value, mask: Mask) -> None:
-        """Set the fault word if `bad` holds in a live lane."""
-        with self.emit.when(self.emit.combine("max", self.emit.both(bad, mask) or bad)):
-            self.emit.store(self.group.fault, 0, 4 * SITE + kind)
+        """Set the fault word, or the overflow word, if `bad` holds in a live lane."""
+        with self.emit.when(self.emit.combine("max", self.emit.both(bad, mask, self.live) or bad)):
+            self.emit.store(self.group.fault, int(kind == NOT_FINITE), 4 * SITE + kind)
 
     # Arithmetic
 
@@ -163,6 +165,8 @@ class Lowering:
         """Apply an elementwise instruction to values."""
         emit, op = self.emit, ins.op
         if isinstance(op, ops.Cast):
+            if op.watched:
+                self.report(NOT_FINITE, emit("not", emit("lt", emit("abs", operands[0]), LIMIT)), mask)
             return emit.cast(operands[0], op.dtype)
         if isinstance(op, ops.Bitcast):
             return emit.bitcast(emit.cast(operands[0], ins.inputs[0].dtype), op.dtype)

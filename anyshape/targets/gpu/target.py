@@ -55,11 +55,12 @@ class GpuTarget(Target):
         from anyshape.targets.gpu.passes.widen_channels import widen_channels
 
         no_bytes = "" if self.card.int8 else f"{self.card.name} has no matrix instructions for bytes"
+        persist = partial(persist_loops, card=self.card, precision=options.precision, wide=options.wide)
         steps: list[passes.Step] = [
             passes.simplify,
             passes.everywhere(partial(passes.integer_products, unable=no_bytes), "integer_products"),
             passes.widen_weights,
-            passes.everywhere(partial(persist_loops, card=self.card, precision=options.precision), "persist_loops"),
+            passes.everywhere(persist, "persist_loops"),
             depthwise,
             passes.fuse_attention,
             passes.skip_padding_pass(options.skip_padding),
@@ -73,7 +74,8 @@ class GpuTarget(Target):
             passes.fuse_gemm_pointwise,
             passes.fuse_reduce,
             passes.fuse_pointwise,
-            passes.precision_pass(options.precision, options.keep_io_types),
+            passes.precision_pass(options.precision, options.keep_io_types, options.wide),
+            passes.watch_overflow if options.precision == "fp16" else None,
             pack_weights,
             passes.lower_contiguous,
             passes.reduce_dims,

@@ -30,7 +30,7 @@ from anyshape.targets.plan.choices import Arguments, Choice
 # The words at the start of every frame.
 CONTEXT, LAUNCH, READ, COPY, GROW = range(5)
 UNITS = 5  # the value of that symbol
-FAULT = 6  # the address of the int32 in which kernels report faults
+FAULT = 6  # the address of two int32s, in which kernels report faults and possible fp16 overflows
 CONSTANTS = 7  # the address of a table of the constants' addresses
 BLOCKS = 8  # the address of a table with an (address, capacity) pair for each block of the arena
 COSTS = 9  # the address of the cost table
@@ -42,6 +42,7 @@ HEADER = 14
 BAD_SHAPES, TOO_LARGE, HOST_FAILED, FIRST_GUARD = range(1, 5)
 
 BAD_INDEX, ZERO_DIVISOR = 1, 2  # a kernel reports a fault by storing `4 * site + kind` in the fault word
+NOT_FINITE = 3  # is stored in the overflow word, which follows the fault word, so that it hides no fault
 FAULTS = {BAD_INDEX: "an index is out of range", ZERO_DIVISOR: "integer division by zero"}
 
 WORKSPACE_BLOCK = 0

@@ -15,6 +15,7 @@ from anyshape.targets.base import Build
 from anyshape.targets.codegen import native
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.callbacks import Callback
+from anyshape.targets.plan.overflow import OverflowWatch
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _REMEMBERED_SHAPES = 64
@@ -52,6 +53,7 @@ class LentPlan:
     run: int | None  # None where only the executable can run the plan, as on a GPU
     failures: list[BaseException]  # where those go that Python raises inside the borrower's `run`
     owners: tuple[object, ...]  # which keep the plan's code and memory alive
+    watch: OverflowWatch | None  # if the borrower runs the plan: it leaves a run that overflows to the executable
 
 
 class Runner:
@@ -107,10 +109,10 @@ class Runner:
         self.frames[dims] = frame
         return frame
 
-    def lent(self, *owners: object, runs: bool) -> LentPlan:
+    def lent(self, *owners: object, runs: bool, watch: OverflowWatch | None = None) -> LentPlan:
         """If the borrower `runs` the plan, it uses the arena, and so nothing else may use this runner again."""
         run, failures = (self.library.address("run"), self._failures) if runs else (None, [])
-        return LentPlan(self.plan, self._blank, self.library.address("measure"), run, failures, (self, *owners))
+        return LentPlan(self.plan, self._blank, self.library.address("measure"), run, failures, (self, *owners), watch)
 
     def output_shapes(self, frame: Frame) -> list[tuple[int, ...]]:
         """Those of late outputs are there only after a run."""

@@ -34,7 +34,7 @@ class RefTarget(Target):
             passes.fuse_gemm_pointwise,
             passes.fuse_reduce,
             passes.fuse_pointwise,
-            passes.precision_pass(options.precision, options.keep_io_types),
+            passes.precision_pass(options.precision, options.keep_io_types, options.wide),
         ]
         return passes.pipeline(steps)
 

@@ -19,6 +19,7 @@ from anyshape.targets.cpu.runtime.cores import usable_cores
 from anyshape.targets.cpu.runtime.pool import MAX_THREADS, shared_pool
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.costs import CostTable
+from anyshape.targets.plan.overflow import OverflowWatch
 from anyshape.targets.plan.runner import Frame, LentPlan, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
@@ -27,7 +28,7 @@ class CpuExecutable(Executable):
     """Calls that overlap in time each take a caller, with an arena of its own, so no call waits for another."""
 
     def __init__(self, build: Build, threads: int | None) -> None:
-        self._build = build
+        self._build, self.watch = build, OverflowWatch(build)
         self.units = min(threads or usable_cores(), MAX_THREADS)
         self._libraries = [Library(kernel.binary) for kernel in build.kernels]
         pool = shared_pool()
@@ -47,7 +48,7 @@ class CpuExecutable(Executable):
         self._idle = [self._new_caller()]
 
     def _new_caller(self) -> _Caller:
-        return _Caller(self._build, self._header, list(map(address_of, self._constants)))
+        return _Caller(self._build, self._header, list(map(address_of, self._constants)), self.watch)
 
     def _take(self) -> _Caller:
         try:
@@ -79,7 +80,7 @@ class CpuExecutable(Executable):
 
     def lend_plan(self) -> LentPlan:
         caller = self._take()  # for good, with its arena
-        return caller.runner.lent(self, caller, runs=True)
+        return caller.runner.lent(self, caller, runs=True, watch=self.watch)
 
     def poison(self) -> None:
         for arena in (caller.runner.arena for caller in self._idle):
@@ -92,8 +93,8 @@ class _Caller:
 
     frame: Frame
 
-    def __init__(self, build: Build, header: dict[int, int], constants: Sequence[int]) -> None:
-        self._fault = ctypes.c_int32()
+    def __init__(self, build: Build, header: dict[int, int], constants: Sequence[int], watch: OverflowWatch) -> None:
+        self._fault, self._watch = ctypes.c_int64(), watch  # the fault word, and above it the overflow word
         self.runner = Runner(build, header | {abi.FAULT: ctypes.addressof(self._fault)}, constants, Block)
         self._shapes: list[tuple[int, ...]] | None = None  # of the inputs for which `frame` is
 
@@ -125,10 +126,14 @@ class _Caller:
             self._words[at] = address_of(x)
         self._fault.value = 0
         status = runner.run_plan(self.frame.address)
-        if word := self._fault.value:
-            raise runner.fault(word)
-        if status:
-            raise runner.error(status, self.frame)
+        if (words := self._fault.value) or status:
+            overflow, fault = divmod(words, 1 << 32)
+            if overflow:  # first, as it may be the cause of an error
+                self._watch.alarm(overflow, arrays[: len(shapes)])
+            if fault:
+                raise runner.fault(fault)
+            if status:
+                raise runner.error(status, self.frame)
         outputs = arrays[len(shapes) :]
         if runner.plan.has_late:
             self._collect_late(outputs, out)

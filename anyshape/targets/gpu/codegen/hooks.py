@@ -106,6 +106,7 @@ def _add_finish(
 ) -> None:
     lanes = next(iter(accumulators.values())).lanes
     emit, live = Hook(source, sizes, lanes, in_range=True), Value(DType.bool, 1, "live")
+    emit.lower.live = live
     for position, (index, value) in emit.lower.pushed(accumulators, place(*emit.index), emit.mask).items():
         emit.lower.store(position, index, value, emit.both(live, emit.mask))
     source.sizes(result_rows=sizes[1], result_vectors=sym.ceildiv(sizes[2], lanes))

@@ -5,14 +5,16 @@ The product must be in 16 bits, as the model has it or as the precision allows. 
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import pairwise
 
 from anyshape.compiler.builder import Builder
-from anyshape.compiler.dtype import DType
+from anyshape.compiler.dtype import HALVES, DType
 from anyshape.compiler.ir import Constant, Instruction, Module, merged_nodes
 from anyshape.compiler.rewrite import annotate, transform
 from anyshape.ops import Cast, Fused, Loop
+from anyshape.passes.precision import narrowed_products
 from anyshape.passes.shared.outline import Body, is_free
 from anyshape.targets.codegen.recurrence import Recurrence, descendants
 from anyshape.targets.gpu.cards import Card
@@ -65,14 +67,17 @@ def _paired(module: Module) -> Module:
     return transform(replace(module, instructions=tuple(order)), join)
 
 
-def persist_loops(module: Module, card: Card, precision: str | None) -> Module:
-    allowed = {"fp16": DType.f16, "bf16": DType.bf16}.get(precision or "")
+def persist_loops(module: Module, card: Card, precision: str | None, wide: Collection[str] = ()) -> Module:
+    if not any(isinstance(ins.op, Loop) for ins in module):
+        return module
+    allowed = HALVES.get(precision)
+    narrowed = narrowed_products(module, allowed, wide) if allowed else set()
 
     def persist(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
         if not (layer := Recurrence.of(ins)):
             return None
         dtype = layer.product.inputs[0].dtype
-        half = dtype if dtype.is_half else allowed if dtype == DType.f32 else None
+        half = dtype if dtype.is_half else allowed if layer.product in narrowed else None
         if half and fits(layer, card):
             return _grouped(build, layer, inputs, half)
         if not card.wgmma:
@@ -83,4 +88,4 @@ def persist_loops(module: Module, card: Card, precision: str | None) -> Module:
         body = annotate(layer.loop.body, lambda x: [note] * (x is layer.product))
         return build.results(build(replace(layer.loop, body=body), *inputs))
 
-    return _paired(transform(module, persist)) if any(isinstance(ins.op, Loop) for ins in module) else module
+    return _paired(transform(module, persist))

@@ -23,6 +23,7 @@ from anyshape.targets.gpu.runtime.storage import DeviceStorage
 from anyshape.targets.gpu.runtime.transfers import Transfers, end_to_end
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.costs import CostTable
+from anyshape.targets.plan.overflow import OverflowWatch
 from anyshape.targets.plan.runner import Frame, LentPlan, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
@@ -49,8 +50,10 @@ class GpuExecutable(Executable):
             constants = self._upload([op.value for op in abi.stored_constants(build.program.main)], overreach)
         except MemoryError as error:
             raise TargetError(f"the weights do not fit in the device's memory: {error}") from None
-        self._fault_memory = PinnedMemory(device, 4)
-        self._fault = ctypes.c_int32.from_address(self._fault_memory.address)
+        self._fault_memory = PinnedMemory(device, 8)
+        self._fault = ctypes.c_int64.from_address(self._fault_memory.address)  # the overflow word is its upper half
+        self._watch, self._is_fp16 = OverflowWatch(build), build.options.precision == "fp16"
+        self._enqueued: Sequence[Any] = ()  # under fp16, the inputs of the last run if nothing has waited for it
         self._fault.value = 0
         self._queue = queue = Queue(device, functions)
         header = {abi.CONTEXT: queue.context, abi.UNITS: device.units, abi.FAULT: self._fault_memory.address}
@@ -92,9 +95,10 @@ class GpuExecutable(Executable):
             if self._repeat and out is not None and self._repeat[0] == self._call(inputs, out, stream):
                 self._repeat[1](stream is None)
                 if stream is None:
-                    self._raise_fault()
+                    self._raise_fault(inputs)
                 else:
                     self._fence.stream = self._queue.words[launcher.STREAM]
+                    self._note_enqueued(inputs)
                 return list(out)
             self._repeat, self._has_joined, previous = None, False, self.device.enter()
             try:
@@ -156,9 +160,10 @@ class GpuExecutable(Executable):
         del staging
         if wait:
             self._fence.stream, self._has_joined = None, False
-            self._raise_fault()
+            self._raise_fault(inputs)
         else:
             self._queue.check(self._queue.mark())
+            self._note_enqueued(inputs)
         return results
 
     def _join(self, exchange: dlpack.Exchange | None, chosen: Any) -> int:
@@ -211,10 +216,23 @@ class GpuExecutable(Executable):
         self._transfers.deliver(targets, frame.words[plan.outputs_at : plan.input_dims_at], sizes, stream, wait)
         return results
 
-    def _raise_fault(self) -> None:
-        if word := self._fault.value:
+    def _raise_fault(self, inputs: Sequence[Any]) -> None:
+        """After a wait for the run that had these inputs."""
+        self._enqueued = ()
+        if words := self._fault.value:
             self._fault.value = 0
-            raise self.runner.fault(word)
+            overflow, fault = divmod(words, 1 << 32)
+            if overflow:  # first, as it may be the cause of the fault
+                self._watch.alarm(overflow, inputs)
+            if fault:
+                raise self.runner.fault(fault)
+
+    def _note_enqueued(self, inputs: Sequence[Any]) -> None:
+        """A caller may never call `synchronize`, so a run on a stream waits once if an earlier one has overflowed."""
+        if self._is_fp16 and not self._watch.has_warned:
+            self._enqueued = tuple(inputs)
+            if self._fault.value >> 32 and not self._watch.false_alarms:
+                self.synchronize()
 
     def _watched(
         self, inputs: Sequence[Any], measure: Callable[[int, int, int], float] | None
@@ -276,4 +294,4 @@ class GpuExecutable(Executable):
         with self._lock, self.device.entered():
             self._fence.hold(None)
             self._fence.stream = None
-            self._raise_fault()
+            self._raise_fault(self._enqueued)
