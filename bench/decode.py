@@ -28,9 +28,12 @@ import zoo
 
 import anyshape
 from anyshape.api.model import build_of
+from anyshape.api.recipe import Recipe
+from anyshape.compiler.pipeline import run_passes
 from anyshape.targets.plan.abi import stored_constants
 
-STEPS = 64
+STEPS, PEER_SECONDS = 64, 600
+STARTED = time.perf_counter()
 
 
 def milliseconds(call, *arguments, **keywords):
@@ -39,17 +42,47 @@ def milliseconds(call, *arguments, **keywords):
     return (time.perf_counter() - start) * 1e3
 
 
-def exported(name, folder):
-    """The network, its ONNX file, and the input for each output but the first."""
-    import onnx
-    import torch
+def doing(what):
+    print(f"[{time.perf_counter() - STARTED:5.1f} s] {what}", file=sys.stderr, flush=True)
 
-    with torch.device("cuda"):  # where drawing a billion weights takes no time
-        net, _ = wide.build("nets", name)
-    net.module.cpu()
-    path = wide.export(net, Path(folder) / "model.onnx")
-    graph = onnx.load(path, load_external_data=False).graph
-    return net, path, {y.name: x.name for y, x in zip(graph.output[1:], graph.input[3:], strict=True)}
+
+def exported(net, folder):
+    """The network's ONNX file, and the input for each output but the first.
+
+    PyTorch's exporter serialises the weights three times over, which takes minutes for a billion. So the matrices are
+    traced as inputs, and are then written once, as external data.
+    """
+    import onnx
+    from nets import Call
+
+    module, count = net.module.requires_grad_(False), len(net.axes)
+    matrices = [x for x in module.parameters() if x.dim() > 1]
+    bare = net._replace(
+        module=Call(None, lambda _, *inputs: module(*inputs[:count])),
+        make=lambda *size: (*net.make(*size), *matrices),
+        axes=net.axes + [{}] * len(matrices),
+    )
+    model = onnx.load(path := wide.export(bare, Path(folder) / "model.onnx"))
+    graph = model.graph
+    with open(path.with_name("weights"), "wb") as file:
+        for port, x in zip(graph.input[count:], matrices, strict=True):
+            tensor = graph.initializer.add(name=port.name, dims=x.shape, data_type=port.type.tensor_type.elem_type)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {"location": "weights", "offset": file.tell(), "length": x.nbytes}.items():
+                tensor.external_data.add(key=key, value=str(value))
+            x.numpy().tofile(file)
+    del graph.input[count:]
+    onnx.save(model, path)
+    return path, {y.name: x.name for y, x in zip(graph.output[1:], graph.input[3:], strict=True)}
+
+
+def compiled(path, pairs, target="gpu"):
+    """As `anyshape.compile` would give it, less what saving needs, which reads and writes all the weights again."""
+    recipe, program = Recipe.of(target, "fp16", keep_io_types=False).with_state(pairs), anyshape.parse_onnx(path)
+    doing("running the passes")
+    program = run_passes(program, recipe.passes)
+    doing("compiling the kernels")
+    return recipe.build(program)
 
 
 def gpu_case(model, net, inputs):
@@ -76,17 +109,27 @@ def gpu_case(model, net, inputs):
 
 
 def on_gpu(args):
+    doing("importing PyTorch")
+    import torch
+
+    doing(f"building {args.net}")
+    with torch.device("cuda"):  # where drawing a billion weights takes no time
+        net, _ = wide.build("nets", args.net)
+    net.module.cpu()
+    doing("exporting it")
     with tempfile.TemporaryDirectory() as folder:
-        net, path, pairs = exported(args.net, folder)
-        model = anyshape.compile(path, "gpu", precision="fp16", keep_io_types=False, state=pairs)
-    cases = {(batch, 1, args.past): net.make(batch, 1, args.past) for batch in args.batch}
-    for (batch, _, past), inputs in cases.items():
+        model = compiled(*exported(net, folder))
+    cases = {}
+    for batch in args.batch:
+        doing(f"timing batch {batch}")
+        inputs = cases[batch, 1, args.past] = net.make(batch, 1, args.past)
         figures, kernels = gpu_case(model, net, inputs)
-        print(f"{args.net} batch {batch} past {past}: {figures}", flush=True)
+        print(f"{args.net} batch {batch} past {args.past}: {figures}", flush=True)
         for name, launches, microseconds in kernels:
-            print(f"  {microseconds:6} us {launches:4} x {name}")
+            print(f"  {microseconds:6} us {launches:4} x {name}", flush=True)
     if not args.no_peer:
-        limits = argparse.Namespace(deadline=time.time() + 600, names=[args.net])
+        doing(f"compiling with PyTorch, for up to {PEER_SECONDS} s; --no-peer leaves that out")
+        limits = argparse.Namespace(deadline=time.time() + PEER_SECONDS, names=[args.net])
         for row in wide.peer_on_gpu(net, cases, limits, contextlib.nullcontext):
             print(f"PyTorch batch {row['size'][0]}: {row['peer']:.3f} ms, the best of {', '.join(row['modes'])}")
 
@@ -100,6 +143,7 @@ def bytes_per_millisecond(threads):
 def on_cpu(args):
     import onnxruntime
 
+    doing(f"loading {args.model.name} on both sides")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = args.threads
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -121,6 +165,7 @@ def on_cpu(args):
         print(
             f"{args.model.stem} batch {batch} past {args.past}: {statistics.median(ours):.1f} ms, onnxruntime",
             f"{statistics.median(theirs):.1f} ms, floor {floor:.1f} ms, largest difference {error:.1e}",
+            flush=True,
         )
 
 
