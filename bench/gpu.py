@@ -1,6 +1,7 @@
 """Time anyshape on an NVIDIA GPU, beside PyTorch in its best mode.
 
     python bench/gpu.py DIR [MODEL ...] [--peers] [--profile]
+    python bench/gpu.py DIR [MODEL ...] --check cpu      no card: try the accuracy check on right and wrong results
 
 DIR holds the files of `bench/zoo.py get`, whole or stripped. Each model is compiled once, in fp16 with no shape hints.
 Each case is first checked against onnxruntime in fp32. Its time is the median wall time of a synchronised call, with
@@ -34,6 +35,12 @@ CASES = {
 }
 TOLERANCE = 1e-2  # relative L2 error against fp32
 STREAM = list(dict.fromkeys(map(tuple, np.random.default_rng(0).integers((1, 8), (9, 257), (60, 2)).tolist())))
+SETTINGS = {  # of PyTorch at new shapes: whether it is compiled, and whether it may use cuDNN's attention
+    "eager": (False, False),
+    "eager with cuDNN attention": (False, True),
+    "compiled": (True, False),
+    "compiled with cuDNN attention": (True, True),
+}
 
 
 def clock(call: Callable[[], object], repeats: int = 60) -> float:
@@ -121,22 +128,73 @@ def decode(model, name: str, tokens: int = 512) -> list[float]:
     return times
 
 
+def weighted(folder: Path, name: str, into: Path) -> Path:
+    """The model's file with its weights. A decoder always gets seeded ones that keep the size of their inputs.
+
+    With larger weights, its real ones too, the scores over a random cache are so peaked that rounding decides which
+    key wins. A right result may then be further from the reference than one with a layer's heads in the wrong order.
+    """
+    source, path = folder / f"{name}.onnx", into / f"{name}.onnx"
+    if zoo.FAMILIES[zoo.family_of(name)].cache:
+        zoo.strip(source, path)
+        zoo.fill(path, path, gain=1)
+    else:
+        zoo.fill(source, path)
+    return path
+
+
+def halved(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in feeds.items()}
+
+
+def wanted(reference, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """The reference's outputs for the inputs as they are rounded."""
+    return reference.run(None, {name: x.astype(feeds[name].dtype) for name, x in halved(feeds).items()})
+
+
+def faults(feeds: dict[str, np.ndarray]) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+    """Changes to a decoder's inputs that stand for slight faults in its kernels."""
+    if keys := [name for name in feeds if name.endswith(".key")]:
+        mask = feeds["attention_mask"].copy()
+        mask[:, -17:-1] = 0
+        yield "the position is off by one", {"position_ids": feeds["position_ids"] + 1}
+        yield "16 keys are skipped", {"attention_mask": mask}
+        yield "the last layer's key heads are reversed", {keys[-1]: feeds[keys[-1]][:, ::-1]}
+
+
+def check(folder: Path, name: str, target: str) -> bool:
+    """Whether right results pass and wrong ones fail. A wrong one must fail by its logits alone."""
+    import onnxruntime
+
+    import anyshape
+
+    with tempfile.TemporaryDirectory() as into:
+        reference = onnxruntime.InferenceSession(path := weighted(folder, name, Path(into)))
+        model, is_sound = anyshape.compile(path, target, precision="fp16", keep_io_types=False), True
+    for size in CASES[name]:
+        want, inputs = wanted(reference, feeds := zoo.feeds(name, size)), halved(feeds)
+        for what, changes in [("right", {}), *faults(inputs)]:
+            count = 1 if changes else len(want)
+            error = zoo.distance(model.run(inputs | changes)[:count], want[:count])
+            print(f"{name} {size}, {what}: {error:.4f}, {'passes' if error < TOLERANCE else 'fails'}", flush=True)
+            is_sound &= (error < TOLERANCE) != bool(changes)
+    return is_sound
+
+
 def ours(folder: Path, name: str, meeting: Path, workers: int, profiling: bool) -> None:
     import onnxruntime
     import torch
 
     import anyshape
 
-    zoo.fill(folder / f"{name}.onnx", path := meeting / f"{name}.onnx")
-    start = time.perf_counter()
+    path, start = weighted(folder, name, meeting), time.perf_counter()
     model = anyshape.compile(path, "gpu", precision="fp16", keep_io_types=False)
     print(f"{name}: {len(model.launches)} launches, compiled in {time.perf_counter() - start:.1f} s", flush=True)
     reference, calls = onnxruntime.InferenceSession(path), {}
     for size in CASES[name]:
         inputs = on_device(feeds := zoo.feeds(name, size))
         outputs = [torch.from_dlpack(x).clone() for x in model.run(inputs)]
-        feeds = {key: inputs[key].cpu().numpy().astype(x.dtype) for key, x in feeds.items()}  # as they were rounded
-        error = zoo.distance([x.float().cpu().numpy() for x in outputs], reference.run(None, feeds))
+        error = zoo.distance([x.float().cpu().numpy() for x in outputs], wanted(reference, feeds))
         calls[size] = (lambda inputs=inputs, outputs=outputs: model.run(inputs, out=outputs)), error
     del reference
     with alone(meeting, workers):
@@ -167,31 +225,45 @@ def peer(name: str, meeting: Path, workers: int) -> None:
     compiled = torch.compile(function, dynamic=True)
     for size in sorted(CASES[name], reverse=True):
         compiled(*make(*size))
-    stream = [make(*size) for size in STREAM] if name.startswith("bert") else []
-    for size in [(1, 9), (2, 9)] if stream else ():
-        compiled(*make(*size))
     with alone(meeting, workers):
         for size in CASES[name]:
             inputs = make(*size)
             calls = [lambda f=f, inputs=inputs: f(*inputs) for f in (function, compiled)]
             times = [clock(call, 15) for call in calls] + [clock(replayed(call)) for call in calls]
             report(who="peer", model=name, size=size, ms=min(times), modes=times)
-        if stream:
-            times = [once(lambda x=x: compiled(*x)) for x in stream]  # the median forgives it any recompile
-            report(who="peer", model=name, size="stream", ms=statistics.median(times))
+
+
+def peer_at_new_shapes(name: str, setting: str, meeting: Path, workers: int) -> None:
+    """Each setting has a process of its own, since cuDNN and cuBLAS remember a shape's plan for the others."""
+    import torch
+    from gpu_peer import network
+
+    is_compiled, with_cudnn = SETTINGS[setting]
+    torch.backends.cuda.enable_cudnn_sdp(with_cudnn)
+    function, make = network(name)
+    function = torch.compile(function, dynamic=True) if is_compiled else function
+    for size in [(32, 384), (1, 7), (2, 7)]:  # none of the stream's, and enough for a batch of 1 to be compiled
+        function(*make(*size))
+    stream = [make(*size) for size in STREAM]
+    with alone(meeting, workers):
+        times = [once(lambda x=x: function(*x)) for x in stream]
+        print(f"PyTorch at new shapes, {setting}: {(ms := statistics.median(times)):.3f} ms", flush=True)
+        report(who="peer", model=name, size="stream", ms=ms)  # the median forgives it any recompile
 
 
 def table(rows: list[dict]) -> bool:
-    peers = {(row["model"], str(row["size"])): row["ms"] for row in rows if row["who"] == "peer"}
+    slowest_first = sorted(rows, key=lambda row: -row["ms"])  # so that the peer's best setting stays
+    peers = {(row["model"], str(row["size"])): row["ms"] for row in slowest_first if row["who"] == "peer"}
     print("\n| Model | Shape | anyshape, ms | PyTorch, ms | Speed-up | Error |\n|---|---|---|---|---|---|")
     ratios = []
     for row in sorted((row for row in rows if row["who"] == "ours"), key=lambda row: list(CASES).index(row["model"])):
         other = peers.get((row["model"], str(row["size"])), math.nan)
-        ratios += [other / row["ms"]] * ("error" in row)
+        ratios += [other / row["ms"]] * (row.get("error", math.inf) < TOLERANCE)
         rest = " ".join(f"{key} {row[key]:.2g}" for key in list(row)[4:]).removeprefix("error ")
         print(f"| {row['model']} | {row['size']} | {row['ms']:.3f} | {other:.3f} | {other / row['ms']:.2f} | {rest} |")
     if peers and ratios:
-        print(f"\ngeometric mean {math.exp(statistics.mean(map(math.log, ratios))):.2f}, lowest {min(ratios):.2f}")
+        mean = statistics.geometric_mean(ratios)
+        print(f"\ngeometric mean of the {len(ratios)} cases that pass the check {mean:.2f}, lowest {min(ratios):.2f}")
     return all(row.get("error", 0) < TOLERANCE for row in rows)
 
 
@@ -201,20 +273,26 @@ def main() -> int:
     parser.add_argument("models", nargs="*", default=list(CASES))
     parser.add_argument("--peers", action="store_true", help="time PyTorch too, which takes minutes to compile")
     parser.add_argument("--profile", action="store_true", help="print the time of each kernel")
+    parser.add_argument("--check", metavar="TARGET", help="time nothing, and try the accuracy check on this target")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if args.check:
+        return int(not all([check(args.folder, name, args.check) for name in args.models]))  # noqa: C419
     if args.worker:
         side, meeting, workers = args.worker[0], Path(args.worker[1]), int(args.worker[2])
         try:
             if side == "ours":
                 ours(args.folder, args.models[0], meeting, workers, args.profile)
+            elif side in SETTINGS:
+                peer_at_new_shapes(args.models[0], side, meeting, workers)
             else:
                 peer(args.models[0], meeting, workers)
         finally:
             (meeting / f"{os.getpid()}.ready").touch()
         return 0
     jobs, rows = [(side, name) for side in ["ours", "peer"][: 1 + args.peers] for name in args.models], []
+    jobs += [(setting, name) for name in args.models if args.peers and name.startswith("bert") for setting in SETTINGS]
     with tempfile.TemporaryDirectory() as meeting:
         flags = ["--profile"] * args.profile
         commands = [[__file__, args.folder, name, *flags, "--worker", side, meeting, len(jobs)] for side, name in jobs]

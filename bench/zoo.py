@@ -177,7 +177,8 @@ def get(folder: Path, names: list[str]) -> int:
 def strip(source: Path, target: Path) -> int:
     model = onnx.load(source)
     for tensor in model.graph.initializer:
-        if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) > 1 and np.prod(tensor.dims) > 4096:
+        is_large = tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) > 1 and np.prod(tensor.dims) > 4096
+        if is_large and not tensor.doc_string.startswith("stripped"):
             values = onnx.numpy_helper.to_array(tensor)
             tensor.doc_string = f"stripped {values.mean()} {values.std()}"
             for field in ("raw_data", "float_data"):
@@ -186,13 +187,14 @@ def strip(source: Path, target: Path) -> int:
     return 0
 
 
-def fill(source: Path, target: Path) -> int:
+def fill(source: Path, target: Path, gain: float = np.inf) -> int:
+    """`gain` caps a weight's spread, as a multiple of one over the root of its shortest side."""
     model, rng = onnx.load(source), np.random.default_rng(0)
     for tensor in model.graph.initializer:
         match tensor.doc_string.split():
             case ["stripped", mean, spread]:
                 noise = rng.standard_normal(tuple(tensor.dims), np.float32)
-                tensor.raw_data = (noise * float(spread) + float(mean)).tobytes()
+                tensor.raw_data = (noise * min(float(spread), gain / min(tensor.dims) ** 0.5) + float(mean)).tobytes()
     onnx.save(model, target)
     return 0
 
