@@ -14,10 +14,11 @@ import time
 from multiprocessing import get_context
 
 import onnx
-from gpu_variants import with_all_variants
 
 import anyshape
 from anyshape.api.model import executable_of
+from anyshape.api.recipe import Recipe
+from anyshape.verify.variants import with_all_variants
 
 HEADS, TOKENS, LENGTHS, TRAIN = 16, 16384, (512, 4096), 10
 
@@ -27,7 +28,9 @@ def compiled(head: int, causal: bool, variants: bool) -> anyshape.Model:
     graph = onnx.parser.parse_model(f"""<ir_version: 11, opset_import: ["": 23]>
         attention ({dims} q, {dims} k, {dims} v) => ({dims} y)
         {{ y = Attention<is_causal = {int(causal)}>(q, k, v) }}""")
-    return with_all_variants(anyshape.parse_onnx(graph)) if variants else anyshape.compile(graph, "gpu")
+    if variants:
+        return with_all_variants(Recipe.of("gpu")).compile(anyshape.parse_onnx(graph))
+    return anyshape.compile(graph, "gpu")
 
 
 def fill_cache(*arguments) -> None:

@@ -1,10 +1,10 @@
 """Calibrate the cost models of NVIDIA's GEMM and attention kernels.
 
     python bench/gpu_tiles.py measure DIR OUT [MODEL ...]    on the card: time every variant, into the folder OUT
-    python bench/gpu_tiles.py fit OUT                        anywhere: rewrite nvidia/rates.py (needs scipy)
+    python bench/gpu_tiles.py fit OUT                        anywhere: rewrite nvidia/rates.py
 
 Variants are timed inside real models, where weights are cold and kernels overlap. Each model is compiled with all of
-them, and the Nth variant of every site is pinned in turn.
+them, and each is pinned in turn.
 """
 
 import json
@@ -17,44 +17,44 @@ from itertools import groupby
 from multiprocessing import get_context
 from pathlib import Path
 
-import numpy as np
 import zoo
-from gpu import alone, kernel_times, on_device
-from gpu_variants import pinnings, with_all_variants
+from gpu import alone, kernel_times, on_device, weighted
 
 import anyshape
 from anyshape.api.model import executable_of
+from anyshape.api.recipe import Recipe
 from anyshape.compiler import symbolic as sym
+from anyshape.driver import fitting
+from anyshape.driver.fitting import Measurement
 from anyshape.targets import signature
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.gpu.nvidia import rates
+from anyshape.verify.variants import pinnings, with_all_variants
 
 TEXT = [(1, 3), (1, 40), (2, 64), (1, 200), (4, 100), (1, 512), (9, 120), (16, 128), (8, 512), (32, 197), (30, 400)]
 IMAGES = [(batch, 224, 224) for batch in (1, 3, 9, 24, 60)]
 DECODE = [(1, 1, 30), (1, 1, 200), (1, 1, 500), (4, 1, 2000), (16, 1, 256), (1, 128, 0), (1, 1024, 0), (8, 200, 0)]
 SIZES = {"minilm": TEXT, "bert": TEXT, "resnet50": IMAGES, "smollm2": DECODE, "whisper": [(1,), (8,)]}
 MODELS = ["minilm", "bert_dynamo", "resnet50_dynamo", "smollm2_dynamo", "whisper_dynamo"]
-SHARPNESS = 25  # of the smooth stand-in for taking the cheapest variant
-INERTIA = 0.001
 
 
 def measure(folder: Path, out: Path, name: str, meeting: Path, workers: int) -> None:
     import torch
 
-    zoo.fill(folder / f"{name}.onnx", path := meeting / f"{name}.onnx")
-    model = with_all_variants(anyshape.parse_onnx(path), "fp16", keep_io_types=False)
+    path = weighted(folder, name, meeting)
+    model = with_all_variants(Recipe.of("gpu", "fp16", keep_io_types=False)).compile(anyshape.parse_onnx(path))
     executable, rows = executable_of(model), []
     with alone(meeting, workers):
         for size in SIZES[zoo.family_of(name)]:
             inputs, times = on_device(zoo.feeds(name, size)), defaultdict(list)
             outputs = [torch.from_dlpack(x).clone() for x in model.run(inputs)]
             usual = outputs[0].float()
-            for _ in pinnings(model):
+            sizes = signature.bind(model.inputs, [inputs[port.name].shape for port in model.inputs])
+            for _ in pinnings(model, sizes):
                 for kernel, took in kernel_times(partial(model.run, inputs, out=outputs)).items():
                     times[kernel] += took
                 if not (error := float((outputs[0] - usual).norm() / usual.norm())) < 0.03:
                     print(f"{name} at {size} is off by {error:.2g}", flush=True)
-            sizes = signature.bind(model.inputs, [inputs[port.name].shape for port in model.inputs])
             sizes[UNITS] = executable.units
             for kernels, uses in Counter(launch.kernels for launch in model.launches).items():
                 timed = {
@@ -69,34 +69,21 @@ def measure(folder: Path, out: Path, name: str, meeting: Path, workers: int) -> 
     (out / f"{name}.json").write_text(json.dumps(rows))
 
 
-def fit_family(family: list[str], rows: list[dict]) -> np.ndarray:
-    """Start from least squares, and then lower the time that choosing by the rates would lose, while staying near."""
-    from scipy.optimize import minimize, nnls
-
-    untimed = {"ns": np.inf, "counts": [0] * len(rates.RATES[family[0]])}
-    counts = np.array([[row["timed"].get(x, untimed)["counts"] for x in family] for row in rows]) / 16
-    took = np.array([[row["timed"].get(x, untimed)["ns"] for x in family] for row in rows])
-    timed, best, cases = np.isfinite(took), took.min(1, keepdims=True), len({row["case"] for row in rows})
-    share = np.array([[row["share"]] for row in rows])
-    took, losses = np.where(timed, took, best), np.where(timed, took / best - 1, 0) * share / cases
-    weights = timed * (best / took) ** 2 * np.minimum(20 * share, 1) ** 0.5  # the nearly best and much used count most
-    start = np.array([nnls(counts[:, j] * (w / took[:, j])[:, None], w)[0] for j, w in enumerate(weights.T)])
-    unit, weights = 1 / (counts / best[..., None]).mean((0, 1)), weights**2 / (weights**2).sum()
-
-    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
-        predicted = (counts * x.reshape(start.shape) * unit).sum(2) + 1
-        odds = timed * (np.where(timed, predicted, np.inf).min(1, keepdims=True) / predicted).clip(0, 1) ** SHARPNESS
-        odds, error, moved = odds / odds.sum(1, keepdims=True), np.log(predicted / took), x - (start / unit).ravel()
-        lost = (odds * losses).sum(1, keepdims=True)
-        slope = (2 * weights * error - SHARPNESS * odds * (losses - lost)) / predicted
-        total = lost.sum() + (weights * error**2).sum() + INERTIA * moved @ moved
-        return total, ((slope[..., None] * counts).sum(0) * unit).ravel() + 2 * INERTIA * moved
-
-    found = minimize(objective, (start / unit).ravel(), jac=True, bounds=[(0, None)] * start.size)
-    fitted = (found.x.reshape(start.shape) * unit).round().astype(int)
-    chosen = np.where(timed, (counts * fitted).sum(2), np.inf).argmin(1)
-    print(f"{family[0].partition('/')[0]}: loses {losses[np.arange(len(rows)), chosen].sum():.1%} of the time")
-    return fitted
+def fit_family(family: list[str], rows: list[dict]) -> dict[str, tuple[int, ...]]:
+    """The fit of `anyshape tune`, with each site weighed by its share of its model's time."""
+    contests = [
+        {
+            name: Measurement(x["ns"], x["counts"], rates.RATES[name])
+            for name, x in row["timed"].items()
+            if name in family
+        }
+        for row in rows
+    ]
+    shares, cases = [row["share"] for row in rows], len({row["case"] for row in rows})
+    fitted = fitting.fit(contests, shares).rates
+    lost = fitting.loss(contests, fitted, shares) * sum(shares) / cases
+    print(f"{family[0].partition('/')[0]}: loses {lost:.1%} of the time")
+    return {name: tuple(own) for name, own in fitted.items()}
 
 
 def fit(out: Path) -> None:
@@ -111,7 +98,7 @@ def fit(out: Path) -> None:
     for _, members in groupby(measured, lambda variant: variant.partition("/")[0]):
         family = list(members)
         own = [row for row in rows if any(x in row["timed"] for x in family)]
-        table.update(zip(family, map(tuple, fit_family(family, own).tolist())))
+        table.update(fit_family(family, own))
     lines = [f'    "{variant}": {own},\n' for variant, own in table.items()]
     head = (path := Path(rates.__file__)).read_text().partition("{\n")[0]
     path.write_text(head + "{\n" + "".join(lines) + "}\n")

@@ -8,14 +8,11 @@ API errors are left out because cuda-bindings probes the driver with calls that 
 """
 
 import sys
-from collections.abc import Iterator
-from dataclasses import replace
 
-import anyshape
-from anyshape.api.model import build_of, executable_of
+from anyshape.api.model import build_of
 from anyshape.api.recipe import Recipe
-from anyshape.verify.harness import Harness, chosen_kernels
 from anyshape.verify.programs import PROGRAMS
+from anyshape.verify.variants import pinnings, with_all_variants
 
 FAMILIES = """
     linear_gelu_k1096_n40_f16 linear_gelu_k128_n192_f16 conv_c64_o64_taps3_f16 dot_of_unknown_sizes_f16
@@ -28,38 +25,19 @@ FAMILIES = """
 SIZES = {"batch": [1, 3, 1, 2, 1], "side": [1, 7, 9, 4, 13], "length": [1, 63, 65, 128, 257]}
 
 
-def with_all_variants(
-    program: anyshape.Program, precision: str | None = None, keep_io_types: bool = True
-) -> anyshape.Model:
-    recipe = Recipe.of("gpu", precision, keep_io_types)
-    return replace(recipe, options=replace(recipe.options, all_variants=True)).compile(program)
-
-
-def pinnings(model: anyshape.Model) -> Iterator[None]:
-    """Pin the first variant of every site, then the second, and so on."""
-    costs = executable_of(model).costs
-    for number in range(max(len(launch.kernels) for launch in model.launches)):
-        costs.pin(kernel for launch in model.launches for kernel in launch.kernels[number : number + 1])
-        yield
-    costs.pin([])
-
-
-def check(name: str) -> bool:
-    program, precision = anyshape.parse_onnx(PROGRAMS[name].onnx()), PROGRAMS[name].precision
-    model, harness = with_all_variants(program, precision), Harness.of(program, precision)
+def check(name: str, target: str = "gpu") -> bool:
+    harness = PROGRAMS[name].harness(precision := PROGRAMS[name].precision)
+    model = with_all_variants(Recipe.of(target, precision)).compile(harness.program)
     kinds, ran, right = harness.space._kinds, set(), True
     for column in range(5):
-        sizes, seen = harness.space.near({x: SIZES[kind][column] for x, kind in kinds.items()}), set()
+        sizes = harness.space.near({x: SIZES[kind][column] for x, kind in kinds.items()})
         expected = harness.reference.run(inputs := harness.feeds.at(sizes, 0))
-        for _ in pinnings(model):
-            if (kernels := chosen_kernels(model, sizes)) not in seen:
-                seen.add(kernels)
-                ran |= kernels
-                for difference in harness.differences(model.run(inputs), expected, model.outputs):
-                    if difference.fault:
-                        print(name, sizes, *(kernel.name for kernel in kernels), difference)
-                        right = False
-    ran |= {launch.kernels[0] for launch in model.launches if len(launch.kernels) == 1}
+        for kernels in pinnings(model, sizes):
+            ran |= kernels
+            for difference in harness.differences(model.run(inputs), expected, model.outputs):
+                if difference.fault:
+                    print(name, sizes, *(kernel.name for kernel in kernels), difference)
+                    right = False
     print(f"{name}: {len(ran)} of {len(build_of(model).kernels)} kernels ran", flush=True)
     return right
 

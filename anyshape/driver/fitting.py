@@ -29,17 +29,20 @@ class Measurement(NamedTuple):
 Contest: TypeAlias = Mapping[str, Measurement]  # the variants of one site at one size, by name
 
 
-def loss(contests: Sequence[Contest], rates: Mapping[str, Sequence[int]]) -> float:
+def loss(
+    contests: Sequence[Contest], rates: Mapping[str, Sequence[int]], importance: Sequence[float] | None = None
+) -> float:
     """How much slower than the best the chosen variant is, on average. `rates` replaces built-in ones."""
 
     def lost(contest: Contest) -> float:
         chosen = min(contest, key=lambda name: contest[name].estimate(rates.get(name, contest[name].built_in)))
         return contest[chosen].nanoseconds / min(x.nanoseconds for x in contest.values()) - 1
 
-    return statistics.fmean(map(lost, contests))
+    return statistics.fmean(map(lost, contests), importance)
 
 
-def fit(contests: Sequence[Contest]) -> TunedCosts:
+def fit(contests: Sequence[Contest], importance: Sequence[float] | None = None) -> TunedCosts:
+    """`importance` weighs the contests, as by their shares of a model's time. By default they count alike."""
     built_in = {name: list(x.built_in) for contest in contests for name, x in contest.items()}
     numbers, width = {name: at for at, name in enumerate(built_in)}, max(map(len, built_in.values()))
     counts, took = np.zeros((len(contests), len(numbers), width)), np.full((len(contests), len(numbers)), np.nan)
@@ -51,16 +54,18 @@ def fit(contests: Sequence[Contest]) -> TunedCosts:
     ratios = took / np.maximum((counts * usual).sum(2), 1)
     shares = np.nanmean(counts / took[..., None], 0)  # of a time, for each unit of a rate
     least = 0.02 / np.where(shares > 0, shares, np.inf)  # a rate of zero could never grow
-    rates = _descend(counts, took, np.maximum(usual * np.nanmedian(ratios, 0)[:, None], least))
+    start = np.maximum(usual * np.nanmedian(ratios, 0)[:, None], least)
+    rates = _descend(counts, took, start, np.array(importance or [1.0] * len(contests))[:, None])
     fitted = {name: [round(x) for x in rates[at, : len(built_in[name])]] for name, at in numbers.items()}
     return TunedCosts(fitted, built_in, float(np.nanmedian(ratios)))
 
 
-def _descend(counts: Array, took: Array, start: Array) -> Array:
+def _descend(counts: Array, took: Array, start: Array, importance: Array) -> Array:
     """RMSprop, on the expected loss of a soft choice plus the squared error of the estimates' logarithms."""
     timed, best = ~np.isnan(took), np.nanmin(took, 1, keepdims=True)
     took = np.where(timed, took, best)
-    losses, weights = np.log(took / best) / len(took), timed * (best / took) ** 2  # the nearly best count most
+    losses = np.log(took / best) * importance / importance.sum()
+    weights = timed * (best / took) ** 2 * np.minimum(importance / importance.mean(), 1)  # the nearly best count most
     weights *= _ACCURACY / weights.sum()
     moved, power = np.zeros_like(start), np.zeros_like(start)
     for step in range(_STEPS):

@@ -9,10 +9,9 @@ from dataclasses import asdict, dataclass
 from anyshape.api.recipe import Recipe
 from anyshape.driver.catalogue import environment
 from anyshape.driver.output import say, say_json
-from anyshape.driver.verifying import with_all_variants
 from anyshape.errors import InputError
 from anyshape.verify.programs import PROGRAMS, Sample
-from anyshape.verify.variants import sweep_variants
+from anyshape.verify.variants import sweep_variants, with_all_variants
 
 SHAPES = 6
 

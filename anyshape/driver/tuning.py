@@ -17,7 +17,7 @@ from anyshape.driver.fitting import Contest, Measurement, fit, loss
 from anyshape.driver.flags import InputFlags, Json, ModelFlags, TargetFlags
 from anyshape.driver.output import complain, counted, progress, say, say_json
 from anyshape.driver.sources import open_model
-from anyshape.driver.verifying import runnable, with_all_variants
+from anyshape.driver.verifying import runnable
 from anyshape.errors import InputError
 from anyshape.targets import cache
 from anyshape.targets.base import Kernel
@@ -26,7 +26,7 @@ from anyshape.targets.gpu.runtime import tuned
 from anyshape.verify.harness import typed
 from anyshape.verify.inputs import Feeds
 from anyshape.verify.sizes import Sizes, SizeSpace, estimate, multiply_adds
-from anyshape.verify.variants import pinnings
+from anyshape.verify.variants import pinnings, with_all_variants
 
 _SECONDS = 80  # after which no further built-in workload or size is started
 _TUNED = ("gemm", "gemv", "conv", "attention")  # the families whose costs are times. Other costs only rank

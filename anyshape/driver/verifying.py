@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +23,7 @@ from anyshape.verify.harness import SHAPES, Harness, Report, Trial
 from anyshape.verify.references import Reference
 from anyshape.verify.sizes import sizes_text
 from anyshape.verify.steps import for_recipe
-from anyshape.verify.variants import sweep_variants
+from anyshape.verify.variants import sweep_variants, with_all_variants
 
 MISMATCH = 1
 _INT8_LIMITS = (math.inf, 0.0, 0.1)  # rounding to bytes moves single elements far, so only the RMS error is judged
@@ -138,10 +138,6 @@ def runnable(recipe: Recipe) -> Recipe:
     if (name := recipe.target.name).startswith("gpu") and (present := resolve("gpu", recipe.device).name) != name:
         raise InputError(f"nothing can run on {name}, since the card here is {present}")
     return recipe
-
-
-def with_all_variants(recipe: Recipe) -> Recipe:
-    return replace(recipe, options=replace(recipe.options, all_variants=True))
 
 
 def _findings(

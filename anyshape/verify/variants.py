@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from anyshape.api.model import Model, build_of, executable_of
+from anyshape.api.recipe import Recipe
 from anyshape.compiler.dtype import Array
 from anyshape.errors import Error, InputError
 from anyshape.targets.base import Kernel
@@ -18,6 +19,10 @@ from anyshape.verify.sizes import Sizes, estimate
 
 _TIMES = 2  # the sizes at which each variant runs
 _FIRST, _MOST = 24, 100  # of a sweep's sizes: those among which the largest goes first, and those that are searched
+
+
+def with_all_variants(recipe: Recipe) -> Recipe:
+    return replace(recipe, options=replace(recipe.options, all_variants=True))
 
 
 def sweep_variants(harness: Harness, report: Report, watch: Callable[[Trial], object] | None = None) -> Report:
@@ -45,7 +50,9 @@ def sweep_variants(harness: Harness, report: Report, watch: Callable[[Trial], ob
     return replace(report, trials=tuple(trials))
 
 
-def pinnings(model: Model, sizes: Sizes, is_wanted: Callable[[Kernel], bool]) -> Iterator[frozenset[Kernel]]:
+def pinnings(
+    model: Model, sizes: Sizes, is_wanted: Callable[[Kernel], bool] = lambda _: True
+) -> Iterator[frozenset[Kernel]]:
     """Pin variants until each wanted one that can run at these sizes has been picked, and yield the picks each time.
 
     Many sites' variants are pinned at once. A region's sequences compete, so those that lose are then pinned alone.
