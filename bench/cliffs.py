@@ -23,6 +23,7 @@ from cliff_cases import CASES, Case
 import anyshape
 from anyshape.driver import profiling
 from anyshape.driver.ceilings import ceilings_of
+from anyshape.driver.cliffs import Survey
 from anyshape.driver.floors import Floor
 from anyshape.driver.output import table
 
@@ -85,6 +86,8 @@ def run(case: Case, args: argparse.Namespace) -> Row:
     check(np.moveaxis(got, -1, 1) if case.channels_last else got, want, 1e-2 if args.precision else 1e-4)
 
     launches = profiling.measure(model, [feeds[port.name] for port in model.inputs])
+    if args.kernels:
+        print(f"{case.name}\n{Survey.of(model, launches)}\n", flush=True)
     floor = least_seconds(model, launches, len(source) + got.nbytes + sum(x.nbytes for x in feeds.values()))
     if args.target != "cpu":
         return Row(case.name, sum(x.seconds for x in launches), floor, None, launches)
@@ -126,9 +129,6 @@ def main() -> int:
         except Exception as error:  # the other cases are still worth their figures
             print(f"{case.name} FAILED: {error}", flush=True)
             failures += 1
-            continue
-        if args.kernels:
-            print(f"{case.name}\n{profiling.summary(rows[-1].launches)}\n", flush=True)
     print(report(rows))
     print(f"{len(rows)} cases, {sum(x.is_cliff for x in rows)} cliffs, {failures} failed")
     return int(failures > 0)

@@ -34,7 +34,8 @@ def test_the_page_holds_the_facts_and_needs_nothing_else(page):
 @pytest.mark.needs("chromium")
 def test_every_tab_shows_in_a_browser(page):
     tour = """<script>document.body.dataset.seen =
-        ["graph/1", "kernels", "passes/6", "fusion", "memory", "signature"].map((tab) => {
+        ["graph/1", "kernels", `passes/${passes.findIndex((x) => x.name === "fuse_gemm_pointwise")}`,
+         "fusion", "memory", "signature"].map((tab) => {
         location.hash = tab; show(); return document.querySelector("main").textContent; }).join("@@@");</script>"""
     page.write_text(page.read_text().replace("</body>", tour))
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
