@@ -65,6 +65,7 @@ class Kernel:
     variant: str = field(default="", repr=False)  # the same in every build, such as "gemm_wgmma/64x64_r2"
     overreach: int = field(default=0, repr=False)  # the bytes past the end of a weight that it may prefetch
     notes: tuple[str, ...] = field(default=(), repr=False)  # the slow paths that it takes, each as "what: why"
+    regret: Dim = field(default=0, repr=False)  # if its cost only ranks it: the nanoseconds that its absence may cost
 
     @property
     def geometry(self) -> Dims:

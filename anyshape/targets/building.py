@@ -22,6 +22,7 @@ from anyshape.targets.plan.writer import Site, compile_plan
 from anyshape.targets.sharing import share_kernels
 
 Generate: TypeAlias = Callable[[dict[str, Group]], dict[str, Sequence[Kernel]]]
+Finish: TypeAlias = Callable[[Sequence[Kernel], Mapping[Instruction, Site]], Mapping[Kernel, Kernel]]
 
 
 @dataclass(frozen=True)
@@ -87,16 +88,10 @@ def _without_updates(program: Program) -> Program:
     return replace(program, main=replace(main, outputs=tuple(main.outputs[at] for at in kept)), output_names=names)
 
 
-def build_program(target: str, program: Program, options: Options, alignment: int, generate: Generate) -> Build:
-    """`generate` gets all the distinct groups at once, each under a unique name, and returns their variants."""
-    groups = _Groups(alignment, program.main)
-    found = {x: groups.sequences(x) for x in host_instructions(program.main) if isinstance(x.op, Fused | Region)}
-    shared = share_kernels(groups.distinct.values())
-    ways = {ins: _sharing(sequences, shared) for ins, sequences in found.items()}
-    needed = dict.fromkeys(use.group for sequences, _ in ways.values() for own in sequences for use in own)
-    names = {group: f"{group.name}_{number}" for number, group in enumerate(needed)}
-    generated = generate({name: group for group, name in names.items()})
-    variants = {group: tuple(generated[name]) for group, name in names.items()}
+def _sites(
+    ways: Mapping[Instruction, tuple[_Sequences, Arguments]], variants: Mapping[Group, tuple[Kernel, ...]]
+) -> tuple[dict[Instruction, Site], list[Launch]]:
+    """A region loses the sequences in which a group has no variant."""
 
     @cache
     def of_group(group: Group) -> Choice:
@@ -119,6 +114,7 @@ def build_program(target: str, program: Program, options: Options, alignment: in
     launches: list[Launch] = []
     sites: dict[Instruction, Site] = {}
     for ins, (sequences, arguments) in ways.items():
+        sequences = tuple(own for own in sequences if all(variants[use.group] for use in own))
         plain, *others = sequences
         is_region = isinstance(ins.op, Region)
         sites[ins] = Site(len(launches), of_region(sequences) if is_region else of_group(plain[0].group), arguments)
@@ -126,5 +122,34 @@ def build_program(target: str, program: Program, options: Options, alignment: in
         launches += [Launch(use.group.name, tuple(x.nodes), variants[use.group]) for use, x in zip(plain, members)]
         rivals = [kernel for own in others for use in own for kernel in variants[use.group]]
         launches[-1] = replace(launches[-1], kernels=(*rivals, *launches[-1].kernels))
+    return sites, launches
+
+
+def _as_they_are(kernels: Sequence[Kernel], _: object) -> dict[Kernel, Kernel]:
+    return {x: x for x in kernels}
+
+
+def build_program(
+    target: str,
+    program: Program,
+    options: Options,
+    alignment: int,
+    generate: Generate,
+    finish: Finish = _as_they_are,
+) -> Build:
+    """`generate` gets all the distinct groups at once, each under a unique name, and returns their variants.
+
+    `finish` gets those and the sites that they serve, and returns the final form of the ones that it keeps.
+    """
+    groups = _Groups(alignment, program.main)
+    found = {x: groups.sequences(x) for x in host_instructions(program.main) if isinstance(x.op, Fused | Region)}
+    shared = share_kernels(groups.distinct.values())
+    ways = {ins: _sharing(sequences, shared) for ins, sequences in found.items()}
+    needed = dict.fromkeys(use.group for sequences, _ in ways.values() for own in sequences for use in own)
+    names = {group: f"{group.name}_{number}" for number, group in enumerate(needed)}
+    generated = generate({name: group for group, name in names.items()})
+    drafts = {group: tuple(generated[name]) for group, name in names.items()}
+    kept = finish([x for own in drafts.values() for x in own], _sites(ways, drafts)[0])
+    sites, launches = _sites(ways, {group: tuple(kept[x] for x in own if x in kept) for group, own in drafts.items()})
     build = Build(target, options, _without_updates(program), tuple(launches))
     return replace(build, plan=compile_plan(build, sites))

@@ -9,7 +9,7 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Instruction, Module
-from anyshape.compiler.symbolic import Symbol
+from anyshape.compiler.symbolic import Atom, Dim, Symbol
 from anyshape.targets.codegen.ir import Pointer
 
 UNITS = Symbol("units'", 1, 1 << 16)  # the threads of a CPU or the multiprocessors of a GPU, known at load
@@ -19,6 +19,14 @@ SITE = Symbol("site'", 0, 1 << 24)  # the number of the launch site, which a ker
 def is_small(weights: Array) -> bool:
     """Whether they are signed bytes of which two products with unsigned ones fit 16 bits, as with `reduce_range`."""
     return bool(weights.dtype == DType.i8.numpy and -64 <= weights.min(initial=0) <= weights.max(initial=0) <= 64)
+
+
+def holds_unless_empty(condition: Dim, elements: Dim) -> bool:
+    """Whether a condition is provably nonnegative wherever there are elements, and so wherever a kernel is launched."""
+    needed: list[Atom] = [x for x in sym.atoms(elements) if sym.divides(x, elements)]
+    needed += [x for x in sorted(sym.symbols(elements), key=lambda x: x.order) if sym.substitute(elements, {x: 0}) == 0]
+    positive = {x: Symbol(f"positive{at}'", 1, x.hi) for at, x in enumerate(needed) if x.lo == 0 < x.hi}
+    return sym.provably_nonnegative(sym.substitute(condition, positive))
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,7 @@ class Card:
     dependent_launch: bool = False  # whether a kernel may start while the one before it runs
     dies: int = 1  # to which adjacent blocks are dealt in turn, each with an L2 cache of its own
     lookahead: int = 0  # how far ahead in the weights, in bytes, products fetch into the L2 cache
+    cost_error: float = 0.3  # the fraction by which `anyshape tune` may change a cost; 0 if they were fitted on it
 
 
 _KIB = 1024
@@ -43,6 +44,7 @@ _TURING = Card(
     "Turing", "nvidia", 32, 64 * _KIB, 40, 1024, "mma", (DType.f16,), int8=True, dot4="dp4a", deep_unrolling=True
 )
 _AMPERE = replace(_TURING, name="Ampere", shared=99 * _KIB, units=84, matrix_types=_HALVES, tf32=True)
+_HOPPER = replace(_AMPERE, name="Hopper", wgmma=True, dependent_launch=True, lookahead=8 << 20)
 _BLACKWELL = replace(_AMPERE, name="Blackwell", units=170, dependent_launch=True)
 
 CARDS = {
@@ -68,9 +70,7 @@ CARDS = {
         replace(_AMPERE, name="sm_86"),
         replace(_AMPERE, name="sm_87", shared=163 * _KIB, units=16),
         replace(_AMPERE, name="sm_89", units=128),
-        replace(
-            _AMPERE, name="sm_90", shared=227 * _KIB, units=132, wgmma=True, dependent_launch=True, lookahead=8 << 20
-        ),
+        replace(_HOPPER, name="sm_90", shared=227 * _KIB, units=132, cost_error=0),
         replace(_BLACKWELL, name="sm_100", shared=227 * _KIB, units=148),
         replace(_BLACKWELL, name="sm_103", shared=227 * _KIB, units=148),
         replace(_BLACKWELL, name="sm_120"),

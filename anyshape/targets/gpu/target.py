@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-from anyshape.compiler.ir import Program
+from anyshape.compiler.ir import Instruction, Program
 from anyshape.compiler.pipeline import Pass
 from anyshape.errors import InputError, TargetError
 from anyshape.targets.base import Build, Executable, Kernel, Options, Target
@@ -90,14 +90,21 @@ class GpuTarget(Target):
         from anyshape.targets.codegen.group import Group
         from anyshape.targets.gpu.kernels.families import Request, variants
         from anyshape.targets.gpu.replay import replay_notes
+        from anyshape.targets.plan.writer import Site
+        from anyshape.targets.pruning import spare_kernels
 
         def generate(groups: dict[str, Group]) -> dict[str, Sequence[Kernel]]:
-            drafts = {name: variants(Request(name, group, self.card, options)) for name, group in groups.items()}
-            compile_sources: Compiler = self._platform.compile_sources
-            binaries = iter(compile_sources(self.card, [draft.source for own in drafts.values() for draft in own]))
-            return {name: [replace(draft, binary=next(binaries)) for draft in own] for name, own in drafts.items()}
+            return {name: variants(Request(name, group, self.card, options)) for name, group in groups.items()}
 
-        build = build_program(self.name, program, options, ALIGNMENT, generate)
+        def finish(drafts: Sequence[Kernel], sites: Mapping[Instruction, Site]) -> dict[Kernel, Kernel]:
+            if not options.all_variants:
+                spare = spare_kernels(program.main, sites, self.card.units, self.card.cost_error)
+                drafts = [x for x in drafts if x not in spare]
+            compile_sources: Compiler = self._platform.compile_sources
+            binaries = compile_sources(self.card, [x.source for x in drafts])
+            return {x: replace(x, binary=binary) for x, binary in zip(drafts, binaries, strict=True)}
+
+        build = build_program(self.name, program, options, ALIGNMENT, generate, finish)
         return replace(build, notes=tuple(dict.fromkeys(replay_notes(build))))
 
     def load(self, build: Build, *, threads: int | None, device: int) -> Executable:

@@ -8,7 +8,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.shape import Dims
 from anyshape.targets.base import Kernel
-from anyshape.targets.codegen.group import UNITS
+from anyshape.targets.codegen.group import UNITS, holds_unless_empty
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import Grid, Source
@@ -37,9 +37,7 @@ def _must_be_positive(problem: Matmul) -> Dims:
 def _is_total(request: Request) -> bool:
     """Whether a tensor map is impossible only where the result is empty."""
     problem = Matmul.of(request.group)
-    elements, amounts = sym.product(problem.sizes[:3]), _must_be_positive(problem)
-    implied = all(sym.divides(atom, elements) for x in amounts for atom in sym.atoms(x))
-    return implied and all(c > 0 for x in amounts for c in sym.terms(x).values())
+    return all(holds_unless_empty(x - 1, sym.product(problem.sizes[:3])) for x in _must_be_positive(problem))
 
 
 def _describe_windows(source: Source, a: TmaWindows) -> None:

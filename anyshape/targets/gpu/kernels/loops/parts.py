@@ -5,6 +5,7 @@ Each block lies within one part, so it tests no index and computes nothing for t
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import accumulate
 
 from anyshape import ops
@@ -23,7 +24,7 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen.hoisting import around_the_wait
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
-from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, teams
+from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, regret, teams
 
 _THREADS = 128
 _STEPS = 2  # vectors that a thread takes, whose loads are under way together
@@ -76,4 +77,5 @@ def parts(request: Request) -> list[Kernel]:
             emit.leave()
     blocks = sym.total(counts)
     cost = LAUNCH + 60 + 4 * sym.ceildiv(blocks, UNITS)  # beside a team's: more for a few blocks, and less for many
-    return [request.source("parts").draft(emit.body, Grid(blocks, _THREADS), cost=cost)]
+    draft = request.source("parts").draft(emit.body, Grid(blocks, _THREADS), cost=cost)
+    return [replace(draft, regret=regret(domain))]

@@ -6,6 +6,8 @@ workspace. From the next phase on, each block combines those parts for itself. T
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction
@@ -20,7 +22,7 @@ from anyshape.targets.gpu.codegen import costs
 from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.rows import RowWriter, combiner
-from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, Team, splitting_teams
+from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, Team, regret, splitting_teams
 
 _RESIDENT = 4  # blocks of each multiprocessor that keep the memory busy
 _LONG_ALONG, _LONG_ACROSS = 12 * 1024, 384  # vectors, from which one block takes longer than the further phases
@@ -80,7 +82,8 @@ def _variant(request: Request, suffix: str, domain: Domain, team: Team) -> list[
     ]
     workspace = len(reductions) * _PART_BYTES * writer.rows.lanes * chunks * writer.rows.count
     cost = LAUNCH - team.lanes + _UNWANTED * (1 - sym.is_nonnegative(sym.minimum(*_wanted(writer, UNITS))))
-    return [source.draft(_write(writer, reductions), *grids, valid=writer.valid, cost=cost, workspace=workspace)]
+    draft = source.draft(_write(writer, reductions), *grids, valid=writer.valid, cost=cost, workspace=workspace)
+    return [replace(draft, regret=regret(domain))]
 
 
 @family("reduce", tier=Tier.SPECIAL)

@@ -17,6 +17,7 @@ _WIDEST_WINDOW = 16  # taps that are unrolled
 _LARGEST_WINDOW = 64
 SPREAD = 4
 LAUNCH = 900  # nanoseconds, in a replayed graph
+_LATENCY = 500  # nanoseconds, of a load and the reduction after it
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,15 @@ class Team:
         iterations = sym.ceildiv(vectors, self.size * self.steps)
         work = iterations * self.steps * (self.coarsening + 1) + 4 * self.size
         return LAUNCH + sym.ceildiv(blocks * self.threads, 128 * UNITS) * work + 40 * iterations
+
+
+def regret(domain: Domain) -> Dim:
+    """How much longer than the best variant the worst may take, generously. Their costs say only which is the best."""
+    rows, length = sym.product(domain.row_dims), sym.product(domain.column_dims)
+    if not _along(domain):  # twice the memory traffic, and one thread's way through a row
+        return rows * length // (8 * UNITS) + _LATENCY * (length // 2)
+    steps = (len(domain.stages) + domain.has_element_outputs) * sym.ceildiv(length, 2048)
+    return _LATENCY * (steps * (rows + 4 * UNITS) // (4 * UNITS))  # a block of 512 threads for each row
 
 
 def _lanes(group: Group) -> int:
