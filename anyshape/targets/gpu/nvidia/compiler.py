@@ -42,6 +42,7 @@ def compile_sources(card: Card, sources: Sequence[str]) -> list[bytes]:
         f"--gpu-architecture={card.name}{'a' if card.wgmma else ''}",
         "--std=c++17",
         "-default-device",
+        "--minimal",  # without the declarations of textures and of the device runtime, which take 10 ms to parse
     ]
 
     def one(source: str) -> bytes:

@@ -29,7 +29,8 @@ def resources(card, source):
     from cuda.bindings import nvrtc
 
     program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.hip", 0, [], [])[1]
-    options = [f"-arch={card}".encode(), b"--std=c++17", b"-default-device", b"--ptxas-options=-v", b"--no-cache"]
+    options = [f"-arch={card}".encode(), b"--std=c++17", b"-default-device", b"--minimal"]
+    options += [b"--ptxas-options=-v", b"--no-cache"]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     nvrtc.nvrtcGetProgramLog(program, log := bytes(nvrtc.nvrtcGetProgramLogSize(program)[1]))
     nvrtc.nvrtcDestroyProgram(program)
