@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 from anyshape import ops, targets  # importing the ops registers them, which reading IR text relies on
 from anyshape.api import calibration, draws
@@ -20,12 +21,43 @@ from anyshape.targets.forking import no_fork
 
 
 @dataclass(frozen=True)
+class _Pipeline(Sequence[Pass]):
+    """The passes, imported on first use: a model that is found in the cache needs none."""
+
+    target: Target
+    options: RecipeOptions
+
+    @cached_property
+    def _steps(self) -> tuple[Pass, ...]:
+        target, options = self.target, self.options
+        steps = [step for step in target.passes(options) if step.name not in options.disabled_passes]
+        if not options.relay_inputs:
+            from anyshape.passes import everywhere, lower_contiguous
+
+            in_place = everywhere(partial(lower_contiguous, relay_inputs=False), "lower_contiguous")
+            steps = [in_place if step.name == in_place.name else step for step in steps]
+        if options.state:
+            from anyshape.passes import place_state
+
+            steps.insert(0, Pass("place_state", partial(place_state, request=options.state)))
+        return tuple(steps)
+
+    @no_fork()
+    def __getitem__(self, at: Any) -> Any:
+        return self._steps[at]
+
+    @no_fork()
+    def __len__(self) -> int:
+        return len(self._steps)
+
+
+@dataclass(frozen=True)
 class Recipe:
     """A target with its options and passes. The tools that compile many times, or step by step, hold one."""
 
     target: Target
     options: RecipeOptions
-    passes: tuple[Pass, ...]
+    passes: Sequence[Pass]
     threads: int | None = None
     device: int = 0
     seed: int | None = None
@@ -54,19 +86,8 @@ class Recipe:
         return Recipe.with_options(targets.resolve(target, device), options, threads, device)
 
     @staticmethod
-    @no_fork()
     def with_options(target: Target, options: RecipeOptions, threads: int | None = None, device: int = 0) -> Recipe:
-        steps = [step for step in target.passes(options) if step.name not in options.disabled_passes]
-        if not options.relay_inputs:
-            from anyshape.passes import everywhere, lower_contiguous
-
-            in_place = everywhere(partial(lower_contiguous, relay_inputs=False), "lower_contiguous")
-            steps = [in_place if step.name == in_place.name else step for step in steps]
-        if options.state:
-            from anyshape.passes import place_state
-
-            steps.insert(0, Pass("place_state", partial(place_state, request=options.state)))
-        return Recipe(target, options, tuple(steps), threads, device)
+        return Recipe(target, options, _Pipeline(target, options), threads, device)
 
     def with_state(self, state: str | Mapping[str, str] | None) -> Recipe:
         if state is None:

@@ -161,13 +161,14 @@ def test_a_folder_that_cannot_be_made_only_costs_a_compile(models):
     check_shift(anyshape.compile(shift(), "cpu"))
 
 
-def test_another_process_finds_a_model_without_onnx_or_a_kernel_generator(tmp_path):
+def test_another_process_finds_a_model_without_onnx_a_pass_or_a_kernel_generator(tmp_path):
     onnx.save(tagger(), tmp_path / "m.onnx")
     anyshape.compile(tmp_path / "m.onnx", "cpu")
     script = """if True:
         import sys, anyshape
         anyshape.compile(sys.argv[1], "cpu").run([[[1, 2]], [[[1.0], [2.0]]]])
-        sys.exit(", ".join({"onnx", "networkx", "anyshape.targets.building"} & sys.modules.keys()) or 0)
+        unwanted = {"onnx", "networkx", "anyshape.passes", "anyshape.targets.building"}
+        sys.exit(", ".join(unwanted & sys.modules.keys()) or 0)
     """
     subprocess.run([sys.executable, "-c", script, tmp_path / "m.onnx"], check=True)
 
