@@ -174,14 +174,14 @@ def compile_source(recipe: Recipe, source: OnnxSource, dims: DimBounds, input_di
         return compile_it()
     if not _is_worthwhile(recipe) or (data := _bytes_of(source))[:1] != _BINARY:
         return compile_it()
-    key = ["onnx", request, fingerprints.of_contents([data])]
+    key = ["onnx", request, fingerprints.of_files([data], stamps)]
     if model := (entry := _Entry(recipe, key)).read([data], path):
         return model
     external = _external_data(path) if path else {}  # which only the parsed model can name
     if path and external:
         paths += [path.parent / location for location in external]
         stamps += _stamps(paths[1:])
-        entry = _Entry(recipe, [*key, *external, fingerprints.of_contents(external.values())])
+        entry = _Entry(recipe, [*key, *external, fingerprints.of_files(external.values(), stamps)])
         if model := entry.read([data, *external.values()], path):
             return model
     del data, external  # their pages would count against the compile's peak memory

@@ -6,10 +6,12 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import util
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,16 +19,34 @@ from anyshape.api.recipe import Recipe
 from anyshape.api.saving import host_machine, source_digest
 from anyshape.compiler.ir import Program
 from anyshape.compiler.printer import Printer
+from anyshape.targets.cache import cached
+
+T = TypeVar("T")
 
 _PIECE = 8 << 20  # bytes that one thread hashes at a time
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx")
 
 
-def of_contents(contents: Iterable[memoryview]) -> str:
+def _by_pieces(function: Callable[[memoryview], T], contents: Iterable[memoryview]) -> list[T]:
     pieces = [data[at : at + _PIECE] for data in contents for at in range(0, len(data) + 1, _PIECE)]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         spread = pool.map if sum(map(len, pieces)) > _PIECE else map
-        return hashlib.sha256(b"".join(spread(lambda piece: hashlib.sha256(piece).digest(), pieces))).hexdigest()
+        return list(spread(function, pieces))
+
+
+def of_contents(contents: Iterable[memoryview]) -> str:
+    return hashlib.sha256(b"".join(_by_pieces(lambda piece: hashlib.sha256(piece).digest(), contents))).hexdigest()
+
+
+def of_files(contents: Collection[memoryview], stamps: Sequence[object]) -> str:
+    """`of_contents`, remembered for large files with the same `stamps` and CRCs, which are several times as quick.
+
+    Stamps alone would miss a write through a mapping, or one within a tick of the file system's clock.
+    """
+    if not stamps or sum(map(len, contents)) <= _PIECE:
+        return of_contents(contents)
+    key = ["digest of files", source_digest(), of_value([stamps, _by_pieces(zlib.crc32, contents)])]
+    return cached(key, lambda: of_contents(contents).encode()).decode()
 
 
 def _plain(value: object) -> object:

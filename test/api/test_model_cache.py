@@ -13,7 +13,7 @@ import pytest
 from models import check_tagger, normal, onnx_model, tagger, tagger_inputs
 
 import anyshape
-from anyshape.api import fingerprints
+from anyshape.api import caching, fingerprints
 from anyshape.driver import main
 from anyshape.targets import cache
 from anyshape.targets.cpu.target import CpuTarget
@@ -154,6 +154,17 @@ def test_threads_may_fill_one_entry_at_once(models):
         for model in pool.map(lambda _: anyshape.compile(shift(), "cpu"), range(8)):
             check_shift(model)
     assert len(list(models.iterdir())) == 1
+
+
+def test_a_large_file_is_hashed_once_and_a_write_that_leaves_its_times_is_still_seen(tmp_path, builds, monkeypatch):
+    hashed, of_contents = [], fingerprints.of_contents
+    monkeypatch.setattr(fingerprints, "_PIECE", 100)
+    monkeypatch.setattr(fingerprints, "of_contents", lambda contents: hashed.append(1) or of_contents(contents))
+    monkeypatch.setattr(caching, "_stamps", lambda paths: list(map(str, paths)))
+    for seed, count in [(0, 1), (0, 1), (1, 2), (0, 2)]:
+        onnx.save(shift(seed), tmp_path / "m.onnx")
+        check_shift(anyshape.compile(tmp_path / "m.onnx", "cpu"), seed)
+        assert len(hashed) == len(builds) == count
 
 
 def test_a_folder_that_cannot_be_made_only_costs_a_compile(models):
