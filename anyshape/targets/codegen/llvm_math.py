@@ -81,6 +81,12 @@ def exp_of_nonpositive(f: Emitter, x: Value) -> Value:
     return f("mul", y, _power_of_two(f, rounded))
 
 
+def sigmoid(f: Emitter, x: Value) -> Value:
+    """One power of two does here: a tiny exponential is lost beside 1, and a huge one may as well be infinite."""
+    rounded, _, r = _reduced(f, _clamp(f, f("neg", x), -30.0, 89.0))
+    return f("div", 1, f("fma", _polynomial(f, _EXP, r), _power_of_two(f, rounded), 1))
+
+
 def log(f: Emitter, x: Value) -> Value:
     tiny = f("lt", x, 2.0**-126)
     bits = f.bitcast(f("where", tiny, f("mul", x, 2.0**23), x), DType.i32)

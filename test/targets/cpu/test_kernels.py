@@ -276,6 +276,20 @@ def test_winograd(channels, outputs, pad):
     np.testing.assert_allclose(after, before, atol=1e-5 * before.max())
 
 
+@pytest.mark.parametrize(
+    ("taps", "strides", "dilations"), [((3, 3), (1, 1), (2, 3)), ((2, 3, 3), (2, 1, 1), (2, 1, 1))], ids=str
+)
+def test_winograd_under_a_dilation_and_in_a_volume(taps, strides, dilations):
+    op = ops.Conv(strides, dilations, dilations, (2,) * len(taps), 1)
+    program = traced(lambda x, w: x.tracer(op, x, w), [2, b, m, n, 19][-2 - len(taps) :], noise([17, *taps, 19]))
+    model = check(program, (1, 2, 2), (4, 7, 10), (2, 17, 25))
+    assert "winograd" in kernel_names(model)
+    x = noise([2, 3, 9, 14, 19][-2 - len(taps) :])
+    (want,) = anyshape.compile(program, "ref").run([x])
+    for each in (model, anyshape.compile(model._build.program, "ref")):
+        np.testing.assert_allclose(each.run([x])[0], want, atol=1e-5 * want.max())
+
+
 def test_winograd_can_be_switched_off(monkeypatch):
     monkeypatch.setenv("ANYSHAPE_WINOGRAD", "off")
     program = traced(conv, [1, m, n, 16], noise([16, 3, 3, 16]))
@@ -301,6 +315,13 @@ def test_attention_across_blocks_of_keys(d, e, dtype):
 
 
 # Loops
+
+
+def test_sigmoid_is_accurate_out_to_its_limits():
+    x = np.concatenate([np.linspace(-87, 40, 100_001), [-np.inf, -1e30, -89, 1e30, np.inf, np.nan]]).astype(np.float32)
+    (y,) = anyshape.compile(traced(lambda x: x.apply("sigmoid"), [n]), "cpu").run([x])
+    np.testing.assert_allclose(y[:-6], 1 / (1 + np.exp(-x[:-6].astype(float))), rtol=3 * 2.0**-23)
+    np.testing.assert_array_equal(y[-6:], [0, 0, 0, 1, 1, np.nan])
 
 
 def test_pointwise_chains_broadcasts_and_transposed_outputs():

@@ -14,8 +14,9 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.base import Cost, Kernel
 from anyshape.targets.codegen import ir
-from anyshape.targets.codegen.emitter import Emitter
+from anyshape.targets.codegen.emitter import Emitter, ValueLike
 from anyshape.targets.codegen.group import UNITS, Group
+from anyshape.targets.codegen.llvm_math import sigmoid
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.native import Machine, compile_unit
 from anyshape.targets.cpu.codegen.vectors import CACHE_LINE
@@ -23,6 +24,15 @@ from anyshape.targets.cpu.codegen.vectors import CACHE_LINE
 THREAD = Symbol("thread'", extent=UNITS)
 PREVIOUS = Symbol("previous'", -1)  # the task whose scratch memory this thread still holds, or -1
 WORTH_A_THREAD = 3000  # nanoseconds of work
+
+
+class _Emitter(Emitter):
+    """Has a shorter sigmoid than the scalar table's formula gives."""
+
+    def __call__(self, name: str, *operands: ValueLike) -> ir.Value:
+        if name == "sigmoid" and isinstance(x := operands[0], ir.Value) and x.dtype.arithmetic == DType.f32:
+            return sigmoid(self, self.cast(x, DType.f32))
+        return super().__call__(name, *operands)
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,7 @@ class Schedule:
     cost: Dim = 0
 
     def compile(self, group: Group, name: str, machine: Machine) -> Kernel:
-        emit, words = Emitter(), ir.Pointer(DType.i64, "arguments")
+        emit, words = _Emitter(), ir.Pointer(DType.i64, "arguments")
         for position, x in enumerate(group.parameters):
             word = emit.load(words, position)
             emit.emit(ir.Define(x, word) if isinstance(x, Symbol) else ir.Locate(x, word))

@@ -3,10 +3,14 @@
 In one dimension, a tile is `Aᵀ((G w) ⊙ (Bᵀ x))`. In two, each point of the transformed patch is a matrix product over
 the channels. A task is a band of tiles and one panel of output channels, and a thread transforms a band's input
 only once for all the panels of it that it takes in a row.
+
+The taps along any further axis, as in a volume, count as more channels. Under a dilation, a tile's pixels lie that far
+apart, and so many tiles interleave.
 """
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,8 +23,9 @@ from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Instruction
-from anyshape.compiler.shape import unflatten
+from anyshape.compiler.shape import Index, unflatten
 from anyshape.compiler.symbolic import Dim
+from anyshape.ops.views import concrete, view_chain
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value, lane
@@ -36,6 +41,7 @@ from anyshape.targets.cpu.kernels.tiles import HEIGHT, MicroKernel, Panel, RowTi
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # and infinity; these lose fewer bits than ±1 and ±2
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 16, 36  # below which the transforms cost more than they save
 _LARGEST_WEIGHTS = 256 * 256  # for tiles of 4×4, which make them four times as large
+_WIDEST_DILATION = 4  # beyond which the tiles may reach far past a small image
 _BAND_BYTES = 320 << 10  # of transformed input, which should stay in the second-level cache
 
 
@@ -50,12 +56,14 @@ class Transform:
         """The transform for a convolution with constant weights, if one pays and ANYSHAPE_WINOGRAD is not "off"."""
         op, (outputs, *taps, inputs) = conv.op, conv.inputs[1].dims
         assert isinstance(op, ops.Conv) and isinstance(outputs, int) and isinstance(inputs, int)
-        plain = taps == [3, 3] and op.strides == op.dilations == (1, 1) and op.groups == 1
-        pixels = sym.upper(sym.product(conv.dims[1:-1]))
+        plain = taps[-2:] == [3, 3] and op.strides[-2:] == (1, 1) and op.groups == 1
+        plain = plain and max(op.dilations[-2:]) <= _WIDEST_DILATION
+        pixels = sym.upper(sym.product(conv.dims[-3:-1])) / math.prod(op.dilations[-2:])
         pays = min(inputs, outputs) >= _FEWEST_CHANNELS and pixels >= _FEWEST_PIXELS
         if not (plain and pays and conv.inputs[1].dtype == DType.f32) or os.environ.get("ANYSHAPE_WINOGRAD") == "off":
             return None
-        return Transform(4 if inputs * outputs <= _LARGEST_WEIGHTS and pixels >= 4 * _FEWEST_PIXELS else 2)
+        weights = inputs * outputs * math.prod(concrete(taps[:-2]))
+        return Transform(4 if weights <= _LARGEST_WEIGHTS and pixels >= 4 * _FEWEST_PIXELS else 2)
 
     @property
     def patch(self) -> int:
@@ -84,8 +92,8 @@ class Transform:
 
 def transformed_weights(conv: Instruction) -> Instruction | None:
     """The `[O, patch², C]` weights from which a group's body makes those of its convolution, if it does."""
-    match conv.inputs[1]:
-        case Instruction(ops.Reshape(), [Instruction(ops.Dot(), [_, weights])]):
+    match view_chain(conv.inputs[1])[0]:
+        case Instruction(ops.Dot(), [_, weights]):
             return weights
     return None
 
@@ -115,8 +123,10 @@ class Winograd:
         packed = Packed.of(matrix, self.panel)
         assert packed
         self.weights = packed
-        images, *pixels, _ = self.conv.dims
-        self.grid = (images, *(sym.ceildiv(size, self.transform.size) for size in pixels))
+        assert isinstance(self.conv.op, ops.Conv)
+        self.op, self.dilations = self.conv.op, self.conv.op.dilations[-2:]
+        sides = (sym.ceildiv(n, self.transform.size * d) * d for n, d in zip(self.conv.dims[-3:-1], self.dilations))
+        self.grid = (*self.conv.dims[:-3], *sides)
         self.tiles, self.panels = RowTiles.of(sym.product(self.grid)), sym.ceildiv(self.outputs, self.panel.width)
         self.step = (
             -(-self.channels // 16 | 1) * 16 + 32
@@ -158,21 +168,27 @@ class Winograd:
         with emit.loop(bottom, top) as tile:
             self._transform_output(lower, tile, (tile - top) * self.ldc, number)
 
-    def _corner(self, emit: Emitter, tile: Dim) -> tuple[Dim, Dim, Dim]:
-        """The image, row and column of a tile's first output."""
-        image, y, x = (named(emit, "at", i) for i in unflatten(tile, self.grid))
-        return image, y * self.transform.size, x * self.transform.size
+    def _corner(self, emit: Emitter, tile: Dim) -> tuple[Index, Dim, Dim]:
+        """The plane, row and column of a tile's first output."""
+        *plane, y, x = (named(emit, "at", i) for i in unflatten(tile, self.grid))
+        top, left = (i // d * d * self.transform.size + i % d for i, d in zip((y, x), self.dilations))
+        return tuple(plane), top, left
 
     def _transform_input(self, lower: Lowering, tile: Dim, at: Dim) -> None:
-        emit, size, op, source = lower.emit, self.transform.patch, self.conv.op, self.conv.inputs[0]
-        assert isinstance(op, ops.Conv)
-        image, top, left = self._corner(emit, tile)
+        (image, *plane), top, left = self._corner(lower.emit, tile)
+        *taps, _, _, channels = self.conv.inputs[1].dims[1:]
+        with lower.emit.loop(sym.product(taps), hint="tap") as tap:
+            sources = (self.op.source(axis, *pair) for axis, pair in enumerate(zip(plane, unflatten(tap, taps))))
+            self._transform_patch(lower, (image, *sources), top, left, at + tap * channels)
+
+    def _transform_patch(self, lower: Lowering, plane: Index, top: Dim, left: Dim, at: Dim) -> None:
+        emit, size, op, source = lower.emit, self.transform.patch, self.op, self.conv.inputs[0]
         lanes, patches = self.panel.lanes, self.patches.pointer(lower)
         half_done = emit.allocate("half_done", DType.f32, size * size * lanes)
-        edges = (0, 1, 1, 0)  # a tile may reach past the image on any side
+        edges = (0, *(1 for _ in op.strides), 0)  # a tile may reach past the image on any side
         patch = MatrixBatch(
-            self.group, source, size, size, self.channels,
-            lambda i, j, c: (image, top + i - op.before[0], left + j - op.before[1], c), (edges, edges),
+            self.group, source, size, size, source.dims[-1],
+            lambda i, j, c: (*plane, op.source(-2, top, i), op.source(-1, left, j), c), (edges, edges),
         )  # fmt: skip
 
         def visit(c: Dim, mask: Mask) -> None:
@@ -185,11 +201,11 @@ class Winograd:
                 for i, x in enumerate(_times(emit, self.transform.input, row)):
                     emit.store(patches, at + (y * size + i) * self.step + c, x)
 
-        Sweep(self.channels, lanes).each(emit, visit)
+        Sweep(source.dims[-1], lanes).each(emit, visit)
 
     def _transform_output(self, lower: Lowering, tile: Dim, at: Dim, number: Dim) -> None:
         emit, size, patch, panel = lower.emit, self.transform.size, self.transform.patch, self.panel
-        image, top, left = self._corner(emit, tile)
+        (plane, top, left), (down, across) = self._corner(emit, tile), self.dilations
         products, width = self.products.pointer(lower), panel.width
 
         def in_place(start: Dim, stride: int) -> None:
@@ -199,12 +215,13 @@ class Winograd:
 
         with emit.loop(patch * panel.vectors) as v:
             in_place(v * panel.lanes, patch * width)
-        with emit.loop(sym.minimum(size, self.conv.dims[1] - top)) as i:
+        with emit.loop(sym.minimum(size, sym.ceildiv(self.conv.dims[-3] - top, down))) as i:
             with emit.loop(panel.vectors) as v:
                 in_place(i * patch * width + v * panel.lanes, width)
 
             def visit(j: Dim, column: Dim, mask: Mask) -> None:
                 total = emit.load(products, at + (i * patch + j) * width + column)
-                lower.push(self.conv, (image, top + i, left + j, number * width + column), total, mask)
+                lower.push(self.conv, (*plane, top + i * down, left + j * across, number * width + column), total, mask)
 
-            panel.visit_tile(emit, sym.minimum(size, self.conv.dims[2] - left), self.outputs, number, visit)
+            columns = sym.minimum(size, sym.ceildiv(self.conv.dims[-2] - left, across))
+            panel.visit_tile(emit, columns, self.outputs, number, visit)

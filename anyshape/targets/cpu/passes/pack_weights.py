@@ -97,7 +97,9 @@ class _Packer:
 
     def _transformed(self, value: Array, user: Instruction, winograd: Transform) -> Form:
         """Weights for Winograd's algorithm. A left inverse of its transform gives the taps back."""
-        outputs, inputs, (points, taps) = value.shape[0], value.shape[-1], winograd.weights.shape
+        *planes, rows, columns, channels = range(1, value.ndim)
+        value = (turn := ops.Transpose((0, rows, columns, *planes, channels))).evaluate(value)
+        outputs, inputs, (points, taps) = value.shape[0], math.prod(value.shape[3:]), winograd.weights.shape
         matrices = (winograd.weights @ value.reshape(outputs, taps, inputs)).astype(value.dtype).reshape(1, outputs, -1)
 
         def restore(build: Builder, y: Instruction, inverse: Instruction) -> Instruction:
@@ -105,7 +107,7 @@ class _Packer:
                 build(ops.Broadcast((outputs, taps, points)), inverse),
                 build(ops.Reshape((outputs, points, inputs)), y),
             )
-            return build(ops.Reshape(value.shape), build(ops.Dot(), left, right))
+            return build(turn.inverse, build(ops.Reshape(value.shape), build(ops.Dot(), left, right)))
 
         return self._panels(matrices, user, restore, np.linalg.pinv(winograd.weights)[None].astype(value.dtype))
 

@@ -16,7 +16,7 @@ from anyshape.passes.lower_contiguous import dense_copy
 from anyshape.passes.shared.outline import Body, with_views
 
 _TAPS = 4  # gathers from one table, as in an interpolation, which pay for a copy of it
-_WIDE = 8  # elements that a gather takes at each place
+_WIDE = 8  # elements that must lie side by side to be worth a vector
 
 
 def _strided_tables(body: Module) -> set[Instruction]:
@@ -45,12 +45,12 @@ def _scattering_views(output: Instruction) -> list[Instruction]:
         return []
     symbols = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(output.dims))
     index: Index = symbols
-    kept = 0
+    kept, last = 0, int(min(sym.upper(output.dims[-1]), _WIDE)) - 1
     for count, view in enumerate(views, 1):
         assert isinstance(view.op, ops.Reshape | ops.Transpose)
         index = view.op.result_index(index, view.inputs[0].dims)
-        step = sym.substitute(flatten(index, view.dims), dict.fromkeys(symbols, 0) | {symbols[-1]: 1})
-        kept = count if step == 1 else kept
+        distance = sym.substitute(flatten(index, view.dims), dict.fromkeys(symbols, 0) | {symbols[-1]: last})
+        kept = count if distance == last else kept
     return views[kept:]
 
 
