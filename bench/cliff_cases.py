@@ -157,6 +157,7 @@ _IMAGES = [  # each runs in both layouts
     Case("grid_sample", "y = GridSample(x, g)", image(32, 160, 160) + "; g: n=1 p=160 q=160 2"),
     Case("space_to_depth", "y = SpaceToDepth<blocksize=2>(x)", image(32, 256, 256)),
     Case("depth_to_space", 'y = DepthToSpace<blocksize=2, mode="CRD">(x)', image(128, 128, 128)),
+    Case("pixel_shuffle", 'y = DepthToSpace<blocksize=3, mode="CRD">(x)', image(27, 270, 240)),
     Case("concat_channels", "y = Concat<axis=1>(x, x2)", f"{image(64, 160, 160)}; {image(32, 160, 160, name='x2')}"),
     Case("group_norm", "y = GroupNormalization<num_groups=32>(x, s, b)", image(320, 80, 80), "s: 320; b: 320"),
     Case("instance_norm", "y = InstanceNormalization(x, s, b)", image(32, 256, 256), "s: 32; b: 32"),

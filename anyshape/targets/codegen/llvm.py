@@ -402,8 +402,8 @@ class _Printer(Writer):
     def _computed(self, pointer: ir.Pointer, offset: Dim, mask: Typed | None, gathered: Callable[[], Typed]) -> Typed:
         """Read lanes whose places are computed. Loading them one by one beats a gather, which serves only under a mask.
 
-        Places that a loop does not change often lie within a vector of each other, as in a resize. That is tested
-        once, before the loop, and each turn then takes a load and a permute.
+        Places that a loop does not change often lie close together, as in a resize. That is tested once, before
+        the loop, and each turn then takes a load and a permute for each vector that they span.
         """
         terms = sym.terms(offset).items()
         start = sym.polynomial({term: c for term, c in terms if all(self._dim(atom).lanes == 1 for atom in term)})
@@ -431,15 +431,21 @@ class _Printer(Writer):
         )
         span = self.binary("sub", high, low)
 
-        def permuted() -> Typed:
-            wanted = self.binary("icmp sle", listed(range(lanes), "i64"), span)
-            wanted = self.binary("and", wanted, mask) if mask and mask.lanes == 1 else wanted
-            stretch = self.convert("bitcast", self._masked("load", pointer, at(low), wanted, zeros), "i32")
-            order = self.convert("trunc", self.binary("sub", places, low), "i32")
-            x = self.call(f"llvm.x86.{permute}", "i32", lanes, stretch, order)
-            return self.select(live, self.convert("bitcast", x, element), 0)
+        def permuted(vectors: int) -> Typed:
+            order, result = self.convert("trunc", self.binary("sub", places, low), "i32"), zeros
+            for first in range(0, vectors * lanes, lanes):
+                wanted = self.binary("icmp sle", listed(range(first, first + lanes), "i64"), span)
+                wanted = self.binary("and", wanted, mask) if mask and mask.lanes == 1 else wanted
+                stretch = self._masked("load", pointer, at(self.binary("add", low, first)), wanted, zeros)
+                x = self.call(f"llvm.x86.{permute}", "i32", lanes, self.convert("bitcast", stretch, "i32"), order)
+                reached = self.binary("and", live, self.binary("icmp sge", order, first)) if first else live
+                result = self.select(reached, self.convert("bitcast", x, element), result)
+            return result
 
-        return self._branch(self.binary("icmp slt", span, lanes), permuted, scattered)
+        def within(vectors: int, otherwise: Callable[[], Typed]) -> Typed:
+            return self._branch(self.binary("icmp slt", span, vectors * lanes), lambda: permuted(vectors), otherwise)
+
+        return within(1, lambda: within(_LONGEST_STRETCH, scattered))
 
     def _spaced(self, pointer: ir.Pointer, start: Dim, steps: list[Dim]) -> Typed:
         """Read lanes that lie close together as one stretch, and others one by one. Both beat a gather."""

@@ -26,7 +26,8 @@ def innermost(dims: Dims) -> int:
 class Walk:
     """Vectors run along `axis`.
 
-    If they gather, a short loop along `shared` lies within the loop over them, and shares their indices.
+    A short loop along `shared` may lie within the loop over them. It shares the work on their indices, which weighs
+    much if they gather, or if a row is only a vector or two.
     """
 
     axis: int
@@ -50,9 +51,10 @@ class Walk:
         axis = min(reversed(axes), key=cost)
         axis = axis if 1.5 * cost(axis) < cost(last) else last  # the last axis suits the caches best
         gathers = [x for x in trial.accesses if trial.is_computed(x, axis)]
-        sharing = [other for other in axes if not any(trial.is_computed(x, other) for x in gathers)]
+        pays = gathers or (sym.upper(domain.dims[axis]) <= 2 * lanes and len(axes) > 2)
+        sharing = [i for i in axes if pays and i != axis and not any(trial.is_computed(x, i) for x in gathers)]
         scattered = any(trial.cost(x, axis, lanes) > 1 for x in trial.accesses)
-        return Walk(axis, scattered, sharing[-1] if gathers and sharing else None)
+        return Walk(axis, scattered, sharing[-1] if sharing else None)
 
 
 class _Trial:

@@ -22,7 +22,7 @@ from anyshape.targets.cpu.codegen.walks import Walk, innermost
 
 _TASK = 4096  # elements, at the least
 _TASKS_EACH, _LONGEST_TASK = 32, 16  # claiming a task waits for all stores, so they grow with a large tensor
-_SHARERS = 8  # rows that a gather's indices serve at once. Each is a stream that the caches must follow
+_SHARERS = 8  # rows that share the work on indices. Each is a stream that the caches must follow
 _MOST_SEAMS, _SHORTEST_STRETCH = 9, 16
 _STRIP = 64  # elements along the vectors in a task that transposes, so that the lines which it gathers from stay cached
 
