@@ -78,6 +78,15 @@ def test_tiny_weights_survive_being_joined_to_others(target):
     assert error(anyshape.compile(source, target, precision="fp16"), source, [MILD]) < 2e-3
 
 
+@pytest.mark.parametrize("scale, dtype", [(1e-3, "f16"), (1e-10, "f32")])
+def test_a_compressed_weight_counts_by_its_decoded_values(scale, dtype):
+    graph = "(float[n, 16] x) => (float[n, 16] y) { w = DequantizeLinear(q, s, z) h = MatMul(x, w) y = MatMul(h, w) }"
+    source = named(graph, q=(128 + 30 * normal(16, 16)).astype(np.uint8), s=np.float32(scale), z=np.uint8(128))
+    model = anyshape.compile(source, "cpu", precision="fp16")
+    assert error(model, source, [MILD]) < 2e-3 and products(model) == [dtype] * 2
+    assert any(isinstance(x.op, ops.Dequantize) for x in build_of(model).program.main.walk())
+
+
 def test_a_few_dead_channels_leave_a_product_narrow():
     w = normal(16, 64)
     w[:, [3, 4, 20, 41]] *= 1e-9

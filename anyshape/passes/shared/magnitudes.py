@@ -16,7 +16,7 @@ from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Constant, Instruction, Module, Result
 from anyshape.ops.control import Control
 from anyshape.ops.folding import constant_value
-from anyshape.ops.views import view_chain
+from anyshape.ops.views import concrete, view_chain
 
 _NEAR_ONE, _MODERATE = 4, 10  # binary orders of magnitude
 _SAMPLE = 1 << 14  # elements of a constant that are looked at
@@ -123,12 +123,23 @@ class Magnitudes:
             )
         return self._values.get(base) if all(isinstance(view.op, ops.Broadcast) for view in views) else None
 
+    def _decoded(self, ins: Instruction) -> Array | None:
+        """Some rows of a compressed weight."""
+        if not isinstance(op := ins.op, ops.Dequantize):
+            return None
+        rows = slice(None, None, _count(ins.dims[:1]) // max(16, _SAMPLE // (op.columns + 1)) | 1)
+        parts = [(self._value(x), concrete(x.dims)) for x in ins.inputs]
+        arrays = [np.broadcast_to(value, dims)[rows] for value, dims in parts if value is not None]
+        return op.evaluate(*arrays) if len(arrays) == len(parts) else None
+
     def _estimate(self, ins: Instruction) -> float:
         operands: Mapping[Instruction, float] = {x: self._found[x] for x in ins.inputs if x.dtype.is_float}
         largest = max(operands.values(), default=0)
         match ins:
             case Instruction(Constant(value)):
                 return _of_constant(value)
+            case Instruction(ops.Dequantize()):
+                return 0 if (some := self._decoded(ins)) is None else _of_constant(some)
             case Instruction(ops.Dot(), [a, _]):
                 return self._product(ins, a.dims[-1:], (-2, -1))
             case Instruction(ops.Conv(), [_, w]):
@@ -158,10 +169,11 @@ class Magnitudes:
         count, incoming = _count(summed), 0.0
         gain = math.sqrt(count)
         for at, (x, axis) in enumerate(zip(ins.inputs, columns)):
-            if (value := self._value(x)) is None or value.ndim < 2:
+            decoded = self._decoded(view_chain(x)[0])
+            if (value := self._value(x) if decoded is None else decoded) is None or value.ndim < 2:
                 incoming += self._found[x]
                 continue
-            mean, rms = _moments(value, axis)
+            mean, rms = _moments(value, axis if decoded is None else 0)
             self._weights[ins, at] = _log(rms) if rms else 0
             gain = math.hypot(math.sqrt(count) * rms, count * mean)
         if notable := _notable(_log(gain)):
