@@ -484,6 +484,8 @@ def is_one_whenever(y: Dim, x: Dim) -> bool:
         return True
     if isinstance(x, Apply) and x.function == "min":
         return all(is_one_whenever(y, arg) for arg in x.args)
+    if isinstance(y, Apply) and y.function == "broadcast":  # it may be long, and the first operand mostly settles it
+        return all(is_one_whenever(arg, x) for arg in y.args)
     shift = terms(x).get((), 0)
     return isinstance(symbol := x - shift, Symbol) and substitute(y, {symbol: 1 - shift}) == 1
 

@@ -40,6 +40,7 @@ _MAX_PARTS = 16  # of all concats together, since a kernel tests each part for e
 _MAX_DEPTH = 60  # lowering recurses along a chain
 _RESHAPE_DEPTH = 12  # what a reshape counts for where it must divide the index, whose size it then multiplies
 _STRETCH_DEPTH = 6  # and a broadcast of a size that may or may not be 1, which adds a factor to the index
+_STRETCHED_OPERANDS = 8  # what such an operand counts for, since its loads are compiled for each stride
 _MAX_COPIES = 4  # how many different elements of one value a kernel may compute for each of its own
 
 Rows: TypeAlias = tuple[Dims, tuple[int, ...]]  # dims, and the axes among them that are reduced
@@ -72,6 +73,11 @@ class _Kernel:
         return self.root if role == _ROOT else role
 
 
+def _stretches(ins: Instruction) -> bool:
+    """Whether it is a broadcast of a size that may or may not be 1."""
+    return isinstance(ins.op, Broadcast) and bool(sym.symbols(*ins.op.steps(ins.inputs[0].dims)))
+
+
 def _cuts_rows_by_a_symbol(reshape: Instruction) -> bool:
     old, new = reshape.inputs[0].dims, reshape.dims
     if not old or len(new) <= len(old) or isinstance(new[-1], int):
@@ -93,7 +99,7 @@ class _Read:
     def through(self, ins: Instruction, operand: int) -> _Read:
         """The read of an operand that reading `ins` comes to."""
         role, depth = self.role, self.depth + 1
-        if isinstance(ins.op, Broadcast) and sym.symbols(*ins.op.steps(ins.inputs[0].dims)):
+        if _stretches(ins):
             depth += _STRETCH_DEPTH
         match ins.op:
             case Reshape() if role in (_OTHER, _REPEATED) and ins.op.regroups(ins.inputs[0].dims):
@@ -206,7 +212,7 @@ def _partition(module: Module) -> list[_Kernel]:
                 read = _admit(ins, [_Read(position, kernel, _ROOT)]) or _Read(position, kernel)
             assert read.kernel
             read.kernel.members.append(ins)
-            read.kernel.operands += len(ins.inputs)
+            read.kernel.operands += sum(_STRETCHED_OPERANDS if _stretches(x) else 1 for x in ins.inputs)
             outside = [other.position for other in reads.pop(ins) if other.kernel is not read.kernel]
             read.kernel.first_read = min([read.kernel.first_read, *outside])
             for operand, x in enumerate(ins.inputs):

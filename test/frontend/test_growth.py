@@ -62,6 +62,19 @@ def test_a_concat_of_many_symbols_is_joined_in_rounds_that_share_their_kernels()
     assert len({launch.kernels for launch in model.launches}) <= 3
 
 
+@pytest.mark.parametrize("op", ["Sum", "Max"])
+def test_many_operands_with_a_symbol_each_are_broadcast_once(op):
+    def graph(count):
+        inputs, names = (", ".join(form.format(at) for at in range(count)) for form in ("float[n{0}] x{0}", "x{0}"))
+        return f"({inputs}) => (z) {{z = {op}({names})}}"
+
+    short, long = (anyshape.parse_onnx(parse(graph(count))) for count in (30, 60))
+    assert len(str(long)) < 2.2 * len(str(short)) and len({x.dims for x in long.main.instructions}) == 1
+    runs = [{f"n{at}": size if at % 7 == 3 else 1 for at in range(60)} for size in (1, 19)]
+    model = Case(graph(60), runs).check("cpu" if op == "Sum" else "ref")
+    assert len({launch.kernels for launch in model.launches}) <= 2
+
+
 def test_a_chain_of_choices_between_sizes_stays_small():
     layer = "k{0} = Constant<value_ints = [{0}]>() c{0} = Equal(s, k{0})"
     layer += " u{0} = Add(v{0}, v{0}) v{1} = Where(c{0}, u{0}, v{0})"

@@ -15,6 +15,8 @@ from anyshape.ops.folding import symbolic_value, uniform_value
 from anyshape.ops.scalar import SCALARS
 from anyshape.ops.tracing import Tensor
 
+_FEW_OPERANDS = 4
+
 # The ops that are a row of the scalar table. A row that has an ONNX op's name, in lower case, needs no entry.
 _ROWS = {op: name for name in SCALARS if onnx.defs.has(op := name.capitalize()) and op not in ("Max", "Min", "Pow")}
 _ROWS |= {
@@ -47,14 +49,22 @@ def greater_or_equal(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return a >= b
 
 
+def _broadcast_together(node: Node, *operands: Tensor) -> list[Tensor]:
+    """All at once: pair by pair, each partial result would have a size of its own, as long as the list so far."""
+    if len(operands) <= _FEW_OPERANDS:  # the small ones among a few may meet before they are repeated
+        return list(operands)
+    dims = node.tracer.broadcast_dims(*(x.dims for x in operands))
+    return [x.broadcast(dims) for x in operands]
+
+
 @operator("Min", "Max")
 def extreme(node: Node, x: Tensor, *others: Tensor) -> Tensor:
-    return reduce(lambda a, b: a.apply(node.op_type.lower(), b), others, x)
+    return reduce(lambda a, b: a.apply(node.op_type.lower(), b), _broadcast_together(node, x, *others))
 
 
 @operator("Sum", "Mean")
 def total(node: Node, x: Tensor, *others: Tensor) -> Tensor:
-    y = reduce(lambda a, b: a + b.widen(), others, x.widen())
+    y = reduce(lambda a, b: a + b, _broadcast_together(node, *(y.widen() for y in (x, *others))))
     return (y if node.op_type == "Sum" else y / (1 + len(others))).cast(x.dtype)
 
 
