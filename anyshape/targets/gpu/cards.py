@@ -22,7 +22,7 @@ class Card:
     matrix_types: tuple[DType, ...] = ()  # the operands that they take as they are
     tf32: bool = False  # whether they take fp32 rounded to tf32
     int8: bool = False  # whether they take bytes, in any mix of signs, and give exact i32 sums
-    dot4: str | None = None  # its instruction for the sum of four products of bytes, as its bytes.hpp names it
+    dot4: str = "plain_dot4"  # its instruction for the sum of four products of bytes, as its bytes.hpp names it
     deep_unrolling: bool = False  # whether many masked loads can be under way without spilling their masks
     wgmma: bool = False  # whether it has warpgroup matrix instructions, TMA and clusters
     dependent_launch: bool = False  # whether a kernel may start while the one before it runs
@@ -31,6 +31,7 @@ class Card:
     cost_error: float = 0.3  # the fraction by which `anyshape tune` may change a cost; 0 if they were fitted on it
 
 
+BYTES = (DType.i8, DType.u8)
 _KIB = 1024
 _HALVES = (DType.f16, DType.bf16)
 _GCN = Card("GCN", "amd", wave=64, shared=64 * _KIB, units=60)

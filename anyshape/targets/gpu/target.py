@@ -56,6 +56,7 @@ class GpuTarget(Target):
 
         no_bytes = "" if self.card.int8 else f"{self.card.name} has no matrix instructions for bytes"
         persist = partial(persist_loops, card=self.card, precision=options.precision, wide=options.wide)
+        widen = partial(widen_channels, card=self.card, precision=options.precision)
         steps: list[passes.Step] = [
             passes.simplify,
             passes.everywhere(partial(passes.integer_products, unable=no_bytes), "integer_products"),
@@ -68,7 +69,7 @@ class GpuTarget(Target):
             inline_masks,
             passes.layout,
             passes.fold_scales,
-            widen_channels if options.precision and self.card.matrix else None,
+            passes.everywhere(widen, "widen_channels") if self.card.matrix else None,
             fuse_gates,
             passes.fuse_horizontal,
             passes.fuse_gemm_pointwise,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from anyshape.compiler.dtype import DType
+from anyshape.verify.programs.matmul import quantized
 from anyshape.verify.programs.sample import Outputs, sample
 from anyshape.verify.sketch import Sketch, Term
 
@@ -62,6 +63,13 @@ def conv_transpose(g: Sketch) -> Outputs:
 @sample("u8")
 def integer_conv(g: Sketch) -> Outputs:
     return g.ConvInteger(g.input("batch", 6, "h", "w") * 25, g.weight(10, 6, 3, 3), g.constant(7), pads=[1] * 4)
+
+
+@sample("u8")
+def quantized_conv(g: Sketch) -> Outputs:
+    x = g.input("batch", "h", "w", 32) * 28
+    y = g.ConvInteger(x.transpose(0, 3, 1, 2), g.weight(32, 32, 3, 3, dtype=DType.i8) * 14, pads=[1] * 4)
+    return quantized(g, y.cast(DType.f32).transpose(0, 2, 3, 1), 2**10, DType.u8)
 
 
 @sample("f32", "to_fp16")

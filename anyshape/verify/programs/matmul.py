@@ -114,6 +114,20 @@ def integer_matmul(g: Sketch) -> Outputs:
     return g.MatMulInteger(g.input("batch", "m", 70) * 13, g.weight(70, 36, dtype=DType.i8) * 14, g.constant(5))
 
 
+def quantized(g: Sketch, x: Term, scale: float, dtype: DType) -> Term:
+    """A scale that is a power of two keeps every step exact, so that results must be equal."""
+    return g.QuantizeLinear(x, g.constant(scale, DType.f32), g.constant(0, dtype))
+
+
+@sample()
+def quantized_linear(g: Sketch) -> Outputs:
+    """Its K is long enough to split, and its epilogue takes in and gives out bytes."""
+    x = quantized(g, g.input("rows", 752), 2**-6, DType.i8)
+    y = g.MatMulInteger(x, g.weight(752, 96, dtype=DType.u8) * 28) + g.weight(96, dtype=DType.i32)
+    y = y.cast(DType.f32) * g.constant([2.0**-12, 2.0**-13] * 48) + g.Slice(x, [0], [96], [1]).cast(DType.f32)
+    return quantized(g, y, 1, DType.i8)
+
+
 @sample()
 def einsum(g: Sketch) -> Outputs:
     return g.Einsum(g.input("batch", "m", 3, 6), g.input("n", 6, 3), equation="bmij,nji->nbm")

@@ -1,4 +1,4 @@
-// CDNA's MFMA at wave 64, for fp16, bf16 and fp32. tiles.hpp says what an atom offers.
+// CDNA's MFMA at wave 64, for fp16, bf16, fp32 and signed bytes. tiles.hpp says what an atom offers.
 //
 // B goes in as the instruction's first operand, so that a lane's accumulators lie along a row. A lane feeds in one
 // whole chunk, a piece at a time: the order of K does not matter, as long as both operands use the same.
@@ -8,6 +8,7 @@
 #include "kernels/tiles.hpp"
 
 typedef float Float4 __attribute__((vector_size(16)));
+typedef i32 Int4 __attribute__((vector_size(16)));
 typedef u32 Words4 __attribute__((vector_size(16)));
 typedef u32 Words2 __attribute__((vector_size(8)));
 typedef _Float16 Half4 __attribute__((vector_size(8)));
@@ -53,13 +54,34 @@ DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, float) {
   return __builtin_amdgcn_mfma_f32_16x16x4f32(Float4(a)[piece], Float4(b)[piece], c, 0, 0, 0);
 }
 
-template <class T>
+#if defined(__gfx950__)
+DEVICE constexpr int pieces(i8) { return 1; }
+DEVICE Int4 mfma(Words4 a, Words4 b, int, Int4 c, i8) {
+  return __builtin_amdgcn_mfma_i32_16x16x64_i8(Int4(a), Int4(b), c, 0, 0, 0);
+}
+#elif defined(__gfx908__) || defined(__gfx90a__)
+DEVICE constexpr int pieces(i8) { return 4; }
+DEVICE Int4 mfma(Words4 a, Words4 b, int piece, Int4 c, i8) {
+  return __builtin_amdgcn_mfma_i32_16x16x16i8(i32(a[piece]), i32(b[piece]), c, 0, 0, 0);
+}
+#else
+DEVICE constexpr int pieces(i8) { return 2; }
+DEVICE Int4 mfma(Words4 a, Words4 b, int piece, Int4 c, i8) {
+  const Words2 x = {a[2 * piece], a[2 * piece + 1]}, y = {b[2 * piece], b[2 * piece + 1]};
+  return __builtin_amdgcn_mfma_i32_16x16x32_i8(i64(x), i64(y), c, 0, 0, 0);
+}
+#endif
+
+template <class T, class U = T>
 struct Atom : AtomShape<T> {
   typedef AtomShape<T> Shape;
-  static constexpr int STEPS = 1, RUNS = 1, PARTS = Shape::PARTS, PIECES = pieces(T());
+  typedef IfByte<T, i8, T> Fed;
+  typedef Vec<typename Shape::Sum, Shape::RUN> Run;
+  static constexpr int STEPS = 1, RUNS = 1, PARTS = Shape::PARTS, PIECES = pieces(Fed());
+  static constexpr bool OFFSET = is_u8<T>();
   typedef Words4 Fragment;  // a true vector, or the compiler would split its load
   struct Accumulators {
-    Float4 parts[PARTS];
+    IfByte<T, Int4, Float4> parts[PARTS];
   };
 
   template <class Read>
@@ -78,10 +100,11 @@ struct Atom : AtomShape<T> {
   DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[PARTS]) {
     UNROLL for (int piece = 0; piece < PIECES; ++piece)
       UNROLL for (int part = 0; part < PARTS; ++part)
-        acc.parts[part] = mfma(b[part], a, piece, acc.parts[part], T());
+        acc.parts[part] = mfma(b[part], a, piece, acc.parts[part], Fed());
   }
 
-  DEVICE static Vec<float, Shape::RUN> run(const Accumulators& acc, int) { return bit_cast<Vec<float, Shape::RUN>>(acc); }
+  DEVICE static u32 prepared(u32 word) { return OFFSET ? word ^ 0x80808080u : word; }
+  DEVICE static Run run(const Accumulators& acc, int) { return bit_cast<Run>(acc); }
   DEVICE static int row(int) { return Shape::lane() % 16; }
   DEVICE static int chunk(int) { return Shape::lane() / 16; }
   DEVICE static int column(u32 i) { return PARTS == 1 ? i : i / 32 * 32 + i % 16 / 4 * 8 + i % 32 / 16 * 4 + i % 4; }

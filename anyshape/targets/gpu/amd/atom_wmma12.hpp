@@ -1,4 +1,4 @@
-// RDNA 4's WMMA at wave 32, for fp16 and bf16. tiles.hpp says what an atom offers.
+// RDNA 4's WMMA at wave 32, for fp16, bf16 and bytes. tiles.hpp says what an atom offers.
 //
 // B goes in as the instruction's first operand, so that a lane's accumulators lie along a row. A lane feeds in one
 // whole chunk: the order of K does not matter, as long as both operands use the same.
@@ -8,24 +8,36 @@
 #include "kernels/tiles.hpp"
 
 typedef float Float8 __attribute__((vector_size(32)));
+typedef i32 Int8 __attribute__((vector_size(32)));
+typedef i32 Int2 __attribute__((vector_size(8)));
 typedef u32 Words4 __attribute__((vector_size(16)));
 typedef _Float16 Half8 __attribute__((vector_size(16)));
 typedef short Short8 __attribute__((vector_size(16)));
 
-DEVICE Float8 wmma(Words4 a, Words4 b, const Float8& c, f16) {
+DEVICE Float8 wmma(Words4 a, Words4 b, const Float8& c, f16, f16) {
   return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(bit_cast<Half8>(a), bit_cast<Half8>(b), c);
 }
-DEVICE Float8 wmma(Words4 a, Words4 b, const Float8& c, bf16) {
+DEVICE Float8 wmma(Words4 a, Words4 b, const Float8& c, bf16, bf16) {
   return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(bit_cast<Short8>(a), bit_cast<Short8>(b), c);
 }
+// The instruction is as deep as for floats, so a fragment feeds two. Its flags say which operands are signed.
+template <class X, class Y>
+DEVICE Int8 wmma(Words4 a, Words4 b, Int8 c, X, Y) {
+  UNROLL for (int at = 0; at < 4; at += 2) {
+    const Int2 x = {i32(a[at]), i32(a[at + 1])}, y = {i32(b[at]), i32(b[at + 1])};
+    c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(is_i8<X>(), x, is_i8<Y>(), y, c, false);
+  }
+  return c;
+}
 
-template <class T>
+template <class T, class U = T>
 struct Atom : AtomShape<T>, InOrder {
   typedef AtomShape<T> Shape;
+  typedef Vec<typename Shape::Sum, 8> Run;
   static constexpr int STEPS = 2, RUNS = 2;
   typedef Words4 Fragment;  // a true vector, or the compiler would split its load
   struct Accumulators {
-    Float8 parts[2];
+    IfByte<T, Int8, Float8> parts[2];
   };
 
   template <class Read>
@@ -42,10 +54,10 @@ struct Atom : AtomShape<T>, InOrder {
   }
 
   DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[2]) {
-    UNROLL for (int part = 0; part < 2; ++part) acc.parts[part] = wmma(b[part], a, acc.parts[part], T());
+    UNROLL for (int part = 0; part < 2; ++part) acc.parts[part] = wmma(b[part], a, acc.parts[part], U(), T());
   }
 
-  DEVICE static Vec<float, 8> run(const Accumulators& acc, int r) { return bit_cast<Vec<float, 8>>(acc.parts[r]); }
+  DEVICE static Run run(const Accumulators& acc, int r) { return bit_cast<Run>(acc.parts[r]); }
   DEVICE static int row(int) { return Shape::lane() % 16; }
   DEVICE static int chunk(int r) { return 2 * r + Shape::lane() / 16; }
 };

@@ -76,6 +76,15 @@ DEVICE void complete(T& x) {
   keep_order();
 }
 
+// `x`, as a new value: what is computed from it is not shared with earlier code, and so not kept in registers since
+// then.
+DEVICE int afresh(int x) {
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 // A kernel starts only when the one before it has finished, so there is nothing to overlap.
 DEVICE void wait_for_inputs() {}
 DEVICE void prefetch_line(const void*) {}

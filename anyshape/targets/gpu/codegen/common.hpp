@@ -23,6 +23,13 @@ DEVICE To bit_cast(const From& x) {
 
 // Arithmetic
 
+// These are functions, since NVRTC would give a variable template a place in device memory.
+template <class T> DEVICE constexpr bool is_i8() { return false; }
+template <class T> DEVICE constexpr bool is_u8() { return false; }
+template <> DEVICE constexpr bool is_i8<i8>() { return true; }
+template <> DEVICE constexpr bool is_u8<u8>() { return true; }
+template <class T> DEVICE constexpr bool is_byte() { return is_i8<T>() || is_u8<T>(); }
+
 DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
 DEVICE float to_f32(float x) { return x; }
 DEVICE float to_f32(bf16 x) { return bit_cast<float>(u32(x.bits) << 16); }
@@ -96,8 +103,8 @@ template <int N, class T>
 DEVICE Vec<T, N> load(const T* p, bool live = true) {
   typename Word<N * sizeof(T)>::Type bits = {};
   if (live) bits = *reinterpret_cast<const decltype(bits)*>(p);
-  if constexpr (sizeof(T) == 2 && N >= 4)
-    LANES(N / 2) keep_whole(bits[lane]);
+  if constexpr ((sizeof(T) == 2 || is_byte<T>()) && sizeof bits >= 8)
+    LANES(int(sizeof bits / 4)) keep_whole(bits[lane]);
   return bit_cast<Vec<T, N>>(bits);
 }
 

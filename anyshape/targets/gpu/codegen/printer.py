@@ -13,6 +13,7 @@ from anyshape.compiler.symbolic import Apply, Dim, Symbol
 from anyshape.ops.scalar import SCALARS
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.ir import Literal, Pointer, Value, Variable
+from anyshape.targets.gpu.cards import BYTES
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 _OPERATORS |= {"shl": "<<", "shr": ">>", "eq": "==", "lt": "<", "le": "<="}
@@ -24,6 +25,11 @@ _INT_MAX = (1 << 31) - 1
 
 def _is_small(x: Dim) -> bool:
     return sym.lower(x) >= -_INT_MAX and sym.upper(x) <= _INT_MAX
+
+
+def _is_words(x: Value) -> bool:
+    """Whether it is bytes that fill whole words."""
+    return x.dtype in BYTES and x.lanes % 4 == 0
 
 
 def type_name(x: Value | Variable) -> str:
@@ -40,6 +46,8 @@ class Printer:
         self.approximate = approximate
         self.multiples: Mapping[Symbol, int] = {}  # what is known to divide a size, wherever this kernel runs
         self.libm: dict[str, None] = {}  # the functions that must be declared before the text
+        self.uses_bytes = False  # whether the platform's bytes.hpp must come before it too
+        self._computed: dict[Value, ir.Compute] = {}
         self._names: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
         self._varying: set[Symbol] = set()
@@ -201,6 +209,22 @@ class Printer:
             return f"{'-' if name == 'neg' else '!' if dtype == DType.bool else '~'}{args[0]}"
         return f"{args[0]} {_OPERATORS[name]} {args[1]}"
 
+    def _to_bytes(self, x: Value, dtype: DType) -> str:
+        """The conversion saturates and may round, so it takes the place of the steps before it that do no more."""
+        self.uses_bytes = True
+        while True:
+            match self._computed.get(x):
+                case ir.Compute(_, name, (inner, Literal(number=number)) | (Literal(number=number), inner)) if (
+                    (name == "min" and number >= dtype.highest)
+                    or (name == "max" and number <= dtype.lowest)
+                    or (name == "add" and number == 0)
+                ):
+                    x = inner
+                case ir.Compute(_, "round", (inner,)):
+                    return f"to_bytes<{dtype}, true>({self.name(inner)})"
+                case _:
+                    return f"to_bytes<{dtype}, false>({self.name(x)})"
+
     # Statements
 
     def _set(self, result: Value | Variable, expression: str, declare: bool = True) -> str:
@@ -228,7 +252,13 @@ class Printer:
         match statement:
             case ir.Compute(result, "cast", (x,)) if result.dtype.is_half and result.lanes > 1:
                 return [f"const auto {self.name(result)} = narrowed<{result.dtype}>({self.name(x)});"]
+            case ir.Compute(result, "cast", (x,)) if x.dtype == DType.f32 and _is_words(result):
+                return [f"const auto {self.name(result)} = {self._to_bytes(x, result.dtype)};"]
+            case ir.Compute(result, "cast", (x,)) if result.dtype == DType.f32 and _is_words(x):
+                self.uses_bytes = True
+                return [f"const auto {self.name(result)} = from_bytes({self.name(x)});"]
             case ir.Compute(result, name, operands):
+                self._computed[result] = statement
                 return [self._set(result, self._compute(name, result.dtype, operands))]
             case ir.Evaluate(result, dim):
                 return [self._set(result, self.dim(dim))]

@@ -133,9 +133,10 @@ class Source:
         entry = [*self._signature(launch), *(line for line, _ in prefetches), *statements, "}", ""]
         libm = [f"#ifndef HAS_{f}\n#define HAS_{f}\nDECLARE_LIBM({f})\n#endif\n" for f in self.printer.libm]
         limits = (room for grid in grids for room in (INT_MAX - grid.blocks, 65535 - grid.blocks_y))
+        headers = [f"{self.card.platform}/bytes"] * self.printer.uses_bytes + self.headers
         return Kernel(
             self.name,
-            "\n".join([prelude(self.card, *self.headers), *libm, *hooks, *entry]),
+            "\n".join([prelude(self.card, *headers), *libm, *hooks, *entry]),
             binary=b"",
             phases=tuple(grid.geometry for grid in grids),
             valid=all_nonnegative(valid, *limits),

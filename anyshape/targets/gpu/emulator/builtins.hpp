@@ -40,6 +40,30 @@ inline Result meet(WaveOp op, const A& a, const B& b, Result result) {
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) meet(WaveOp::wmma_bf16, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) meet(WaveOp::wmma12_f16, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c) meet(WaveOp::wmma12_bf16, a, b, c)
+#define __builtin_amdgcn_mfma_i32_16x16x16i8(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_i8, a, b, c)
+#define __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_i8_k32, a, b, c)
+#define __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, c, cbsz, abid, blgp) meet(WaveOp::mfma_i8_k64, a, b, c)
+
+template <class Registers>
+inline FlaggedBytes flagged(bool is_signed, Registers x) {
+  FlaggedBytes operand = {{}, is_signed};
+  __builtin_memcpy(operand.bytes, &x, sizeof x);
+  return operand;
+}
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(a_signed, a, b_signed, b, c, clamp) \
+  meet(WaveOp::wmma_iu8, flagged(a_signed, a), flagged(b_signed, b), c)
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(a_signed, a, b_signed, b, c, clamp) \
+  meet(WaveOp::wmma12_iu8, flagged(a_signed, a), flagged(b_signed, b), c)
+
+// V_DOT4_I32_IU8, V_DOT4_I32_I8 and V_DOT4_U32_U8, which wrap unless they are told to clamp.
+inline int dot4(bool a_signed, unsigned a, bool b_signed, unsigned b, unsigned c) {
+  for (int i = 0; i < 4; ++i, a >>= 8, b >>= 8)
+    c += (a_signed ? (signed char)a : int(a & 255)) * (b_signed ? (signed char)b : int(b & 255));
+  return c;
+}
+#define __builtin_amdgcn_sudot4(a_signed, a, b_signed, b, c, clamp) dot4(a_signed, a, b_signed, b, c)
+#define __builtin_amdgcn_sdot4(a, b, c, clamp) dot4(true, a, true, b, c)
+#define __builtin_amdgcn_udot4(a, b, c, clamp) dot4(false, a, false, b, c)
 
 // AMD's maths library becomes the host's.
 #define OCML(name, ...)                                                           \

@@ -13,6 +13,17 @@ enum class WaveOp {
   wmma_bf16,
   wmma12_f16,
   wmma12_bf16,
+  mfma_i8,
+  mfma_i8_k32,
+  mfma_i8_k64,
+  wmma_iu8,
+  wmma12_iu8,
+};
+
+// An operand of a WMMA of bytes: its flag, and up to four registers.
+struct FlaggedBytes {
+  unsigned char bytes[16];
+  bool is_signed;
 };
 
 // The state that the runtime keeps up to date for the thread that is running, and its services.

@@ -16,7 +16,7 @@ struct Place {
   int lane, item;
 };
 
-// CDNA: the V_MFMA_F32_16X16 instructions of one block, at each depth.
+// CDNA: the V_MFMA_F32_16X16 and V_MFMA_I32_16X16 instructions of one block, at each depth.
 template <int DEPTH>
 struct Mfma {
   static constexpr int WAVE = 64, K = DEPTH, COPIES = 1, PER_LANE = K / (64 / 16);
@@ -25,7 +25,8 @@ struct Mfma {
   static Place d(int i, int j) { return {j + 16 * (i / 4), i % 4}; }
 };
 
-// RDNA 3: V_WMMA_F32_16X16X16_F16 and _BF16 in wave32. Lanes 16 to 31 must repeat the A and B of lanes 0 to 15.
+// RDNA 3: V_WMMA_F32_16X16X16_F16 and _BF16, and V_WMMA_I32_16X16X16_IU8, in wave32. Lanes 16 to 31 must repeat the A
+// and B of lanes 0 to 15.
 struct Wmma {
   static constexpr int WAVE = 32, K = 16, COPIES = 2;
   static Place a(int i, int k) { return {i, k}; }
@@ -46,19 +47,32 @@ struct Brain {
   operator float() const { return __builtin_bit_cast(float, unsigned(bits) << 16); }
 };
 
-template <class Layout, class T>
+// An item of a lane's operand. Integers are summed as unsigned ones, which wrap as the instructions' do.
+template <class T, class Sum>
+Sum item_of(const void* operand, int item) {
+  return Sum(static_cast<const T*>(operand)[item]);
+}
+template <>
+inline unsigned item_of<FlaggedBytes, unsigned>(const void* operand, int item) {
+  const FlaggedBytes& x = *static_cast<const FlaggedBytes*>(operand);
+  return x.is_signed ? (signed char)x.bytes[item] : int(x.bytes[item]);
+}
+
+template <class Layout, class T, class Sum = float>
 const char* multiply(const Operands* lanes, int wave) {
   if (wave != Layout::WAVE) return "a matrix instruction is for another wave width";
   for (int lane = 0; lane < wave; ++lane)
     if (!lanes[lane].result) return "a matrix instruction needs every lane of its wave";
   bool repeated = true;
   const auto read = [&](const void* Operands::* operand, Place at) {
-    const T* first = static_cast<const T*>(lanes[at.lane].*operand) + at.item;
-    if (Layout::COPIES == 2)
-      repeated &= !memcmp(first, static_cast<const T*>(lanes[at.lane + 16].*operand) + at.item, sizeof(T));
-    return float(*first);
+    const Sum first = item_of<T, Sum>(lanes[at.lane].*operand, at.item);
+    if (Layout::COPIES == 2) {
+      const Sum second = item_of<T, Sum>(lanes[at.lane + 16].*operand, at.item);
+      repeated &= !memcmp(&first, &second, sizeof first);
+    }
+    return first;
   };
-  float a[16][Layout::K], b[Layout::K][16];
+  Sum a[16][Layout::K], b[Layout::K][16];
   for (int k = 0; k < Layout::K; ++k)
     for (int x = 0; x < 16; ++x) {
       a[x][k] = read(&Operands::a, Layout::a(x, k));
@@ -66,11 +80,10 @@ const char* multiply(const Operands* lanes, int wave) {
     }
   if (!repeated) return "the halves of a wave disagree about an operand of WMMA";
   for (int i = 0; i < 16; ++i) {
-    float row[16] = {};
+    Sum row[16] = {};
     for (int k = 0; k < Layout::K; ++k)
       for (int j = 0; j < 16; ++j) row[j] += a[i][k] * b[k][j];
-    for (int j = 0; j < 16; ++j)
-      static_cast<float*>(lanes[Layout::d(i, j).lane].result)[Layout::d(i, j).item] += row[j];
+    for (int j = 0; j < 16; ++j) static_cast<Sum*>(lanes[Layout::d(i, j).lane].result)[Layout::d(i, j).item] += row[j];
   }
   return nullptr;
 }
@@ -110,6 +123,16 @@ inline const char* perform(WaveOp op, const Operands* lanes, int wave) {
       return multiply<Wmma12, _Float16>(lanes, wave);
     case WaveOp::wmma12_bf16:
       return multiply<Wmma12, Brain>(lanes, wave);
+    case WaveOp::mfma_i8:
+      return multiply<Mfma<16>, signed char, unsigned>(lanes, wave);
+    case WaveOp::mfma_i8_k32:
+      return multiply<Mfma<32>, signed char, unsigned>(lanes, wave);
+    case WaveOp::mfma_i8_k64:
+      return multiply<Mfma<64>, signed char, unsigned>(lanes, wave);
+    case WaveOp::wmma_iu8:
+      return multiply<Wmma, FlaggedBytes, unsigned>(lanes, wave);
+    case WaveOp::wmma12_iu8:
+      return multiply<Wmma12, FlaggedBytes, unsigned>(lanes, wave);
   }
   return "an unknown instruction";
 }

@@ -1,19 +1,20 @@
 // Operand tiles in shared memory, for the matrix cores.
 //
 // A chunk is 16 bytes of a row along K, and a slab is four chunks. Each family of matrix instructions has a header that
-// defines Atom<T>: one wave's product of 16 rows of A and COLUMNS rows of B, over one slab, in STEPS steps.
+// defines Atom<T, U>: one wave's product of 16 rows of A and COLUMNS rows of B, over one slab, in STEPS steps. A holds
+// T and B holds U, which is T unless they are bytes of different signs.
 //
 //   left(read, step)      the fragment of A, where read(row, chunk) gives a chunk of the slab
 //   right(read, step)     the same for B, for 16 of its rows
 //   multiply(acc, a, b)   add a step's product, where b holds COLUMNS / 16 fragments
-//   run(acc, r)           the r-th of this thread's RUNS runs of adjacent accumulators, each as many as a chunk holds
+//   run(acc, r)           the r-th of this thread's RUNS runs of RUN adjacent accumulators
 //   row(r), chunk(r)      where that run lies
 //   column(row)           the column that a tile's row of B holds, so that runs are adjacent; place() is its inverse
-//   prepared(word)        four bytes of an operand, as the instruction wants them
+//   prepared(word)        four bytes of T, as the instruction wants them. With OFFSET, that makes each 128 less
 //   end_step()            may keep the next step's fragments from being read early, where registers are short
 //
-// COLUMNS is a slab's depth, so accumulators have the shape of an operand, and attention can feed them straight back
-// in.
+// For floats COLUMNS is a slab's DEPTH, so accumulators have the shape of an operand, and attention can feed them
+// straight back in. Bytes lie in tiles and fragments as if each pair were a 16-bit float, and so do their accumulators.
 #ifndef ANYSHAPE_TILES
 #define ANYSHAPE_TILES
 
@@ -23,9 +24,19 @@
 
 typedef Vec<u32, 4> Chunk;
 
+template <bool FIRST, class X, class Y> struct Either {
+  typedef X Type;
+};
+template <class X, class Y> struct Either<false, X, Y> {
+  typedef Y Type;
+};
+template <class T, class X, class Y> using IfByte = typename Either<is_byte<T>(), X, Y>::Type;
+
 template <class T>
 struct AtomShape {
-  static constexpr int RUN = 16 / sizeof(T), COLUMNS = 4 * RUN, PARTS = COLUMNS / 16;
+  typedef IfByte<T, i32, float> Sum;
+  static constexpr int RUN = sizeof(T) == 4 ? 4 : 8, COLUMNS = 4 * RUN, PARTS = COLUMNS / 16, DEPTH = 64 / sizeof(T);
+  static constexpr bool OFFSET = false;
   DEVICE static int lane() { return u32(thread_id()) % WAVE; }
   DEVICE static u32 prepared(u32 word) { return word; }
   DEVICE static void end_step() {}

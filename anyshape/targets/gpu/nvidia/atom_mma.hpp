@@ -1,18 +1,28 @@
-// NVIDIA's mma.sync, as m16n8k16 for fp16 and bf16, and m16n8k8 for tf32. sm_75 has only m16n8k8 for fp16.
-// tiles.hpp says what an atom offers.
+// NVIDIA's mma.sync, as m16n8k16 for fp16 and bf16, m16n8k8 for tf32, and m16n8k32 for bytes. sm_75 has only m16n8k8
+// for fp16, and m8n8k16 for bytes. tiles.hpp says what an atom offers.
 #ifndef ANYSHAPE_ATOM
 #define ANYSHAPE_ATOM
 
 #include "kernels/tiles.hpp"
 
 #if __CUDA_ARCH__ == 750
-DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, f16) {
+DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, f16, f16) {
   mma_k8(c.e, a[0], a[1], b0);
   mma_k8(c.e, a[2], a[3], b1);
 }
+// The words of A are its upper and lower eight rows for the first half of K, and then for the second.
+#define DEFINE_BYTE_MMA(T, U, types)                                                           \
+  DEVICE void mma(Vec<i32, 4>& c, const Chunk& a, u32 b0, u32 b1, T, U) {                      \
+    const u32 b[] = {b0, b1};                                                                  \
+    UNROLL for (int i = 0; i < 4; ++i) {                                                       \
+      asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+          : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])                                         \
+          : "r"(a[i]), "r"(b[i / 2]));                                                         \
+    }                                                                                          \
+  }
 #else
 #define DEFINE_MMA(T, shape_and_types)                                                                         \
-  DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, T) {                                       \
+  DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, T, T) {                                    \
     asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                       \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                       \
@@ -20,7 +30,18 @@ DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, f16) {
 DEFINE_MMA(f16, "m16n8k16.row.col.f32.f16.f16.f32")
 DEFINE_MMA(bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
 DEFINE_MMA(float, "m16n8k8.row.col.f32.tf32.tf32.f32")
+#define DEFINE_BYTE_MMA(T, U, types)                                           \
+  DEVICE void mma(Vec<i32, 4>& c, const Chunk& a, u32 b0, u32 b1, T, U) {      \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." types                         \
+        ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));       \
+  }
 #endif
+DEFINE_BYTE_MMA(i8, i8, "s8.s8")
+DEFINE_BYTE_MMA(i8, u8, "s8.u8")
+DEFINE_BYTE_MMA(u8, i8, "u8.s8")
+DEFINE_BYTE_MMA(u8, u8, "u8.u8")
 
 // Each eight lanes name the rows of one matrix. A lane gets, of each matrix, word lane % 4 of row lane / 4.
 DEVICE Chunk load_four_matrices(const Chunk& row) {
@@ -32,13 +53,14 @@ DEVICE Chunk load_four_matrices(const Chunk& row) {
   return x;
 }
 
-template <class T>
+template <class T, class U = T>
 struct Atom : AtomShape<T> {
   typedef AtomShape<T> Shape;
   static constexpr int STEPS = 2, RUNS = 2, RUN = Shape::RUN, COLUMNS = Shape::COLUMNS;
+  typedef typename Shape::Sum Sum;
   typedef Chunk Fragment;
   struct Accumulators {
-    Vec<float, 4> eighths[COLUMNS / 8];
+    Vec<Sum, 4> eighths[COLUMNS / 8];
   };
 
   template <class Read>
@@ -52,11 +74,11 @@ struct Atom : AtomShape<T> {
 
   DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[Shape::PARTS]) {
     UNROLL for (int i = 0; i < COLUMNS / 8; ++i)
-      mma(acc.eighths[i], a, b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1], T());
+      mma(acc.eighths[i], a, b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1], T(), U());
   }
 
-  DEVICE static Vec<float, RUN> run(const Accumulators& acc, int r) {
-    Vec<float, RUN> x;
+  DEVICE static Vec<Sum, RUN> run(const Accumulators& acc, int r) {
+    Vec<Sum, RUN> x;
     LANES(RUN) x[lane] = acc.eighths[lane / 2][2 * r + lane % 2];
     return x;
   }

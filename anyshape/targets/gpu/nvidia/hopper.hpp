@@ -115,6 +115,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 // Keep the compiler from moving work on registers into the span in which products use them.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(i32& x) { asm volatile("" : "+r"(x)::"memory"); }
 DEVICE void pin(Vec<u32, 4>& x) {
   LANES(4) asm volatile("" : "+r"(x[lane])::"memory");
 }

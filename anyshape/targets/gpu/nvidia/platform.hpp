@@ -22,6 +22,7 @@ DEVICE int atomic_add(int* p, int x) { return atomicAdd(p, x); }
 DEVICE void atomic_max(int* p, int x) { atomicMax(p, x); }
 // Keeps the compiler from carrying a pair of 16-bit numbers through a branch in two registers.
 DEVICE void keep_whole(u32& pair) { asm("" : "+r"(pair)); }
+DEVICE int afresh(int x) { return x; }  // masks are cheap here, so they may be shared
 DEVICE char* dynamic_shared() {
   extern __shared__ __align__(1024) char bytes[];
   return bytes;

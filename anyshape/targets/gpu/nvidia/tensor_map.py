@@ -24,7 +24,13 @@ IM2COL, INPUT, OFFSET, TYPE, RANK, DIMS, STRIDES, BOX, STEPS, LOWER, UPPER, WORD
     30,
 )
 
-_TYPE_CODES = {DType.f16: 6, DType.bf16: 9, DType.f32: 11}  # the last rounds to tf32 as it copies
+_TYPE_CODES = {
+    DType.u8: 0,
+    DType.i8: 0,
+    DType.f16: 6,
+    DType.bf16: 9,
+    DType.f32: 11,
+}  # the last rounds to tf32 as it copies
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def check_kernels(card, programs, monkeypatch):
         for name in sources:
             faults[name] = codes[name].faults(CARDS[card])
             if readable:
-                assert any(word.startswith(f"v_{family[:4]}_f32") for word in codes[name].instructions), name
+                assert any(word.startswith(f"v_{family[:4]}_") for word in codes[name].instructions), name
                 assert codes[name].instructions & {"ds_read_b128", "ds_load_b128"}, name
     assert not "\n".join(f"{name}: {', '.join(found)}" for name, found in faults.items() if found)
 

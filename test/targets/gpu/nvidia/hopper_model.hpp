@@ -85,6 +85,7 @@ inline void wait_for_inputs() {}
 inline void prefetch_span(const void*, u32, u32) {}
 inline void prefetch_line(const void*) {}
 DEVICE void keep_whole(u32&) {}
+inline int afresh(int x) { return x; }
 inline float to_f32(f16 x) { return __builtin_bit_cast(_Float16, x); }
 inline f16 to_f16(float x) { return __builtin_bit_cast(f16, _Float16(x)); }
 inline float max_number(float a, float b) { return fmaxf(a, b); }
@@ -236,35 +237,39 @@ template <int PENDING> void wgmma_wait() {  // a warpgroup's products finish tog
 }
 
 // An element of a described matrix. `line` runs along M or N, and it is innermost if the matrix is `transposed`.
-template <class T> float described(u64 matrix, int line, int k, bool transposed = false) {
+template <class T, class Sum> Sum described(u64 matrix, int line, int k, bool transposed = false) {
   const u32 start = (matrix & 0x3fff) << 4, leading = (matrix >> 16 & 0x3fff) << 4,
             stride = (matrix >> 32 & 0x3fff) << 4;
   const u32 span = 256 >> (matrix >> 62), outer = transposed ? k : line, inner = (transposed ? line : k) * sizeof(T);
   const u32 at = start + outer / 8 * stride + outer % 8 * span + inner / span * leading + inner % span;
-  return to_f32(*(T*)&block().shared.at(at ^ (at >> 7 & (span / 16 - 1)) << 4));
+  return summand<Sum>(*(T*)&block().shared.at(at ^ (at >> 7 & (span / 16 - 1)) << 4));
 }
 
 // `a(h, k)` is the element of A in the upper or lower of this thread's two rows.
-template <class T, int N, class A> void start_product(float (&d)[N][4], A a, u64 b, int accumulate, bool transposed) {
+template <class T, class Sum, int N, class A> void start_product(Sum (&d)[N][4], A a, u64 b, int accumulate,
+                                                                 bool transposed) {
   sim.me->open.push_back([=, &d] {
     if (!accumulate) memset(d, 0, sizeof d);
     for (int k = 0; k < 32 / sizeof(T); ++k) {
-      const float upper = a(0, k), lower = a(1, k);
+      const Sum upper = a(0, k), lower = a(1, k);
       for (int j = 0; j < N; ++j)
         for (int i = 0; i < 2; ++i) {
-          const float x = described<T>(b, 8 * j + thread_id() % 4 * 2 + i, k, transposed);
+          const Sum x = described<T, Sum>(b, 8 * j + thread_id() % 4 * 2 + i, k, transposed);
           d[j][i] += upper * x, d[j][2 + i] += lower * x;
         }
     }
   });
 }
 
-template <class T, int N> void wgmma(float (&d)[N][4], u64 a, u64 b, int accumulate, bool) {
+// A holds T and B holds U. Integer accumulators lie as float ones do, but past N = 32 there are only multiples of 16.
+template <class T, class U, class Sum, int N> void wgmma(Sum (&d)[N][4], u64 a, u64 b, int accumulate, bool) {
+  static_assert(sizeof(T) > 1 || N <= 4 || N % 2 == 0);
   const int row = thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4;
-  start_product<T>(d, [=](int h, int k) { return described<T>(a, row + 8 * h, k); }, b, accumulate, false);
+  start_product<U>(d, [=](int h, int k) { return described<T, Sum>(a, row + 8 * h, k); }, b, accumulate, false);
 }
 
-template <class T, int N> void wgmma(float (&d)[N][4], const Vec<u32, 4>& a, u64 b, int accumulate, bool transposed) {
+template <class T, class, int N> void wgmma(float (&d)[N][4], const Vec<u32, 4>& a, u64 b, int accumulate,
+                                            bool transposed) {
   Vec<Vec<float, 16>, 2> rows;
   exchange(&a, 16, [&](auto all, int l) {
     for (int h = 0; h < 2; ++h)

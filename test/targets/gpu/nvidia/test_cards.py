@@ -22,6 +22,7 @@ FAMILIES = """
 CASES = {"sm_75": WIDEST}
 if os.environ.get("CI") == "true":  # the others differ from these only in having more room
     CASES = {"sm_75": WIDEST + FAMILIES, "sm_86": WIDEST + FAMILIES[:2], "sm_100": WIDEST, "sm_120": WIDEST + FAMILIES}
+BYTES = [("sm_75", "quantized_conv_u8"), ("sm_86", "quantized_conv_u8"), ("sm_90", "quantized_linear_f32")]
 
 
 def resources(card, source):
@@ -29,18 +30,19 @@ def resources(card, source):
     from cuda.bindings import nvrtc
 
     program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.hip", 0, [], [])[1]
-    options = [f"-arch={card}".encode(), b"--std=c++17", b"-default-device", b"--minimal"]
+    architecture = f"-arch={card}{'a' * CARDS[card].wgmma}"
+    options = [architecture.encode(), b"--std=c++17", b"-default-device", b"--minimal"]
     options += [b"--ptxas-options=-v", b"--no-cache"]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     nvrtc.nvrtcGetProgramLog(program, log := bytes(nvrtc.nvrtcGetProgramLogSize(program)[1]))
     nvrtc.nvrtcDestroyProgram(program)
-    assert not int(status), log.decode()
+    assert not int(status) and b"are serialized" not in log, log.decode()
     spills = re.findall(rb"(\d+) bytes spill stores", log)
     assert spills, log.decode()
     return sum(map(int, spills)), sum(map(int, re.findall(rb"(\d+) bytes smem", log)))
 
 
-@pytest.mark.parametrize(("card", "program"), [(card, x) for card, programs in CASES.items() for x in programs])
+@pytest.mark.parametrize(("card", "program"), [(card, x) for card, own in CASES.items() for x in own] + BYTES)
 def test_kernels_fit_the_card(card, program):
     for name, (kernel, source) in distinct_kernels(card, [program]).items():
         spilled, shared = resources(card, source)

@@ -21,6 +21,7 @@ from anyshape.targets import signature
 from anyshape.targets.base import Options
 from anyshape.targets.codegen.group import SITE, UNITS, Group
 from anyshape.targets.gpu import abi, emulator
+from anyshape.targets.gpu.cards import CARDS
 from anyshape.targets.gpu.codegen import source
 from anyshape.targets.gpu.emulator.compiler import build_library
 from anyshape.targets.gpu.kernels.families import Request, variants
@@ -33,12 +34,25 @@ B, M, N = map(sym.Symbol, "bmn")
 RNG = np.random.default_rng(0)
 
 
-def modelled(drafts, tmp_path):
+def interpreted(text):
+    """Source in which each asm statement calls the model."""
+    wgmma = r'asm volatile\("\{ \.reg.*wgmma\S*\.t?(\w+)\.t?(\w+) .*(\w); \}".*\);'
+    text = re.sub(wgmma, lambda x: f"wgmma<{x[1]}, {x[2]}>(d, a, b, accumulate, {int(x[3] == '1')});", text)
+
+    def call(statement):
+        instruction, operands = re.split(r":", statement[1].replace("\\\n", " "), maxsplit=1)
+        operands = re.sub(r'"[=+]?[rf]"|:\s*"memory"', "", operands).replace(":", ",")
+        return f"ptx({instruction}, {operands});"
+
+    return re.sub(r"\basm(?: volatile)?\((.*?)\);", call, text, flags=re.DOTALL)
+
+
+def modelled(drafts, tmp_path, card):
     """A library with a function for each draft, which takes the words of a launch."""
-    model = Path(__file__).with_name("hopper_model.hpp").read_text()
+    model = "".join(Path(__file__).with_name(f"{name}_model.hpp").read_text() for name in ("hopper", "ptx"))
     parts = [
         resources.files(emulator).joinpath("fiber.hpp").read_text(),
-        "#define WAVE 32",
+        f"#define WAVE 32\n#define __CUDA_ARCH__ {card[3:]}0",
         source.header("codegen/types"),
     ]
     parts.append(model.replace('#include "common.hpp"', source.header("codegen/common")))
@@ -47,8 +61,7 @@ def modelled(drafts, tmp_path):
         first = abi.GEOMETRY_WORDS + maps * tensor_map.WORDS
         arguments = [f"m[{i}]" for i in range(maps)]
         arguments += [f"Argument{{u64(w[{first + i}])}}" for i in range(count.count(",") + 1 - maps)]
-        instruction = r'asm volatile\("\{ \.reg.*wgmma\S*\.t?(\w+) .*(\d); \}".*\);'
-        parts.append(re.sub(instruction, r"wgmma<\1>(d, a, b, accumulate, \2);", draft.source))
+        parts.append(interpreted(draft.source.replace(source.prelude(CARDS[card]), "")))
         parts.append(f"""extern "C" __attribute__((visibility("default"))) int run_{draft.name}(i64* w) {{
             TensorMap* m = (TensorMap*)(w + {abi.GEOMETRY_WORDS});
             for (int i = 0; i < {maps}; ++i) m[i].address = w[{first} + m[i].address];
@@ -66,34 +79,52 @@ def check(
     kind="gemm_wgmma|gemm_narrow|attention_mma",
     every=False,
     precision="tf32",
+    card="sm_90",
 ):
-    """Run the variants that match `kind`, of the program's loop or else its last launch, beside the interpreter."""
-    target, options = targets.resolve("gpu:sm_90"), Options(precision, all_variants=every)
-    program = run_passes(tracer.program([("y", y)]), target.passes(options))
-    sites = [ins for ins in program.main if isinstance(ins.op, ops.Fused)]
-    site = next((ins for ins in sites if ins.op.kind == "loop"), sites[-1])
-    bases = [view_chain(x)[0] for x in site.inputs]
-    group = Group(site.op.kind, site.op.body, tuple(isinstance(x.op, ops.Constant) for x in bases), 16)
-    drafts = variants(Request("kernel", group, target.card, options))
-    drafts = [draft for draft in drafts if re.search(kind, draft.source)]
-    assert len(drafts) >= expected_variants
-    library = modelled(drafts, tmp_path)
+    """Run the variants that match `kind`, of the program's loop or else its last launch, beside the interpreter.
+
+    For a list of results, those of as many last launches run.
+    """
+    target, options = targets.resolve(f"gpu:{card}"), Options(precision, all_variants=every)
+    results = y if isinstance(y, list) else [y]
+    program = run_passes(tracer.program((f"y{at}", x) for at, x in enumerate(results)), target.passes(options))
+    sites, cases = [ins for ins in program.main if isinstance(ins.op, ops.Fused)], []
+    for number, site in enumerate([ins for ins in sites if ins.op.kind == "loop"][:1] or sites[-len(results) :]):
+        constant = tuple(isinstance(view_chain(x)[0].op, ops.Constant) for x in site.inputs)
+        group = Group(site.op.kind, site.op.body, constant, 16)
+        drafts = variants(Request(f"kernel{number}", group, target.card, options))
+        cases += [(site, group, draft) for draft in drafts if re.search(kind, draft.source)]
+    assert len(cases) >= expected_variants
+    library = modelled([draft for _, _, draft in cases], tmp_path, card)
     for shape in shapes:
         sizes = dict(zip((B, M, N), shape))
         dims = [[sym.evaluate(dim, sizes) for dim in port.dims] for port in program.inputs]
-        inputs = [RNG.standard_normal(d).astype(port.dtype) for d, port in zip(dims, program.inputs)]
+        inputs = [random(port.dtype, d) for d, port in zip(dims, program.inputs)]
         values, sizes = dict(zip(program.main.parameters, inputs)), signature.bind(program.inputs, dims)
         values = {x: [value] for x, value in values.items()}
         evaluate_module(program.main, inputs, sizes, lambda ins, _, results, seen=values: seen.update({ins: results}))
-        buffers, sizes = [np.ascontiguousarray(values[x][0]) for x in bases], sizes | {UNITS: 2, SITE: 0}
-        for draft in (draft for draft in drafts if sym.evaluate(draft.valid, sizes) >= 0):
-            got = [np.full_like(x, np.nan, order="C") for x in values[site]]
-            words = [*draft.geometry, *(x.ctypes.data for x in (*buffers, *got)), 0, 0, *group.sizes]
-            launch = np.array([sym.evaluate(word, sizes) for word in words], np.int64)
-            assert getattr(library, f"run_{draft.name}")(ctypes.c_void_p(launch.ctypes.data)), f"{draft.name} hangs"
+        sizes = sizes | {UNITS: 2, SITE: 0}
+        for site, group, draft in (case for case in cases if sym.evaluate(case[2].valid, sizes) >= 0):
+            buffers = [np.ascontiguousarray(values[view_chain(x)[0]][0]) for x in site.inputs]
+            got = [np.array(~x if x.dtype.kind in "iu" else x * np.nan, x.dtype, order="C") for x in values[site]]
+            workspace = np.empty(sym.evaluate(draft.workspace, sizes), np.uint8)
+            for phase in draft.phases:
+                words = [*phase, *(x.ctypes.data for x in (*buffers, *got)), 0, workspace.ctypes.data, *group.sizes]
+                launch = np.array([sym.evaluate(word, sizes) for word in words], np.int64)
+                assert getattr(library, f"run_{draft.name}")(ctypes.c_void_p(launch.ctypes.data)), f"{draft.name} hangs"
             for x, wanted in zip(got, values[site]):
                 where = f"{draft.name} at {shape}"
-                np.testing.assert_allclose(x.astype("f"), wanted.astype("f"), rtol=1e-2, atol=4e-3, err_msg=where)
+                if x.dtype.kind in "iu":
+                    np.testing.assert_array_equal(x, wanted, err_msg=where)
+                else:
+                    np.testing.assert_allclose(x.astype("f"), wanted.astype("f"), rtol=1e-2, atol=4e-3, err_msg=where)
+
+
+def random(dtype, dims):
+    """Integers span their whole range."""
+    if np.dtype(dtype).kind in "iu":
+        return RNG.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, dims, dtype, endpoint=True)
+    return RNG.standard_normal(dims).astype(dtype)
 
 
 def weight(tracer, dtype, *dims):

@@ -3,11 +3,12 @@
 //
 // Blocks are persistent, and keep the weights of COLUMNS outputs in shared memory. Each of the two consumer warpgroups
 // has tiles, a ring and a producer warp of its own, so one's epilogue overlaps the other's products. A tile is two
-// slabs of 64 pixels, side by side: squares of 8 by 8, or runs along the only axis. A stage is 64 channels of it.
+// slabs of 64 pixels, side by side: squares of 8 by 8, or runs along the only axis. A stage is DEPTH channels of it,
+// which are 128 bytes.
 //
 // P gives CHANNELS; TAPS, DILATION and PAD along X, Y and Z; the tile's TILE_X by TILE_Y, and PATCH_X by PATCH_Y with
-// the halo; the result's width(), height(), depth() and images(); the instruction, as multiply(); and the epilogue,
-// with LANES_N lanes, which orders the columns as in gemm_wgmma.hpp.
+// the halo; the result's width(), height(), depth() and images(); the instruction, as multiply(), and its
+// accumulators' type Sum; and the epilogue, with LANES_N lanes, which orders the columns as in gemm_wgmma.hpp.
 #ifndef ANYSHAPE_CONV_HALO
 #define ANYSHAPE_CONV_HALO
 
@@ -18,9 +19,10 @@
 template <class P>
 struct HaloConv {
   typedef RingCursor<P::STAGES> Cursor;
-  typedef float Accumulators[2][P::COLUMNS / 8][4];
-  static constexpr int V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V), CHUNKS = (P::CHANNELS + 63) / 64;
-  static constexpr int PANELS = (P::TAPS_X * P::TAPS_Y * P::TAPS_Z * P::CHANNELS + 63) / 64,
+  typedef typename P::Sum Accumulators[2][P::COLUMNS / 8][4];
+  static constexpr int DEPTH = P::DEPTH, UNIT = DEPTH / 8;  // a descriptor counts in units of 16 bytes
+  static constexpr int V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V), CHUNKS = (P::CHANNELS + DEPTH - 1) / DEPTH;
+  static constexpr int PANELS = (P::TAPS_X * P::TAPS_Y * P::TAPS_Z * P::CHANNELS + DEPTH - 1) / DEPTH,
                        PANEL_BYTES = P::COLUMNS * 128;
   static constexpr int PATCH_BYTES = P::PATCH_X * P::PATCH_Y * 128, STAGE_BYTES = (PATCH_BYTES + 1023) / 1024 * 1024;
   static constexpr int SLAB_X = P::TILE_X / 2, GROUP_BYTES = 128 * (P::TILE_Y > 1 ? P::PATCH_X : 8);
@@ -49,9 +51,9 @@ struct HaloConv {
     loaded.arrive_expecting(PANELS * PANEL_BYTES);
     for (int i = 0; i < PANELS; ++i)
       if constexpr (V == 8)
-        tma_load_shuffled<false>(weights + i * PANEL_BYTES, map, loaded, 64 * i, n0 / 32);
+        tma_load_shuffled<false>(weights + i * PANEL_BYTES, map, loaded, DEPTH * i, n0 / 32);
       else
-        tma_load(weights + i * PANEL_BYTES, map, loaded, 64 * i, n0, 0);
+        tma_load(weights + i * PANEL_BYTES, map, loaded, DEPTH * i, n0, 0);
   }
 
   DEVICE void produce(const TensorMap& map) const {
@@ -63,7 +65,7 @@ struct HaloConv {
           empty[at.stage].wait(at.phase ^ 1);
           full[at.stage].arrive_expecting(PATCH_BYTES);
           const int z = t.z + tap_z * P::DILATION_Z - P::PAD_Z;
-          tma_load(ring + at.stage * STAGE_BYTES, map, full[at.stage], 64 * chunk, t.x - P::PAD_X, t.y - P::PAD_Y, z,
+          tma_load(ring + at.stage * STAGE_BYTES, map, full[at.stage], DEPTH * chunk, t.x - P::PAD_X, t.y - P::PAD_Y, z,
                    t.image);
         }
     }
@@ -75,10 +77,10 @@ struct HaloConv {
     wgmma_fence();
     UNROLL for (int tap = 0; tap < P::TAPS_X * P::TAPS_Y; ++tap) {
       const int pixel = tap / P::TAPS_X * P::DILATION_Y * P::PATCH_X + tap % P::TAPS_X * P::DILATION_X;
-      UNROLL for (int c = 0; c < 64 && 64 * chunk + c < P::CHANNELS; c += 16) {
-        const u32 k = (tap_z * P::TAPS_X * P::TAPS_Y + tap) * P::CHANNELS + 64 * chunk + c;
+      UNROLL for (int c = 0; c < DEPTH && DEPTH * chunk + c < P::CHANNELS; c += 2 * UNIT) {
+        const u32 k = (tap_z * P::TAPS_X * P::TAPS_Y + tap) * P::CHANNELS + DEPTH * chunk + c;
         UNROLL for (int s = 0; s < 2; ++s)
-          P::multiply(acc[s], a + 8 * (pixel + s * SLAB_X) + c / 8, b + k / 64 * (PANEL_BYTES / 16) + k % 64 / 8, k != 0);
+          P::multiply(acc[s], a + 8 * (pixel + s * SLAB_X) + c / UNIT, b + k / DEPTH * (PANEL_BYTES / 16) + k % DEPTH / UNIT, k != 0);
       }
     }
     wgmma_commit();
@@ -117,7 +119,7 @@ struct HaloConv {
 
       UNROLL for (int r = 0; r < 4; ++r)
         UNROLL for (int i = 0; i < ACROSS; ++i) {
-          Vec<float, V> x;
+          Vec<typename P::Sum, V> x;
           LANES(V) x[lane] = acc[r / 2][i * V / 2 + lane / 2][r % 2 * 2 + lane % 2];
           const int m = row(t, r / 2, r % 2);
           p.finish(0, maximum(m, 0), safe_vector(i), x, m >= 0 && vector(i) == safe_vector(i), columns[i], elements[r][i]);

@@ -11,6 +11,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.targets.base import Cost, Kernel
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Matmul
+from anyshape.targets.gpu.cards import BYTES
 from anyshape.targets.gpu.codegen import hooks
 from anyshape.targets.gpu.codegen.source import Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
@@ -50,8 +51,8 @@ class _Halo:
         pads = tuple(pad for pad in conv.before if isinstance(pad, int))
         if not (len(taps) == len(pads) == len(conv.strides) <= 3 and {*conv.strides, conv.groups} == {1}):
             raise Declined("needs static windows of stride 1, in up to three dims and one group")
-        if channels % 16 or x not in problem.group.body.parameters or x.shape.strides[-1] != 1:
-            raise Declined("needs stored pixels with a multiple of 16 channels")
+        if channels * x.dtype.size % 32 or x not in problem.group.body.parameters or x.shape.strides[-1] != 1:
+            raise Declined("needs stored pixels of a multiple of 32 bytes")
         tile = (128, 1) if len(taps) == 1 or x.dims[-3] == 1 else (16, 8)
         halo = _Halo(channels, _xyz(tuple(taps), 1), _xyz(conv.dilations, 1), _xyz(pads, 0), tile)
         if not 1 < halo.taps[0] * halo.taps[1] <= _MOST_TAPS or max(halo.patch) > _LARGEST_BOX:
@@ -76,20 +77,24 @@ def _pixel_map(problem: Matmul, halo: _Halo) -> TensorMap:
     if 0 in strides or not is_aligned(x.dtype, x.shape.offset, *strides[1:]):
         raise Declined("needs strides of whole 16 bytes")
     position = problem.group.body.parameters.index(x)
-    return TensorMap(position, x.dtype, x.shape.offset, dims, tuple(strides[1:]), (64, *halo.patch, 1, 1))
+    box = (STEP_BYTES // x.dtype.size, *halo.patch, 1, 1)
+    return TensorMap(position, x.dtype, x.shape.offset, dims, tuple(strides[1:]), box)
 
 
 @family("conv", tier=Tier.SPECIAL)
 def conv_halo(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     (_, m, n, k), dtype, anchor = problem.sizes, problem.a.dtype, request.group.anchor
-    if not (card.wgmma and dtype.is_half and isinstance(k, int) and isinstance(n, int) and 0 < n <= _MOST_OUTPUTS):
-        raise Declined(f"needs wgmma, 16-bit floats and up to {_MOST_OUTPUTS} outputs")
+    small = dtype.is_half or dtype in BYTES
+    if not (card.wgmma and small and isinstance(k, int) and isinstance(n, int) and 0 < n <= _MOST_OUTPUTS):
+        raise Declined(f"needs wgmma, 16-bit floats or bytes, and up to {_MOST_OUTPUTS} outputs")
     halo, weights = _Halo.of(problem), TmaMatrices.of(problem.b)
     if not (weights and request.group.constant[weights.input]):
         raise Declined("needs constant weights")
-    pixels, wide, column_bytes = _pixel_map(problem, halo), n % 32 == 0, -(-k // 64) * STEP_BYTES
-    widths = [x for x in (64, 32) if n % x == 0] if wide else [-(-n // (8 * parts)) * 8 for parts in (1, 2, 3)]
+    step = STEP_BYTES // dtype.size
+    pixels, wide, column_bytes = _pixel_map(problem, halo), n % 32 == 0, -(-k // step) * STEP_BYTES
+    shares = [instructions.width(dtype, -(-n // parts)) for parts in (1, 2, 3)]
+    widths = [x for x in (64, 32) if n % x == 0] if wide else shares
     room = card.shared - _MBARRIER_BYTES
     if not (columns := next((x for x in widths if x <= 64 and x * column_bytes + 4 * halo.stage_bytes <= room), 0)):
         raise Declined("needs weights that fit in shared memory")
@@ -97,11 +102,13 @@ def conv_halo(request: Request) -> list[Kernel]:
     (width, height, depth), images, lanes = _xyz(anchor.dims[1:-1], 1), anchor.dims[0], 8 if wide else 2
 
     source = request.source("halo", "kernels/gemm/conv_halo")
-    source.define(CHANNELS=halo.channels, COLUMNS=columns, STAGES=stages, LANES_N=lanes)
+    source.define(
+        Sum=dtype.accumulator, DEPTH=step, CHANNELS=halo.channels, COLUMNS=columns, STAGES=stages, LANES_N=lanes
+    )
     tables = {"TAPS": halo.taps, "DILATION": halo.dilations, "PAD": halo.pads, "TILE": halo.tile, "PATCH": halo.patch}
     source.define(**{f"{name}_{axis}": value for name, values in tables.items() for axis, value in zip("XYZ", values)})
     source.sizes(width=width, height=height, depth=depth, images=images)
-    source.member(instructions.from_shared("multiply", dtype, columns))
+    source.member(instructions.from_shared("multiply", dtype, columns, problem.b.dtype))
     hooks.add_product_epilogue(source, problem, lanes)
 
     tiles, across = (
@@ -114,6 +121,6 @@ def conv_halo(request: Request) -> list[Kernel]:
     grid = Grid(sym.minimum(tiles, units), _THREADS, across, shared, resident=1, maps=maps)
     rounds = 16 * sym.ceildiv(tiles, units)
     # A start, and the weights' KiB; then the busiest unit's tiles, and the KiB that their products read.
-    counts = (16, columns * column_bytes // 64, rounds, rounds * (k * (64 + columns) // 256))
+    counts = (16, columns * column_bytes // 64, rounds, rounds * (k * dtype.size * (64 + columns) // 512))
     valid = sym.minimum(hooks.fit(m, tiles), *(x - 1 for x in (*pixels.dims, *pixels.strides)))
     return [source.draft("conv_halo", grid, valid=valid, cost=Cost(counts, RATES["conv_halo/halo"]))]

@@ -12,13 +12,14 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.ops.scalar import SCALARS
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS, Group
-from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.cards import Card
+from anyshape.targets.codegen.problems import Matmul, MatrixBatch
+from anyshape.targets.gpu.cards import BYTES, Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 
 CHUNK, SLAB = 16, 64  # in bytes; tiles.hpp explains them
+_LONGEST_RUN = 8  # of adjacent accumulators in a thread
 _LONGEST_EPILOGUE = 48  # a longer one takes too long to compile once for each of a thread's 64 sums
 _MOST_VARIANTS, _MOST_SHARES = 4, 16
 _LOAD_LATENCY = 400  # nanoseconds, which each step takes at least
@@ -89,10 +90,22 @@ def atom_header(request: Request, dtype: DType) -> str:
     """The header that defines `Atom<T>`, if the card's matrix cores keep the type's arithmetic."""
     card = request.card
     as_tf32 = dtype == DType.f32 and card.tf32 and request.options.precision == "tf32"
-    if not (dtype in card.matrix_types or as_tf32):
+    if not (dtype in card.matrix_types or as_tf32 or (dtype in BYTES and card.int8)):
         unasked = "; a precision of tf32, fp16 or bf16 would use them" * (dtype == DType.f32 and card.tf32)
         raise Declined(f"has none for {dtype} on {card.name}{unasked}")
     return f"{card.platform}/atom_{card.matrix}"
+
+
+def _piece(problem: Matmul, operand: MatrixBatch, transposed: bool) -> int:
+    """The lanes of a load. A chunk of bytes comes in pieces where it would need a mask or an index for each lane."""
+    if operand.dtype not in BYTES:
+        return CHUNK // operand.dtype.size
+    unfolded = problem.group.kind == "conv" and not operand.layout
+    run = problem.group.anchor.inputs[1].dims[-1] if unfolded else operand.rows if transposed else operand.columns
+    lanes = next((lanes for lanes in (16, 8, 4) if sym.divides(lanes, run)), 0)
+    if unfolded and not lanes:
+        raise Declined("needs bytes in a multiple of four channels")
+    return lanes or 8
 
 
 def _length(group: Group) -> int:
@@ -123,23 +136,29 @@ def gemm_matrix(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     dtype, (batch, m, n, k) = problem.a.dtype, problem.sizes
     atom, lanes = atom_header(request, dtype), CHUNK // dtype.size
-    work = _Work(batch, m, n, sym.ceildiv(k, SLAB // dtype.size), dtype.size // 2)
+    work = _Work(batch, m, n, sym.ceildiv(k, SLAB // dtype.size), max(dtype.size // 2, 1))
     transposed = [hooks.lies_along_rows(x) for x in (problem.a, problem.b)]
+    pieces = [_piece(problem, x, flag) for x, flag in zip((problem.a, problem.b), transposed)]
     plain = all(x.layout and x.layout.column_stride == 1 for x in (problem.a, problem.b)) and sym.divides(lanes, k)
     tilings, drafts = [x for x in _tilings(card.wave, plain) if _suits(x, work, problem.group)], []
+    if min(pieces) < lanes:  # the largest tiles have no registers to spare for that
+        tilings = [x for x in tilings if x.columns <= 64]
     for tiling in tilings if request.options.all_variants else _shortlist(tilings, work, card):
         while tiling.slabs > 1 and sym.upper(work.slabs) <= tiling.slabs // 2:
             tiling = replace(tiling, slabs=tiling.slabs // 2)
         source = request.source(f"{card.matrix}_{tiling}", atom, "kernels/gemm/gemm_matrix")
-        source.define(T=dtype, TILE_M=tiling.rows, TILE_N=tiling.columns, SLABS=tiling.slabs, BUFFERS=tiling.buffers)
+        source.define(A=dtype, B=problem.b.dtype)
+        source.define(TILE_M=tiling.rows, TILE_N=tiling.columns, SLABS=tiling.slabs, BUFFERS=tiling.buffers)
         source.define(WAVES_M=tiling.waves[0], WAVES_N=tiling.waves[1], DIES=card.dies)
         source.define(A_TRANSPOSED=transposed[0], B_TRANSPOSED=transposed[1])
         source.sizes(m=m, n=n, k=k)
-        hooks.add_load(source, "load_a", problem.a, lanes, transposed[0])
-        hooks.add_load(source, "load_b", problem.b, lanes, transposed[1])
-        hooks.add_product_epilogue(source, problem, lanes)
+        hooks.add_load(source, "load_a", problem.a, pieces[0], transposed[0])
+        hooks.add_load(source, "load_b", problem.b, pieces[1], transposed[1])
+        hooks.add_product_epilogue(source, problem, min(lanes, _LONGEST_RUN))
         tiles, shares = tiling.tiles(work), tiling.shares(work, UNITS)
-        grids = [Grid(tiles, math.prod(tiling.waves) * card.wave, resident=1 if tiling.rows > 128 else 2)]
+        waves = math.prod(tiling.waves)
+        alone = tiling.rows > 128 or (waves > 4 and dtype in BYTES)  # two such blocks on a unit would spill
+        grids = [Grid(tiles, waves * card.wave, resident=1 if alone else 2)]
         if tiling.split:
             phases = enumerate((shares, 1))
             grids = [replace(grids[0], blocks_y=y, arguments={PHASE: phase, CHUNKS: shares}) for phase, y in phases]

@@ -2,7 +2,7 @@
 // and one or two warpgroups multiply. Blocks are persistent: each takes every grid_x()-th tile.
 //
 // P gives the sizes batches(), m() and n(); STEPS, the count of 128-byte steps along K; the epilogue,
-// with LANES_N lanes; the instruction, as multiply(); and:
+// with LANES_N lanes; the instruction, as multiply(), and its accumulators' type Sum; and:
 //   ROWS, COLUMNS  one warpgroup's share of a tile
 //   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
 //   SPLIT          blocks of a cluster that share the K of one tile, and exchange their accumulators
@@ -22,6 +22,7 @@ constexpr __device__ int between(int x, int low, int high) { return x < low ? lo
 
 template <class P>
 struct WgmmaGemm {
+  typedef typename P::Sum Sum;
   static constexpr int TILE_M = P::PING_PONG ? P::ROWS : P::ROWS * P::GROUPS, PAIR = P::PAIRED ? 2 : 1;
   static constexpr int CLUSTER = P::SPLIT * PAIR, A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + P::COLUMNS * 128;
   static constexpr int SLABS = P::ROWS / 64, V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V),
@@ -105,7 +106,7 @@ struct WgmmaGemm {
     }
   }
 
-  typedef float Accumulators[SLABS][P::COLUMNS / 8][4];
+  typedef Sum Accumulators[SLABS][P::COLUMNS / 8][4];
 
   // The last step's products are still under way when this returns.
   DEVICE void main_loop(Accumulators& acc, Cursor& at, int row0) const {
@@ -125,8 +126,8 @@ struct WgmmaGemm {
   }
 
   // One of a thread's VECTORS vectors. They are numbered down each column first.
-  static DEVICE Vec<float, V> vector_of(const Accumulators& acc, int v) {
-    Vec<float, V> x;
+  static DEVICE Vec<Sum, V> vector_of(const Accumulators& acc, int v) {
+    Vec<Sum, V> x;
     LANES(V) x[lane] = acc[v / 2 % SLABS][v / (2 * SLABS) * V / 2 + lane / 2][v % 2 * 2 + lane % 2];
     return x;
   }
@@ -138,19 +139,19 @@ struct WgmmaGemm {
   DEVICE void exchange_parts(const Accumulators& acc) const {
     cluster_wait();
     UNROLL for (int v = 0; v < VECTORS; ++v) {
-      const Vec<float, V> x = vector_of(acc, v);
+      const auto x = bit_cast<Vec<float, V>>(vector_of(acc, v));  // only its bits travel
       UNROLL for (int q = 0; q < V; q += 4)
         store_async(v % P::SPLIT, inbox + inbox_slot(rank, v / P::SPLIT, q / 4), delivered, x[q], x[q + 1], x[q + 2], x[q + 3]);
     }
     delivered.wait(0);
   }
 
-  static DEVICE Vec<float, V> sum_of_parts(int i) {
+  static DEVICE Vec<Sum, V> sum_of_parts(int i) {
     const char* const parts = dynamic_shared() + P::STAGES * STAGE_BYTES;
-    Vec<float, V> total = {};
+    Vec<Sum, V> total = {};
     UNROLL for (int from = 0; from < P::SPLIT; ++from)
       UNROLL for (int q = 0; q < V; q += 4) {
-        const auto part = load<4>(reinterpret_cast<const float*>(parts + inbox_slot(from, i, q / 4)));
+        const auto part = load<4>(reinterpret_cast<const Sum*>(parts + inbox_slot(from, i, q / 4)));
         LANES(4) total[q + lane] += part[lane];
       }
     return total;
@@ -183,7 +184,7 @@ struct WgmmaGemm {
     DEVICE void fetch_column(int c) { p.fetch_column(t.batch, safe_vector(c * DOWN), columns[c % COLUMNS_AHEAD]); }
     DEVICE void fetch_element(int i) { p.fetch_element(t.batch, safe_row(i), safe_vector(i), elements[i % AHEAD]); }
 
-    DEVICE void finish(int i, const Vec<float, V>& total) {
+    DEVICE void finish(int i, const Vec<Sum, V>& total) {
       const bool live = row(i) < p.m() && vector(i) == safe_vector(i);
       p.finish(t.batch, safe_row(i), safe_vector(i), total, live, columns[i / DOWN % COLUMNS_AHEAD], elements[i % AHEAD]);
       if (i + AHEAD < OWN) fetch_element(i + AHEAD);

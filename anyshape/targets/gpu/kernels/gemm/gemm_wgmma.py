@@ -10,6 +10,7 @@ from anyshape.compiler.shape import Dims
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS, holds_unless_empty
 from anyshape.targets.codegen.problems import Matmul
+from anyshape.targets.gpu.cards import BYTES
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import Grid, Source
 from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
@@ -51,7 +52,8 @@ def _describe_windows(source: Source, a: TmaWindows) -> None:
 def gemm_wgmma(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     (batch, m, n, k), dtype = problem.sizes, problem.a.dtype
-    if not (card.wgmma and (dtype.is_half or (dtype == DType.f32 and request.options.precision == "tf32"))):
+    as_tf32 = dtype == DType.f32 and request.options.precision == "tf32"
+    if not (card.wgmma and (dtype.is_half or dtype in BYTES or as_tf32)):
         raise Foreign(f"needs wgmma for {dtype}")
     if not (isinstance(k, int) and k > 0):
         raise Declined("needs a static K")
@@ -65,6 +67,7 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
     large, drafts = sym.upper(n) * k * dtype.size > _CACHED_BYTES, []
     for tile in [x for x in TILES if x.suits(work)] if request.options.all_variants else shortlist(work, card):
         source = request.source(str(tile), "kernels/gemm/gemm_wgmma")
+        source.define(Sum=dtype.accumulator)
         source.define(ROWS=tile.rows, COLUMNS=tile.columns, GROUPS=tile.groups, PING_PONG=tile.ping_pong)
         source.define(STAGES=tile.stages(work, card), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=8 if wide else 2)
         source.define(MOVES_REGISTERS=tile.moves_registers, SPARE_BYTES=4 * tile.spare_registers)
@@ -77,7 +80,7 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
             _describe_windows(source, a)
         else:
             source.define(A_BATCHED=a.batch_stride != 0)
-        source.member(instructions.from_shared("multiply", dtype, tile.columns))
+        source.member(instructions.from_shared("multiply", dtype, tile.columns, problem.b.dtype))
         hooks.add_product_epilogue(source, problem, 8 if wide else 2)
         b_map = b.shuffled(tile.columns // (1 + tile.paired)) if wide else b.tiled(tile.columns)
         grid = Grid(

@@ -13,7 +13,7 @@ from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.cards import BYTES, Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.hoisting import around_the_wait
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
@@ -39,7 +39,8 @@ def _columns(problem: Matmul) -> int:
 def _team(problem: Matmul) -> int | None:
     """The threads that share out K, for a static K that is innermost in B."""
     k, b = problem.a.columns, problem.b
-    if not (b.dtype.accumulator == DType.f32 and isinstance(k, int) and b.layout and b.layout.column_stride == 1):
+    known = b.dtype.accumulator == DType.f32 or b.dtype in BYTES
+    if not (known and isinstance(k, int) and b.layout and b.layout.column_stride == 1):
         return None
     team = max(1 << (-(-k // (_lanes(problem) * _STEPS // _columns(problem))) - 1).bit_length(), 16)
     return team if k >= 32 and team <= 256 else None
@@ -88,10 +89,10 @@ def make_rows(problem: Matmul, rows: int, card: Card) -> ir.Function:
 
 @family("dot", "pointwise+dot", "reduce+dot", tier=Tier.SPECIAL)
 def gemv(request: Request) -> list[Kernel]:
-    problem = Matmul.of(request.group)
+    problem, card = Matmul.of(request.group), request.card
     (batch, m, n, k), dtype = problem.sizes, problem.b.dtype
     if not (team := _team(problem)) or not problem.b.layout:
-        raise Declined("needs floats, and a static K of moderate length that is innermost in B")
+        raise Declined("needs floats or bytes, and a static K of moderate length that is innermost in B")
     if request.group.kind != "dot" and not can_make_rows(problem):
         raise Declined("makes only a few rows for itself")
     drafts, lanes, shares = [], _lanes(problem), _shares_rows(problem)
@@ -101,10 +102,13 @@ def gemv(request: Request) -> list[Kernel]:
         source = request.source(f"gemv{rows}", "kernels/gemm/gemv")
         source.define(A=problem.a.dtype, B=dtype, ROWS=rows, K=k, LANES_K=lanes, TEAM=team, THREADS=_THREADS)
         source.define(B_IS_WEIGHT=problem.group.constant[problem.b.layout.input], SHARES_ROWS=shares)
-        source.define(LANES_N=_columns(problem))
+        source.define(Sum=dtype.accumulator, LANES_N=_columns(problem))
+        if dtype in BYTES:
+            source.printer.uses_bytes = True
+            source.member(f"static DEVICE i32 dot4(u32 a, u32 b, i32 c) {{ return {card.dot4}(a, b, c, A(), B()); }}")
         source.sizes(m=m)
         if shares:
-            source.hook(make_rows(problem, rows, request.card))
+            source.hook(make_rows(problem, rows, card))
         else:
             hooks.add_load(source, "load_a", problem.a, lanes)
         hooks.add_load(source, "load_b", problem.b, lanes)
