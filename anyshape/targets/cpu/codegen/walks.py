@@ -48,7 +48,7 @@ class Walk:
             live = int(max(min(lanes, sym.upper(domain.dims[axis])), 1))
             return (_OVERHEAD + sum(trial.cost(x, axis, live) for x in trial.accesses)) / live
 
-        axis = min(reversed(axes), key=cost)
+        axis = min([last, *filter(trial.stores_closely, reversed(axes))], key=cost)
         axis = axis if 1.5 * cost(axis) < cost(last) else last  # the last axis suits the caches best
         gathers = [x for x in trial.accesses if trial.is_computed(x, axis)]
         pays = gathers or (sym.upper(domain.dims[axis]) <= 2 * lanes and len(axes) > 2)
@@ -80,6 +80,11 @@ class _Trial:
     def is_computed(self, access: ir.Load | ir.Store, axis: int) -> bool:
         """Whether its address changes along an axis by way of an index that is data."""
         return self._index[axis] in self._through_data(access.offset)
+
+    def stores_closely(self, axis: int) -> bool:
+        """Whether some result lies nearly side by side along an axis. Any other, such as a batch, may well be 1 long."""
+        lines = (sym.linear_in(x.offset, self._index[axis]) for x in self.accesses if isinstance(x, ir.Store))
+        return any(line and line[0] in range(1, _NEAR + 1) for line in lines)
 
     def cost(self, access: ir.Load | ir.Store, axis: int, lanes: int) -> int:
         """Roughly the instructions that a vector along an axis takes."""
