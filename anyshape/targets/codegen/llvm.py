@@ -48,11 +48,11 @@ def unit_text(
 
 
 @cache
-def _expansion(name: str, dtype: DType, lanes: int) -> tuple[str, DType, dict[str, str]]:
+def _expansion(name: str, dtype: DType, lanes: int, count: int) -> tuple[str, DType, dict[str, str]]:
     """The name and type of the function for one of the `EXPANSIONS`, and the globals that define it."""
-    emit, x = Emitter(), ir.Value(dtype, lanes, "x")
-    emit.leave(result := EXPANSIONS[name](emit, x))
-    function = emit.function(f"anyshape.{name}.v{lanes}", [x], result)
+    emit, xs = Emitter(), [ir.Value(dtype, lanes, "x") for _ in range(count)]
+    emit.leave(result := EXPANSIONS[name](emit, *xs))
+    function = emit.function(f"anyshape.{name}.v{lanes}", xs, result)
     needed: dict[str, str] = {}
     needed[function.name] = _Printer(needed, False).function(function, inline=True)
     return function.name, result.dtype, needed
@@ -249,15 +249,15 @@ class _Printer(Writer):
                 return self._expand(f"{old}_to_{new}", old, xs[0])
             return self.cast(xs[0], old, new)
         if name in EXPANSIONS and old == DType.f32:
-            return self._expand(name, old, xs[0])
+            return self._expand(name, old, *self.spread(*xs))
         if name == "pow" or (name in SCALARS and SCALARS[name].libm and name not in _INSTRUCTIONS):
             return self._library((SCALARS[name].libm or name) + "f" * (old == DType.f32), *self.spread(*xs))
         return self.arithmetic(name, old, *xs)
 
-    def _expand(self, name: str, dtype: DType, x: Typed) -> Typed:
-        function, returns, needed = _expansion(name, dtype, x.lanes)
+    def _expand(self, name: str, dtype: DType, *xs: Typed) -> Typed:
+        function, returns, needed = _expansion(name, dtype, xs[0].lanes, len(xs))
         self.globals.update({key: text for key, text in needed.items() if key not in self.globals})
-        return self.call(function, element_type(returns), x.lanes, x)
+        return self.call(function, element_type(returns), xs[0].lanes, *xs)
 
     def _library(self, name: str, *xs: Typed) -> Typed:
         """Call the C maths library, a lane at a time."""

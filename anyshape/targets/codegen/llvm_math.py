@@ -1,6 +1,6 @@
 """The fp32 functions and the 16-bit conversions that the LLVM printer expands in line, written in kernel IR.
 
-They work on any vector, and only a huge angle needs the C library. The coefficients are minimax fits of relative error,
+They work on any vector, and only rare operands need the C library. The tables are minimax fits of relative error,
 listed from the constant term up.
 """
 
@@ -99,6 +99,26 @@ def log(f: Emitter, x: Value) -> Value:
     return f("where", f("eq", x, math.inf), x, y)
 
 
+def power(f: Emitter, x: Value, y: Value) -> Value:
+    """`2^(y log₂ x)`, by Taylor series in fp64. A negative base, an infinity or a NaN goes to the C library."""
+    wide = f.cast(x, DType.f64)
+    exponent = f("shr", f("sub", bits := f.bitcast(wide, DType.i64), 0x3FE6A09E667F3BCD), 52)  # as in `log`
+    m = f.bitcast(f("sub", bits, f("shl", exponent, 52)), DType.f64)
+    s = f("div", f("sub", m, 1), f("add", m, 1))
+    series = _polynomial(f, [2 / math.log(2) / n for n in range(1, 14, 2)], f("mul", s, s))
+    log2 = f("where", f("eq", x, 0), -1e200, f("fma", s, series, f.cast(f.cast(exponent, DType.i32), DType.f64)))
+    t = _clamp(f, f("mul", f.cast(y, DType.f64), log2), -200, 200)
+    rounded = f("add", t, rounder := 1.5 * 2**52 + 1023)
+    r = f("sub", t, f("sub", rounded, rounder))
+    scale = f.bitcast(f("shl", f.bitcast(rounded, DType.i64), 52), DType.f64)
+    near = _polynomial(f, [math.log(2) ** n / math.factorial(n) for n in range(10)], r)
+    result = f.variable(f.cast(f("mul", near, scale), DType.f32))
+    odd = f("not", f("and", f("lt", f.bitcast(x, DType.u32), 0x7F800000), f("lt", f("abs", y), math.inf)))
+    with f.when(f.combine("max", odd)):
+        f.assign(result, f("where", odd, f.cast(f("pow", wide, f.cast(y, DType.f64)), DType.f32), f.read(result)))
+    return f.read(result)
+
+
 def expm1(f: Emitter, x: Value) -> Value:
     """With `x = n log 2 + r`, it is `2ⁿ expm1(r) + (2ⁿ - 1)`. That is worked out in halves, not to overflow early."""
     rounded, n, r = _reduced(f, _clamp(f, x, -20.0, 89.0))
@@ -176,11 +196,12 @@ def f32_to_bf16(f: Emitter, x: Value) -> Value:
     return f.bitcast(f.cast(bits, DType.u16), DType.bf16)
 
 
-EXPANSIONS: dict[str, Callable[[Emitter, Value], Value]] = {
+EXPANSIONS: dict[str, Callable[..., Value]] = {
     "sin": lambda f, x: _wave(f, x, "sin"),
     "cos": lambda f, x: _wave(f, x, "cos"),
     "erf": lambda f, x: _odd_ratio(f, x, _ERF, 4.5),
     "tanh": lambda f, x: _odd_ratio(f, x, _TANH, 12.0),
+    "pow": power,
 } | {
     function.__name__: function
     for function in (exp, expm1, log, log1p, atan, f16_to_f32, f32_to_f16, bf16_to_f32, f32_to_bf16)

@@ -324,6 +324,17 @@ def test_sigmoid_is_accurate_out_to_its_limits():
     np.testing.assert_array_equal(y[-6:], [0, 0, 0, 1, 1, np.nan])
 
 
+def test_powers_are_within_an_ulp():
+    odd = np.array([0, -0.0, 1, -1, 2, -3, 0.5, 1e-42, 3e38, 1 + 2.0**-23, 7e8, np.inf, -np.inf, np.nan], np.float32)
+    x = np.concatenate([np.exp(noise([9001]) * 8), np.repeat(odd, odd.size)])
+    y = np.concatenate([noise([9001])[::-1] * 6, np.tile(odd, odd.size)])
+    (got,) = anyshape.compile(traced(lambda x, y: x.apply("pow", y), [n], [n]), "cpu").run([x, y])
+    with np.errstate(all="ignore"):
+        want = np.power(x.astype(float), y.astype(float)).astype(np.float32)
+    np.testing.assert_allclose(got, want, rtol=2.0**-23, atol=2.0**-149)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
 def test_pointwise_chains_broadcasts_and_transposed_outputs():
     program = traced(lambda x, y: ((x * y).apply("tanh") + x, (x + 1).transpose([0, 2, 1])), [b, m, n], [b, 1, n])
     check(program, (1, 1, 1), (2, 0, 3), (3, 5, 7), (2, 130, 67), (1, 3, 9001))
@@ -425,7 +436,9 @@ def test_top_k_orders_ties_zeros_and_nans(dtype, largest):
         row[::2] = np.resize(np.array(odd, dtype.numpy), row[::2].shape)
 
     program = traced(lambda x, y: x.tracer(ops.TopK(k, largest), x), [2, n], [k], dtype=dtype)
-    assert "_packed" in kernel_names(check(program, (0, 9), (1, 1), (3, 100), (40, 41), (77, 77), adjust=spoil))
+    assert "_packed" in kernel_names(
+        check(program, (0, 9), (1, 1), (3, 100), (40, 41), (9, 2101), (203, 203), adjust=spoil)
+    )
 
 
 def test_suppression_keeps_more_than_a_vector_of_boxes():

@@ -12,10 +12,11 @@ from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Pointer, Value, lane
 from anyshape.targets.codegen.sequential import Member, Tasks, area, overlaps
 from anyshape.targets.cpu.codegen.schedule import Schedule, Workspace
-from anyshape.targets.cpu.codegen.vectors import Registers, Sweep, first_lanes, named
+from anyshape.targets.cpu.codegen.vectors import Registers, Sweep, first_lanes, named, provided
 from anyshape.targets.cpu.kernels.sequential import in_runs
 
 _LAST = (1 << 32) - 1  # the last position that fits beside a key
+_SHORT_ROW, _FEW_LOOKS = 2048, 1 << 15  # up to which a round over the row for each result beats a heap
 
 
 def _key(emit: Emitter, x: Value, largest: bool) -> Value:
@@ -46,46 +47,81 @@ def _sink(emit: Emitter, heap: Pointer, size: Dim, start: Dim, item: Value) -> N
     emit.store(heap, emit.define("hole", emit.read(hole)), item)
 
 
-def packed_top_k(group: Group, registers: Registers) -> list[Schedule]:
-    """An item is a key and its position in one integer, so the heap compares once and reads nothing else."""
-    op, (x,) = group.anchor.op, group.anchor.inputs
-    assert isinstance(op, ops.TopK)
-    if x.dtype.size > 4:
-        return []
-    (*rows, length), count, largest, lanes = x.dims, op.count, op.largest, registers.lanes()
+class _Row:
+    """One row of a TopK. An item is a key and its position in one integer, so that one comparison orders two."""
 
-    def write(member: Member, task: Dim) -> None:
-        lower, emit, row = member.lower, member.lower.emit, unflatten(task, rows)
-        heap = emit.locate(emit.address(group.outputs[0], task * count), DType.i64)
-        size = named(emit, "size", count)
+    def __init__(self, lower: Lowering, task: Dim, lanes: int) -> None:
+        op, (self.x,) = lower.group.anchor.op, lower.group.anchor.inputs
+        assert isinstance(op, ops.TopK)
+        self.lower, self.emit, self.lanes, self.largest = lower, lower.emit, lanes, op.largest
+        self.row, self.length = unflatten(task, self.x.dims[:-1]), self.x.dims[-1]
+        self.count = named(self.emit, "count", op.count)
+        self.result = self.emit.locate(self.emit.address(lower.group.outputs[0], task * self.count), DType.i64)
 
-        def key(i: Dim, mask: Mask = None) -> Value:
-            return _key(emit, lower.value(x, (*row, i), mask), largest)
+    def key(self, i: Dim, mask: Mask = None) -> Value:
+        return _key(self.emit, self.lower.value(self.x, (*self.row, i), mask), self.largest)
 
-        def item(i: Dim) -> Value:
-            return emit("or", emit("shl", emit.cast(key(i), DType.i64), 32), _LAST - i)
+    def item(self, i: Dim, mask: Mask = None) -> Value:
+        return self.emit("or", self.emit("shl", self.emit.cast(self.key(i, mask), DType.i64), 32), _LAST - i)
+
+    def place(self, rank: Dim, item: Value) -> None:
+        self.emit.store(self.result, rank, self.emit("sub", _LAST, self.emit("and", item, _LAST)))
+
+    def by_rounds(self) -> None:
+        """Each round finds the best item below the last one found. It has no branch to mispredict."""
+        emit, lanes, worst = self.emit, self.lanes, DType.i64.lowest
+        items = emit.allocate("items", DType.i64, _SHORT_ROW)
+        Sweep(self.length, lanes).each(
+            emit, lambda i, mask: emit.store(items, i, emit.masked(mask, self.item(i, mask), worst))
+        )
+        bound = emit.variable(emit.value(DType.i64.highest), hint="bound")
+        with emit.loop(self.count, hint="rank") as rank:
+            best = emit.variable(emit.value(worst), lanes, "best")
+            with emit.loop(sym.ceildiv(self.length, lanes), hint="step") as step:
+                x, old = emit.load(items, step * lanes + lane(lanes)), emit.read(best)
+                emit.assign(best, emit("where", emit("le", x, emit.read(bound)), emit("max", x, old), old))
+            self.place(rank, found := emit.combine("max", emit.read(best)))
+            emit.assign(bound, emit("sub", found, 1))
+
+    def by_heap(self) -> None:
+        """The result is the heap of the best so far. Most vectors hold nothing that beats its top."""
+        emit, lanes, heap, count = self.emit, self.lanes, self.result, self.count
 
         def consider(i: Dim, mask: Mask) -> None:
-            least, first = emit.cast(emit("shr", emit.load(heap, 0), 32), DType.i32), size + i - lane(lanes)
-            better = emit("lt", least, key(size + i, mask))
+            least, first = emit.cast(emit("shr", emit.load(heap, 0), 32), DType.i32), count + i - lane(lanes)
+            better = emit("lt", least, self.key(count + i, mask))
             with (
                 emit.when(emit.combine("max", emit.both(mask, better) or better)),
-                emit.loop(sym.minimum(length, first + lanes), first) as j,
-                emit.when(emit("lt", emit.load(heap, 0), candidate := item(j))),
+                emit.loop(sym.minimum(self.length, first + lanes), first) as j,
+                emit.when(emit("lt", emit.load(heap, 0), candidate := self.item(j))),
             ):
-                _sink(emit, heap, size, 0, candidate)
+                _sink(emit, heap, count, 0, candidate)
 
-        with emit.loop(size) as i:
-            _sink(emit, heap, size, size - 1 - i, item(size - 1 - i))
-        with emit.when(emit.below(0, size)):
-            Sweep(named(emit, "rest", sym.maximum(length - size, 0)), lanes).each(emit, consider)
-        with emit.loop(size) as i:
-            last, top = emit.load(heap, size - 1 - i), emit.load(heap, 0)
-            _sink(emit, heap, size - 1 - i, 0, last)
-            emit.store(heap, size - 1 - i, emit("sub", _LAST, emit("and", top, _LAST)))
+        with emit.loop(count) as i:
+            _sink(emit, heap, count, count - 1 - i, self.item(count - 1 - i))
+        with emit.when(emit.below(0, count)):
+            Sweep(named(emit, "rest", sym.maximum(self.length - count, 0)), lanes).each(emit, consider)
+        with emit.loop(count) as i:
+            last, top = emit.load(heap, count - 1 - i), emit.load(heap, 0)
+            _sink(emit, heap, count - 1 - i, 0, last)
+            self.place(count - 1 - i, top)
+
+
+def packed_top_k(group: Group, registers: Registers) -> list[Schedule]:
+    """The variant, for elements of at most 32 bits."""
+    (x,), count = group.anchor.inputs, group.anchor.dims[-1]
+    *rows, length = x.dims
+
+    def write(member: Member, task: Dim) -> None:
+        emit, row = member.lower.emit, _Row(member.lower, task, registers.lanes())
+        excess = sym.maximum(length - _SHORT_ROW, count * length - _FEW_LOOKS)
+        for _ in provided(emit, excess, 1):
+            row.by_rounds()
+        for _ in provided(emit, 0, excess):
+            row.by_heap()
 
     phase = in_runs(Tasks(sym.product(rows), length // 2 + 64 * count, write))
-    return [Schedule([phase], suffix="_packed", valid=_LAST - length)]
+    return [Schedule([phase], suffix="_packed", valid=_LAST - length)] if x.dtype.size <= 4 else []
 
 
 def suppress_lazily(group: Group, registers: Registers) -> Schedule:
