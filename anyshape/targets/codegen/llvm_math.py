@@ -202,7 +202,5 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "erf": lambda f, x: _odd_ratio(f, x, _ERF, 4.5),
     "tanh": lambda f, x: _odd_ratio(f, x, _TANH, 12.0),
     "pow": power,
-} | {
-    function.__name__: function
-    for function in (exp, expm1, log, log1p, atan, f16_to_f32, f32_to_f16, bf16_to_f32, f32_to_bf16)
+    **{x.__name__: x for x in (exp, expm1, log, log1p, atan, f16_to_f32, f32_to_f16, bf16_to_f32, f32_to_bf16)},
 }

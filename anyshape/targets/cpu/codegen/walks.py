@@ -82,7 +82,7 @@ class _Trial:
         return self._index[axis] in self._through_data(access.offset)
 
     def stores_closely(self, axis: int) -> bool:
-        """Whether some result lies nearly side by side along an axis. Any other, such as a batch, may well be 1 long."""
+        """Whether some result lies nearly side by side along an axis. Another, such as a batch, may well be 1 long."""
         lines = (sym.linear_in(x.offset, self._index[axis]) for x in self.accesses if isinstance(x, ir.Store))
         return any(line and line[0] in range(1, _NEAR + 1) for line in lines)
 

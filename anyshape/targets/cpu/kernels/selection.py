@@ -10,6 +10,7 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Pointer, Value, lane
+from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.sequential import Member, Tasks, area, overlaps
 from anyshape.targets.cpu.codegen.schedule import Schedule, Workspace
 from anyshape.targets.cpu.codegen.vectors import Registers, Sweep, first_lanes, named, provided
