@@ -11,7 +11,7 @@ from anyshape.frontend.tensors import code_of, type_name
 from anyshape.ops.dequantize import WHOLE_CELLS, Dequantize, repeated
 from anyshape.ops.storage import STORAGE, pack, unpack
 from anyshape.ops.tracing import Tensor
-from anyshape.ops.views import concrete, replaced
+from anyshape.ops.views import Transpose, concrete, replaced
 
 
 def is_weight(x: Tensor, dtype: DType) -> bool:
@@ -36,11 +36,15 @@ def _cells(x: Tensor, rows: Array) -> Tensor:
 
 
 def by_slices(x: Tensor, axis: int, dtype: DType, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    """A weight with a scale for each position along an axis, or with one for all of them."""
-    moved = np.moveaxis(concrete(x.value), axis, 0)
+    """A weight with a scale for each position along an axis, or with one for all of them.
+
+    The next axis goes last, which is where a convolution has its input channels.
+    """
+    second, *rest = (other for other in range(x.rank) if other != axis)
+    moved = concrete(x.value).transpose(order := (axis, *rest, second))
     rows = moved.reshape(len(moved), -1)
     op = Dequantize(type_name(code_of(x)), rows.shape[1], concrete(sym.round_up(rows.shape[1], WHOLE_CELLS)), dtype)
-    return _matrix(op, _cells(x, rows), scale, zero_point).reshape(moved.shape).moveaxis(0, axis)
+    return _matrix(op, _cells(x, rows), scale, zero_point).reshape(moved.shape).transpose(Transpose(order).inverse.order)
 
 
 def by_blocks(

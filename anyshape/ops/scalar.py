@@ -66,6 +66,7 @@ _ROWS = [
     Scalar("add", 2, NUMBERS, np.add),
     Scalar("sub", 2, NUMBERS, np.subtract),
     Scalar("mul", 2, NUMBERS, np.multiply),
+    Scalar("fma", 3, NUMBERS, lambda a, b, c: a * b + c),  # a target may round the product or not
     Scalar("div", 2, NUMBERS, _divide),
     Scalar("rem", 2, NUMBERS, lambda a, b: np.fmod(a, _divisor(b))),  # has the sign of the dividend
     Scalar("pow", 2, NUMBERS, _power),

@@ -13,6 +13,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
 from anyshape.ops import Cast, Conv, Dot, Pointwise
+from anyshape.ops.decompositions.elements import clamp
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.tracing import Tensor, Tracer
 from anyshape.ops.views import view_chain
@@ -36,38 +37,55 @@ class _Linear:
         return _Linear(self.terms + other.terms, both or self.offset or other.offset)
 
     def built(self) -> Tensor:
-        first, *rest = [*(x * factor for x, factor in self.terms), *filter(None, [self.offset])]
-        return sum(rest, first)
+        total = self.offset
+        for x, factor in self.terms:
+            total = x.apply("fma", factor, total) if total else x * factor
+        assert total
+        return total
 
 
 def _is_constant(x: Instruction) -> bool:
     return isinstance(view_chain(x)[0].op, Constant)
 
 
-def _linear(tracer: Tracer, x: Instruction, depth: int = 0) -> _Linear | None:
+def _never_stored(build: Rewriter, codes: Instruction) -> _Linear | None:
+    """Codes that are only dequantised again, as before a residual add, need not leave the floats."""
+    if not (isinstance(codes.op, Cast) and codes.dtype.size == 1 and build.uses(codes) == 1):
+        return None
+    tracer, (rounded,), zero = Tracer.on(build), codes.inputs, 0.0
+    if rounded.op == Pointwise("add") and (number := uniform_value(rounded.inputs[1])) is not None:
+        rounded, zero = rounded.inputs[0], number
+    if not (rounded.op == Pointwise("round") and rounded.inputs[0].op == Pointwise("fma") and zero % 1 == 0):
+        return None
+    held = clamp(Tensor(tracer, rounded), codes.dtype.lowest - zero, codes.dtype.highest - zero)
+    return _Linear([(held, tracer.constant(1, held.dtype))], tracer.constant(zero, held.dtype))
+
+
+def _linear(build: Rewriter, x: Instruction, depth: int = 0) -> _Linear | None:
     """`x` in terms of integers."""
+    tracer = Tracer.on(build)
     if _is_constant(x):
         return _Linear([], Tensor(tracer, x))
     match x if depth < _DEEPEST else None:
         case Instruction(Cast(), [source]) if source.dtype.is_integer:
-            return _Linear([(Tensor(tracer, x), tracer.constant(1, x.dtype))])
+            return _never_stored(build, source) or _Linear([(Tensor(tracer, x), tracer.constant(1, x.dtype))])
         case Instruction(Pointwise("mul"), [y, factor]) if _is_constant(factor):
-            found = _linear(tracer, y, depth + 1)
+            found = _linear(build, y, depth + 1)
             return found and found.times(Tensor(tracer, factor))
         case Instruction(Pointwise("add" | "sub" as name), [a, b]):
-            left = _linear(tracer, a, depth + 1)
-            right = left and _linear(tracer, b, depth + 1)
+            left = _linear(build, a, depth + 1)
+            right = left and _linear(build, b, depth + 1)
             return left and right and left.plus(right if name == "add" else right.times(-1))
     return None
 
 
-def _scaled(tracer: Tracer, x: Instruction, factor: float) -> Tensor | None:
+def _scaled(build: Rewriter, x: Instruction, factor: float) -> Tensor | None:
     """`x` times a positive number, which passes through the limits of an activation."""
     match x:
         case Instruction(Pointwise("relu" | "min" | "max" as name), [y, *limits]) if all(map(_is_constant, limits)):
-            inner = _scaled(tracer, y, factor)
-            return inner and inner.apply(name, *(Tensor(tracer, limit) * factor for limit in limits))
-    found = _linear(tracer, x)
+            inner = _scaled(build, y, factor)
+            return inner and inner.apply(name, *(Tensor(inner.tracer, limit) * factor for limit in limits))
+    found = _linear(build, x)
     return found.times(factor).built() if found and found.terms else None
 
 
@@ -77,7 +95,7 @@ def _fold_before_rounding(ins: Instruction, build: Rewriter) -> Instruction | No
         case Instruction(Pointwise("round"), [Instruction(Pointwise("div" | "mul" as name), [x, scale])]):
             number = uniform_value(scale) or 0
             if x.dtype == DType.f32 and 1e-30 < number < 1e30 and (name == "div" or not isinstance(x.op, Cast)):
-                scaled = _scaled(Tracer.on(build), x, 1 / number if name == "div" else number)
+                scaled = _scaled(build, x, 1 / number if name == "div" else number)
                 return scaled.apply("round").ins if scaled else None
     return None
 

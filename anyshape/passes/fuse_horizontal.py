@@ -11,7 +11,7 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Module, merged_nodes
 from anyshape.compiler.rewrite import transform
-from anyshape.ops import Broadcast, Cast, Dot, Pointwise, Slice
+from anyshape.ops import Broadcast, Cast, Dot, Elementwise, Pointwise, Slice
 from anyshape.passes.shared.outline import repeated_constant
 from anyshape.passes.shared.weights import Weights
 
@@ -39,9 +39,13 @@ def _projection(module: Module, dot: Instruction) -> _Projection | None:
 
 
 def _is_activated(module: Module, part: _Projection) -> bool:
-    """Whether an activation follows, which is free as this product's epilogue and a launch of its own after a slice."""
+    """Whether an activation or a requantisation follows: free as an epilogue, and a launch of its own after a slice."""
     user = module.sole_user(part.chain[-1])
-    return user is not None and isinstance(user.op, Pointwise) and len(user.inputs) == 1
+    if user and isinstance(user.op, Pointwise) and len(user.inputs) == 1:
+        return True
+    while user and isinstance(user.op, Elementwise) and user.op != Pointwise("round"):
+        user = module.sole_user(user)
+    return user is not None and user.op == Pointwise("round") and part.chain[0].dtype.is_integer
 
 
 def _merged(build: Builder, x: Instruction, parts: list[_Projection]) -> Instruction:

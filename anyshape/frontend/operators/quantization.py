@@ -66,7 +66,7 @@ def saturated(x: Tensor, zero_point: Tensor | None, code: int) -> Tensor:
     if not carrier_of(code).is_integer:
         raise ModelError(f"a result of type {type_name(code)} is not supported")
     y = x.widen().apply("round")
-    y = y if zero_point is None else y + zero_point.cast(y.dtype).broadcast(y.dims)
+    y = y if zero_point is None or is_zero(zero_point) else y + zero_point.cast(y.dtype).broadcast(y.dims)
     return typed((clamp(y, *integer_range(code)) if is_narrow(code) else y).cast(carrier_of(code)), code)
 
 

@@ -81,17 +81,17 @@ class Emitter:
         return x if x.dtype == dtype else self._pure(ir.Compute, dtype, x.lanes, "bitcast", (x,))
 
     def __call__(self, name: str, *operands: ValueLike) -> Value:
-        """Apply a scalar op or "fma". Numbers take the type of the values, and 16-bit floats are widened."""
+        """Apply a scalar op. Numbers take the type of the values, and 16-bit floats are widened."""
         lead = int(name == "where")
         types = {x.dtype for x in operands[lead:] if isinstance(x, Value)} or {DType.i64}
         dtype = types.pop() if lead and len(types) == 1 else types.pop().arithmetic
         values = (*map(self.value, operands[:lead]), *(self.cast(self.value(x, dtype), dtype) for x in operands[lead:]))
         if lead and isinstance(values[0], Literal):
             return values[1 if values[0].number else 2]
-        if name != "fma" and (formula := SCALARS[name].formula):
+        if formula := SCALARS[name].formula:
             result: _Formula = formula(_Formula.applier(self), *(_Formula(self, x) for x in values))
             return result.value
-        dtype = DType.bool if name != "fma" and SCALARS[name].predicate else dtype
+        dtype = DType.bool if SCALARS[name].predicate else dtype
         return self._pure(ir.Compute, dtype, max(x.lanes for x in values), name, values)
 
     def combine(self, combiner: str, x: Value) -> Value:

@@ -61,7 +61,7 @@ class Pointer:
 
 @dataclass(eq=False)
 class Compute:
-    """Apply a row of the scalar table that has no formula, or "cast", "bitcast" or "fma".
+    """Apply a row of the scalar table that has no formula, or "cast" or "bitcast".
 
     Integer division is C's, and never by zero or of the lowest number by -1. Shift counts are in range, integers wrap,
     and "pow" is for floats.

@@ -86,15 +86,15 @@ class Runs:
     def of(problem: Matmul, panel: Panel, longest: int) -> Runs:
         """A run that may end within a lane's group or joins taps is never cut, so it must not exceed `longest`."""
         conv, (x, w) = problem.group.anchor.op, problem.group.anchor.inputs
-        channels = w.dims[-1]
+        channels, lanes = w.dims[-1], panel.a_lanes
         if not isinstance(conv, ops.Conv) or not (
             sym.divides(panel.pairing, channels) or sym.upper(channels) <= longest
         ):
-            return Runs(problem.a, panel.lanes, 1, problem.a.columns)
+            return Runs(problem.a, lanes, 1, problem.a.columns)
         adjoin = isinstance(x.op, ops.Parameter) and x.shape.strides[-2:] == (channels, int(channels != 1))
-        few = sym.upper(channels) < 2 * panel.lanes and sym.upper(sym.product(w.dims[-2:])) <= longest
+        few = sym.upper(channels) < 2 * lanes and sym.upper(sym.product(w.dims[-2:])) <= longest
         cut = -2 if adjoin and few and conv.groups == 1 and conv.dilations[-1:] == (1,) else -1
-        return Runs(problem.a, panel.lanes, sym.product(w.dims[1:cut]), sym.product(w.dims[cut:]), channels)
+        return Runs(problem.a, lanes, sym.product(w.dims[1:cut]), sym.product(w.dims[cut:]), channels)
 
     def _from(self, k: Dim) -> MatrixBatch:
         """The operand whose columns go on along the channels from column `k`."""

@@ -116,7 +116,7 @@ class Gemm:
         self.band, self.span = self._cut_outputs()
 
         line = CACHE_LINE // panel.a.size
-        deepest = int(min(most, sym.upper(k))) + max(panel.lanes, WHOLE_CELLS)  # a copy may write a vector too many
+        deepest = int(min(most, sym.upper(k))) + max(panel.a_lanes, WHOLE_CELLS)  # a copy may write a vector too many
         self.lda = (
             self.a.row_stride if self.a else sym.round_up(deepest, 2 * line) + line
         )  # an odd number of cache lines

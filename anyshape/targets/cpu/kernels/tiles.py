@@ -65,6 +65,11 @@ class Panel:
         return self.total.size // self.a.size
 
     @property
+    def a_lanes(self) -> int:
+        """The elements of A that fill a register."""
+        return self.lanes * self.pairing
+
+    @property
     def total(self) -> DType:
         return self.source.accumulator
 
