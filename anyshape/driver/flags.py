@@ -45,8 +45,18 @@ class ModelFlags:
     input_dim: Annotated[Many, _flag(metavar="NAME=D,D,...", help="Other dims for an input: sizes or names.")] = None
     int8: Annotated[bool, _flag("--int8", help="Quantise the products and convolutions to 8 bits.")] = False
     calibrate: Annotated[
-        Many, _flag(metavar="FILE", help="Inputs for --int8, --fp16 or --bf16: an .npz or test-data folder.")
+        Many, _flag(metavar="FILE", help="Inputs for quantising, --fp16 or --bf16: an .npz or test-data folder.")
     ] = None
+    fp8: Annotated[bool, _flag("--fp8", help="Store the weights of products and lookups as 8-bit floats.")] = False
+    int4: Annotated[bool, _flag("--int4", help="Store the weights of products in 4 bits, and of lookups in 8.")] = False
+
+    @property
+    def quantized(self) -> str | None:
+        """The format to quantise to."""
+        chosen = [name for name, on in (("int8", self.int8), ("fp8", self.fp8), ("int4", self.int4)) if on]
+        if len(chosen) > 1:
+            raise InputError(f"give only one of --{' and --'.join(chosen)}")
+        return next(iter(chosen), None)
 
     def _dims(self, pattern: str) -> dict[str, str]:
         sizes = [text for text in self.dim or () if ":" not in text.rpartition("=")[2]]

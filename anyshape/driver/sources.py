@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anyshape import targets
-from anyshape.api import calibration, container, draws, family_file, options, saving
+from anyshape.api import calibration, container, draws, family_file, options, quantization, saving
 from anyshape.api.calls import Call
 from anyshape.api.compilation import DimBounds, OnnxSource
 from anyshape.api.model import Model, Values
-from anyshape.api.quantization import quantize
 from anyshape.api.recipe import Recipe
 from anyshape.api.specialise import Family, SpecialisingModel, Variant, broken_guard, compile_onnx, import_for
 from anyshape.compiler.ir import Program
@@ -44,7 +43,7 @@ class Source:
     onnx: OnnxSource | None = None
     saved: saving.Saved | None = None
     family: Family | None = None  # of a saved model that lacks the program for these inputs
-    unquantized: Program | None = None  # under --int8, what `program` was made from
+    unquantized: Program | None = None  # where the flags quantise, what `program` was made from
     samples: Sequence[Values] = ()  # of --calibrate, for a 16-bit precision
     _recipes: dict[str, Recipe] = field(default_factory=dict, init=False)  # calibrated ones, by their flags
 
@@ -106,7 +105,7 @@ def _merged(target: str, saved: options.RecipeOptions, flags: TargetFlags) -> Re
 def whole_model(flags: ModelFlags, target: TargetFlags, seed: int | None) -> Model:
     """The compiled model with all that it needs for further kinds of input, where `open_model` gives one program."""
     path = Path(flags.model or "")
-    if flags.model and not (flags.int8 or _is_imported(path)):
+    if flags.model and not (flags.quantized or _is_imported(path)):
         with progress(f"compiling {flags.model}"):
             dims: DimBounds = {**flags.bounds, **flags.sizes}
             onnx, recipe = _onnx_source(flags.model), target.recipe().seeded(seed)
@@ -116,7 +115,9 @@ def whole_model(flags: ModelFlags, target: TargetFlags, seed: int | None) -> Mod
             return compile_onnx(onnx, recipe, dims, flags.input_dims)
     if seed is not None and container.is_saved_model(path):
         raise InputError(f"the seed of '{path}' is settled already: give --seed to the ONNX file")
-    is_saved = container.is_saved_model(path) and not (flags.int8 or flags.calibrate or flags.dim or flags.input_dim)
+    is_saved = container.is_saved_model(path) and not (
+        flags.quantized or flags.calibrate or flags.dim or flags.input_dim
+    )
     if is_saved and family_file.KEY in saving.extras(reader := container.mapped(path)):
         if not target.ask_for_a_compile:
             return family_file.read(reader, target.threads, target.device)
@@ -135,20 +136,21 @@ def open_model(flags: ModelFlags, *, fix: bool, inputs: Sequence[str] | None = N
     `inputs` names the files of the inputs, which are read here to tell their kind.
     """
     source = _opened(flags, fix, inputs)
-    if flags.calibrate and not flags.int8:
+    if flags.calibrate and not flags.quantized:
         return replace(source, samples=[read_inputs(source.fed.inputs, [file]) for file in flags.calibrate])
-    return _quantized(source, flags.calibrate) if flags.int8 else source
+    return _quantized(source, flags.calibrate, flags.quantized) if flags.quantized else source
 
 
-def _quantized(source: Source, files: Sequence[str] | None) -> Source:
+def _quantized(source: Source, files: Sequence[str] | None, to: str) -> Source:
     program = source.graph
-    if files:
-        samples: list[Any] = [read_inputs(program.inputs, [file]) for file in files]
-    else:
+    samples: list[Any] = [read_inputs(program.inputs, [file]) for file in files or ()]
+    if not samples and to == "int8":
         complain("warning: --int8 calibrates on generated inputs; give real ones with --calibrate")
         samples = [Feeds(program, seed=seed).at(SizeSpace(program).small) for seed in range(1, 1 + _GENERATED_SAMPLES)]
-    with progress("calibrating"):
-        return Source(source.name, quantize(program, samples), source.onnx, unquantized=program)
+    with progress("quantising"):
+        result, losses = quantization.quantized(program, samples, to)
+    complain("\n".join(quantization.report(losses, to)))
+    return Source(source.name, result, source.onnx, unquantized=program)
 
 
 def _opened(flags: ModelFlags, fix: bool, inputs: Sequence[str] | None) -> Source:

@@ -26,7 +26,7 @@ from anyshape.verify.steps import for_recipe
 from anyshape.verify.variants import sweep_variants, with_all_variants
 
 MISMATCH = 1
-_INT8_LIMITS = (math.inf, 0.0, 0.1)  # rounding to bytes moves single elements far, so only the RMS error is judged
+_LOSSES = {"int8": 0.1, "fp8": 0.1, "int4": 0.3}  # of RMS error, which alone is judged: single elements move far
 
 
 class Against(StrEnum):
@@ -93,8 +93,8 @@ def verify(
     source = open_model(model, fix=False, inputs=inputs.input)
     if diagnose.reduce and source.onnx is None:
         raise InputError("--reduce needs the model as an ONNX file")
-    if model.int8 and diagnose != DiagnosisFlags():
-        raise InputError("--int8 measures a loss, and there is no fault for --bisect and its like to find in that")
+    if model.quantized and diagnose != DiagnosisFlags():
+        raise InputError("quantising has a loss, and there is no fault for --bisect and its like to find in that")
     program, recipe = source.unquantized or source.graph, runnable(source.recipe(target))
     recipe = with_all_variants(recipe) if all_variants else recipe
     if recipe.options.state and (all_variants or diagnose != DiagnosisFlags()):
@@ -104,8 +104,9 @@ def verify(
     if recipe.options.skip_padding and diagnose.reduce:
         raise InputError("--reduce would cut the mask from its attention: use it on the model without --skip-padding")
     limits = [judging.atol, judging.rtol, judging.rms_tol]
-    if model.int8:
-        limits = [usual if given is None else given for given, usual in zip(limits, _INT8_LIMITS)]
+    if model.quantized:
+        defaults = (math.inf, 0.0, _LOSSES[model.quantized])
+        limits = [usual if given is None else given for given, usual in zip(limits, defaults)]
     tolerance = Tolerance(limits[0], limits[1], limits[2]).within(program, recipe.options.precision)
     reference = Reference.named(judging.against, program, source.onnx)
     harness = for_recipe(Harness(program, reference, tolerance, *inputs.feeds(program, model.sizes)), recipe)
@@ -120,8 +121,9 @@ def verify(
         report = sweep_variants(harness, report, watch)
     if not json:
         say(report.summary)
-        if model.int8:
-            say(f"int8 loss against the float model: RMS error up to {max(trial.rms for trial in report.trials):.2g}")
+        if model.quantized:
+            worst = max(trial.rms for trial in report.trials)
+            say(f"{model.quantized} loss against the float model: RMS error up to {worst:.2g}")
     findings = {}
     for mode, finding in _findings(source, harness, recipe, report, diagnose):
         findings[mode] = finding

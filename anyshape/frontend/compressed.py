@@ -44,7 +44,9 @@ def by_slices(x: Tensor, axis: int, dtype: DType, scale: Tensor, zero_point: Ten
     moved = concrete(x.value).transpose(order := (axis, *rest, second))
     rows = moved.reshape(len(moved), -1)
     op = Dequantize(type_name(code_of(x)), rows.shape[1], concrete(sym.round_up(rows.shape[1], WHOLE_CELLS)), dtype)
-    return _matrix(op, _cells(x, rows), scale, zero_point).reshape(moved.shape).transpose(Transpose(order).inverse.order)
+    return (
+        _matrix(op, _cells(x, rows), scale, zero_point).reshape(moved.shape).transpose(Transpose(order).inverse.order)
+    )
 
 
 def by_blocks(

@@ -23,7 +23,7 @@ from anyshape.ops.views import view_chain
 from anyshape.passes.shared.outline import with_views
 from anyshape.passes.simplify import simplify
 
-_LONGEST = (1 << 31) // 255**2  # terms, whose sum surely fits 32 bits
+LONGEST_SUM = (1 << 31) // 255**2  # terms, whose sum surely fits 32 bits
 
 
 class _StaysFloat(Exception):
@@ -84,7 +84,7 @@ def _weights(ins: Instruction) -> tuple[Array, Array, Array]:
 
 def _in_integers(build: Builder, ins: Instruction, operand: _Bytes) -> Instruction:
     (scale, zero), (codes, scales, zeros) = operand.scale_and_zero(), _weights(ins)
-    if (codes[0].size if isinstance(ins.op, Conv) else codes.shape[-2]) > _LONGEST:
+    if (codes[0].size if isinstance(ins.op, Conv) else codes.shape[-2]) > LONGEST_SUM:
         raise _StaysFloat("its sums might not fit 32 bits")
     tracer = Tracer.on(build)
     x = Tensor(tracer, with_views(build, operand.codes, operand.views))

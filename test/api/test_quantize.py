@@ -1,8 +1,11 @@
+import logging
+
 import numpy as np
 import pytest
 
 import anyshape
 from anyshape import ops
+from anyshape.api.model import build_of
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Symbol
 from anyshape.driver import main
@@ -69,3 +72,87 @@ def test_verify_reports_the_loss_and_judges_it(capsys, tmp_path):
     assert "int8 loss against the float model" in captured.out and "generated inputs" in captured.err
     assert main([*command, "--calibrate", str(file), "--rms-tol", "1e-4"]) == 1
     assert main(["run", "demo", "--calibrate", str(file)]) == 2
+
+
+def error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def with_outliers(size):
+    """A layer whose input has one large channel, which its weights all but ignore."""
+    tracer, gains = Tracer(), np.float32([size, *[1] * 63])
+    x = tracer.parameter("x", DType.f32, [Symbol("n"), 64])
+    tracer.build.nodes = ("layer",)
+    y = x @ tracer.constant(RNG.standard_normal((64, 16)) / gains[:, None], DType.f32)
+    return tracer.program([("y", y)]), lambda: [RNG.standard_normal((200, 64), np.float32) * gains]
+
+
+def test_an_outlying_channel_does_not_drown_the_others():
+    program, rows = with_outliers(60)  # under one scale, the others would lose over half
+    quantized, inputs = anyshape.quantize(program, [rows(), rows()]), rows()
+    assert [x.inputs[0].dtype for x in quantized.main if isinstance(x.op, ops.Dot)] == [DType.u8]
+    assert error(*(anyshape.compile(x, "cpu").run(inputs)[0] for x in (quantized, program))) < 0.04
+
+
+def test_a_layer_that_would_lose_much_stays_in_floats_and_is_reported(caplog):
+    program, rows = with_outliers(1e5)
+    with caplog.at_level(logging.INFO, "anyshape"):
+        quantized = anyshape.quantize(program, [rows()])
+    (product,) = (x for x in quantized.main if isinstance(x.op, ops.Dot))
+    assert product.dtype == DType.f32 and product.notes[0].startswith("computed in floats: int8 would lose")
+    assert "%  layer (left in floats)" in caplog.text and "0 of 1 layers are quantised" in caplog.text
+
+
+def test_a_residual_network_stores_only_bytes():
+    tracer = Tracer()
+    x = tracer.parameter("x", DType.f32, [Symbol("n"), 6, 6, 4])
+
+    def conv(x):
+        weights = tracer.constant(RNG.standard_normal((8, 3, 3, x.dims[-1])) / 8, DType.f32)
+        return tracer(ops.Conv((1, 1), (1, 1), (1, 1), (1, 1)), x, weights)
+
+    x = conv(x).apply("relu")
+    x = (x + conv(conv(x).apply("relu"))).apply("relu")
+    program = tracer.program([("y", conv(x))])
+    model, inputs = anyshape.compile(anyshape.quantize(program, [images(8, 6)]), "cpu"), images(2, 6)
+    stored = [y.dtype.size for x in build_of(model).program.main if isinstance(x.op, ops.Fused) for y in x.shapes]
+    assert stored == [1, 1, 1, 1, 4]
+    assert error(model.run(inputs)[0], anyshape.compile(program, "ref").run(inputs)[0]) < 0.05
+
+
+def language_model(dtype):
+    """A table that is tied to the output layer, and a layer between."""
+    tracer, table = Tracer(), RNG.standard_normal((1024, 72)).astype(dtype.numpy)
+    x = tracer.constant(table).gather(0, tracer.parameter("ids", DType.i64, [1, Symbol("n")]))
+    x = x @ tracer.constant(RNG.standard_normal((72, 72)) / 8, dtype)
+    return tracer.program([("y", x @ tracer.constant(table).transpose([1, 0]))])
+
+
+@pytest.mark.parametrize(
+    ("to", "dtype", "storages", "limit"),
+    [("int4", DType.f32, ["uint8", "uint4"], 0.08), ("fp8", DType.f16, ["float8e4m3fn"] * 2, 0.05)],
+)
+def test_weights_alone_are_quantised_with_no_calibration(to, dtype, storages, limit, tmp_path):
+    program, inputs = language_model(dtype), [np.int64([[5, 1000, 17]])]
+    quantized = anyshape.quantize(program, to=to)
+    assert [x.op.storage for x in quantized.main if isinstance(x.op, ops.Dequantize)] == storages
+    anyshape.compile(quantized, "cpu").save(tmp_path / "m")
+    got, want = (
+        m.run(inputs)[0].astype("f") for m in (anyshape.load(tmp_path / "m"), anyshape.compile(program, "ref"))
+    )
+    assert 0.01 < error(got, want) < limit
+
+
+def test_an_unknown_format_is_refused():
+    with pytest.raises(anyshape.Error, match="'int8', 'fp8', 'int4', not 'int3'"):
+        anyshape.quantize(network(), to="int3")
+    with pytest.raises(anyshape.Error, match="as to='int4'"):
+        anyshape.quantize(network(), "int4")
+
+
+def test_the_commands_take_each_format(capsys):
+    assert main(["verify", "demo", "--cpu", "--int4", "--shapes", "2"]) == 0
+    captured = capsys.readouterr()
+    assert "int4 loss against the float model" in captured.out and "layers are quantised" in captured.err
+    assert main(["read", "demo", "--fp8"]) == 0 and "float8e4m3fn" in capsys.readouterr().out
+    assert main(["read", "demo", "--fp8", "--int4"]) == 2

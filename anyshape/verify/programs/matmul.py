@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from anyshape.compiler.dtype import DType
 from anyshape.verify.programs.sample import Outputs, sample
 from anyshape.verify.sketch import Sketch, Term
@@ -126,6 +128,16 @@ def quantized_linear(g: Sketch) -> Outputs:
     y = g.MatMulInteger(x, g.weight(752, 96, dtype=DType.u8) * 28) + g.weight(96, dtype=DType.i32)
     y = y.cast(DType.f32) * g.constant([2.0**-12, 2.0**-13] * 48) + g.Slice(x, [0], [96], [1]).cast(DType.f32)
     return quantized(g, y, 1, DType.i8)
+
+
+@sample("to_fp16", k=160)
+def gated_with_4_bits(g: Sketch, k: int) -> Outputs:
+    def product(x: Term) -> Term:
+        codes = g.Cast(g.weight(k, 21) * 4, to=TensorProto.INT4)
+        return x @ g.DequantizeLinear(codes, g.weight(k // 32, 21, terms=16 * k), axis=0, block_size=32)
+
+    x = g.RMSNormalization(g.input("batch", "seq", k), g.weight(k))
+    return g.Sigmoid(product(x)) * product(x)
 
 
 @sample()
