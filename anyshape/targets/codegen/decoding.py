@@ -29,7 +29,7 @@ def _integer(emit: Emitter, storage: Integer, word: Value, shift: Dim) -> tuple[
     """A float that exceeds a code's number, and by how much.
 
     The code stays where it lies in its half of the word, as bits of a mantissa whose exponent makes the lowest worth 1.
-    That takes one logic instruction, where a shift and a conversion would take a GPU ten times as long.
+    That takes only logic instructions, which a GPU does several times as fast as a conversion.
     """
     place, middle = emit.value(shift % 16, DType.i32), storage.middle * storage.signed
     field, flip = (emit("shl", emit.value(x, DType.i32), place) for x in ((1 << storage.bits) - 1, middle))

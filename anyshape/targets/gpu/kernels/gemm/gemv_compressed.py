@@ -104,8 +104,8 @@ def gemv_compressed(request: Request) -> list[Kernel]:
         hooks.add_product_epilogue(source, problem, _COLUMNS)
         passes = sym.ceildiv(m, rows)
         grid = Grid(batch * sym.ceildiv(n, _THREADS // runs.team * _COLUMNS), _THREADS, blocks_y=passes)
-        # An estimate: a weight takes three instructions and one for each row, and a unit issues 170 in a nanosecond.
-        work = sym.maximum(batch * n * k * (3 + rows) // 170, 300 * grid.blocks)
+        # By the disassembly, a weight takes five instructions and two for each row. A unit issues 200 in a nanosecond.
+        work = sym.maximum(batch * n * k * (5 + 2 * rows) // 200, 300 * grid.blocks)
         valid, cost = sym.minimum(hooks.fit(m, n), _MOST_ROWS - m), 1000 + 130 * rows + passes * work // UNITS
         drafts.append(source.draft("gemv_compressed", grid, valid=valid, cost=cost))
     return drafts
