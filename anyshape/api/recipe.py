@@ -36,6 +36,7 @@ class _Pipeline(Sequence[Pass]):
 
             in_place = everywhere(partial(lower_contiguous, relay_inputs=False), "lower_contiguous")
             steps = [in_place if step.name == in_place.name else step for step in steps]
+            steps = [step for step in steps if step.name != "separate_transposes"]  # which copies results likewise
         if options.state:
             from anyshape.passes import place_state
 
