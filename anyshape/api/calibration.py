@@ -13,8 +13,8 @@ from anyshape.api import draws
 from anyshape.api.calls import Call
 from anyshape.api.model import Values, with_draws
 from anyshape.compiler.builder import Builder
-from anyshape.compiler.dtype import HALVES
-from anyshape.compiler.ir import Instruction, Module, Program
+from anyshape.compiler.dtype import HALVES, Array
+from anyshape.compiler.ir import Instruction, Module, Port, Program
 from anyshape.compiler.kinds import Declared
 from anyshape.compiler.pipeline import run_passes
 from anyshape.compiler.rewrite import transform
@@ -75,11 +75,17 @@ def _wide_nodes(recipe: Recipe, program: Program, samples: Sequence[Values]) -> 
     early = takewhile(lambda step: step.name != "precision", recipe.passes)
     program = draws.seeded(program, recipe.seed or 0)  # so that the outcome repeats
     program = run_passes(program, [step for step in early if step.name not in _LEFT_OUT])
-    ports, bound = program.inputs, []
+    ports, bound, half = program.inputs, [], HALVES[recipe.options.precision]
+
+    def array(port: Port, x: Any) -> Array:
+        """A model without `keep_io_types` is given 16-bit inputs, which its source takes as fp32."""
+        is_narrowed = port.dtype == np.float32 and getattr(x, "dtype", None) == half.numpy
+        return signature.host_array(port, x.astype(np.float32) if is_narrowed else x)
+
     for run, inputs in enumerate(samples):
-        arrays = list(map(signature.host_array, ports, with_draws([port.name for port in ports], inputs, run)))
+        arrays = list(map(array, ports, with_draws([port.name for port in ports], inputs, run)))
         bound.append((arrays, signature.bind(ports, [x.shape for x in arrays])))
-    found = calibrate(program.main, HALVES[recipe.options.precision], bound)
+    found = calibrate(program.main, half, bound)
     _log.info(
         "calibration keeps %d nodes in fp32, which do %.0f%% of the work, and leaves an error of %.1e",
         *(len(found.wide), 100 * found.share, found.error),

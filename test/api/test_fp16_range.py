@@ -262,6 +262,12 @@ def test_calibration_keeps_wide_just_what_overflows(target, caplog):
     assert products(model) == ["f16", "f32", "f16"]
 
 
+def test_calibration_takes_the_16_bit_inputs_that_the_model_will():
+    hot = HOT.astype(np.float16)
+    model = anyshape.compile(two_layers(RMS_NORM), "ref", precision="fp16", keep_io_types=False, calibration=[[hot]])
+    assert np.isfinite(model.run([hot])[0]).all()
+
+
 def test_calibration_keeps_wide_what_flushes():
     source, tiny = two_layers(), 1e-8 * MILD
     assert error(anyshape.compile(source, "ref", precision="fp16"), source, [tiny]) > 0.5
