@@ -81,6 +81,16 @@ def test_rounded_rows_lose_no_more_than_onnxruntimes(case):
     assert np.isnan(got[3]).all() and not np.isfinite(got[4]).any() and not got[6].any() and np.isfinite(got[5]).all()
 
 
+@pytest.mark.parametrize("k, n", [(32, 5), (7, 2)])
+def test_bitsandbytes_weights_multiply_untransposed(k, n):
+    """onnxruntime is wrong there, so it only decodes the weights."""
+    forward = bitsandbytes(1, k, n)
+    (transposed,) = peer(parse(forward)).run(None, {"x": np.eye(k, dtype=np.float32)})
+    source = parse(forward.replace(f"[m,{k}]", f"[m,{n}]").replace("<K", "<transB = 0, K"))
+    inputs = feeds(source, {"m": 3})
+    assert relative_error(anyshape.compile(source, "cpu").run(inputs)[0], inputs["x"] @ transposed.T) < 1e-6
+
+
 def with_codes(graph, dtype, **arrays):
     model = parse(graph, 24)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x.astype(dtype), name) for name, x in arrays.items())

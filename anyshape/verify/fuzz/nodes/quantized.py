@@ -163,7 +163,8 @@ def n_bits(d: Draw) -> None:
 def bitsandbytes(d: Draw) -> None:
     block, columns, inner = d.pick([16, 32]), d.integer(1, 5), d.pick([7, 32, 40, 96])
     d.set(K=inner, N=columns, block_size=block)
-    d.data(*d.dims(1, 2), inner if d.flag("transB", 1) else columns, finite=True)
+    d.set(transB=d.pick([None, 1]))  # at 0, onnxruntime's CPU kernel still transposes, and reads beyond its weights
+    d.data(*d.dims(1, 2), inner, finite=True)
     d.data((columns * inner + 1) // 2)
     scale(d, -(-columns * inner // block))
 
