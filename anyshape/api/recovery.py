@@ -95,7 +95,7 @@ class _Weight:
 
     def orders(self) -> Iterator[tuple[Array, Steps]]:
         """It with its axes in each order, and the steps that lead back."""
-        value = self.value.squeeze()
+        value = np.atleast_1d(self.value.squeeze())
         for order in itertools.islice(itertools.permutations(range(value.ndim)), _MOST_ORDERS):
             turned, back = value.transpose(order), np.argsort(order).tolist()
             yield turned, [("reshape", turned.shape), ("transpose", back), ("reshape", self.value.shape)]

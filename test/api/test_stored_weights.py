@@ -18,9 +18,11 @@ from anyshape.api.options import RecipeOptions
 from anyshape.api.recipe import Recipe
 from anyshape.api.recovery import stored_source
 from anyshape.api.stored import viewed
+from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant
 from anyshape.compiler.printer import Printer
 from anyshape.driver import main
+from anyshape.ops.tracing import Tracer
 from anyshape.targets.base import Build
 
 N = 96
@@ -129,6 +131,16 @@ def test_weights_that_differ_in_one_element_are_told_apart(make, fill):
     text = f"(float[n, {N}] x, float[n, {N}] v) => (y, z) {{ y = MatMul(x, a)  z = MatMul(v, b) }}"
     source = source_in(written(make(anyshape.parse_onnx(onnx_model(text, a=first, b=second)))))
     assert [x.tobytes() for x in weights(source)] == [first.tobytes(), second.tobytes()]
+
+
+def test_a_weight_that_repeats_one_element_is_kept(make):
+    vector, tracer = normal(N), Tracer()
+    y = (tracer.parameter("x", DType.f32, [N]) + tracer.constant(vector)) * tracer.constant(
+        np.broadcast_to(np.float32(3), N)
+    )
+    source = source_in(written(make(tracer.program([("y", y)]))))
+    x = normal(N, seed=1)
+    np.testing.assert_array_equal(anyshape.compile(source, "ref").run([x])[0], (x + vector) * 3)
 
 
 @pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (1, 0, 2)])
