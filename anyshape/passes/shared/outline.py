@@ -22,9 +22,9 @@ def is_free(ins: Instruction) -> bool:
 
 def dequantizes(ins: Instruction) -> bool:
     """Whether it only widens, shifts or scales bytes, which each of its readers had better load for itself."""
-    match ins:
-        case Instruction(Pointwise("sub" | "mul"), [x, y]) if uniform_value(y) is not None:
-            return dequantizes(x)
+    for _ in range(4):  # more steps than any dequantisation takes; a longer chain is not walked again for each member
+        if ins.op in (Pointwise("sub"), Pointwise("mul")) and uniform_value(ins.inputs[1]) is not None:
+            ins = ins.inputs[0]
     return isinstance(ins.op, Cast) and ins.dtype.is_float and ins.inputs[0].dtype in (DType.i8, DType.u8)
 
 
