@@ -36,6 +36,12 @@ DEVICE Vec<float, N> from_bytes(const Vec<Byte, N>& x) {
   return y;
 }
 
+template <int N>
+DEVICE Vec<float, N> rounded_plus(Vec<float, N> x, int zero_point) {
+  LANES(N) x[lane] = __builtin_rintf(x[lane]) + zero_point;
+  return x;
+}
+
 // Floats as bytes: towards zero or to the NEAREST, saturating, and 0 for NaN. N is a multiple of four.
 template <class Byte, bool NEAREST, int N>
 DEVICE Vec<Byte, N> to_bytes(const Vec<float, N>& x) {

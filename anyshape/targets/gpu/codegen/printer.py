@@ -220,6 +220,10 @@ class Printer:
                     or (name == "add" and number == 0)
                 ):
                     x = inner
+                case ir.Compute(_, "add", (inner, Literal(number=number))) if (
+                    number in range(-255, 256) and (step := self._computed.get(inner)) and step.name == "round"
+                ):
+                    return f"to_bytes<{dtype}, false>(rounded_plus({self.name(step.operands[0])}, {int(number)}))"
                 case ir.Compute(_, "round", (inner,)):
                     return f"to_bytes<{dtype}, true>({self.name(inner)})"
                 case _:

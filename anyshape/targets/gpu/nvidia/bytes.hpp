@@ -28,6 +28,19 @@ DEVICE Vec<float, N> from_bytes(const Vec<Byte, N>& x) {
   return y;
 }
 
+// The nearest integers, with a zero point added, for to_bytes: past 2^22 they are only near. Rounding is slow, so it is
+// left to a sum with 1.5 * 2^23, whose .rn keeps it from fusing with a product.
+template <int N>
+DEVICE Vec<float, N> rounded_plus(const Vec<float, N>& x, int zero_point) {
+  const float large = 0x1.8p23f;
+  Vec<float, N> y;
+  LANES(N) {
+    asm("add.rn.f32 %0, %1, %2;" : "=f"(y[lane]) : "f"(x[lane]), "f"(large));
+    y[lane] -= large - zero_point;
+  }
+  return y;
+}
+
 // Floats as bytes: towards zero or to the NEAREST, saturating, and 0 for NaN. N is a multiple of four.
 template <class Byte, bool NEAREST, int N>
 DEVICE Vec<Byte, N> to_bytes(const Vec<float, N>& x) {

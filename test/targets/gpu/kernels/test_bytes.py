@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import anyshape
+from anyshape import ops
 from anyshape.api.model import build_of, executable_of
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Symbol
@@ -74,10 +75,24 @@ def test_gemv_is_exact_in_each_mix_of_signs(card):
         assert_exact(products(card, "gemv/gemv4", 304), 5, 19, 304)
 
 
+@pytest.mark.parametrize(("channels", "groups", "family"), [(17, 1, "gemm_matrix"), (3, 2, "gemm_fma")])
+def test_a_convolution_whose_pixels_are_no_whole_words_is_padded_or_declined(channels, groups, family):
+    tracer, rng = Tracer(), np.random.default_rng(0)
+    w = tracer.constant(rng.integers(-128, 128, (10, 3, channels), np.int8))
+    y = tracer(ops.Conv((2,), (1,), (1,), (2,), groups), tracer.parameter("x", DType.u8, [2, M, channels * groups]), w)
+    program, x = tracer.program([("y", y)]), rng.integers(0, 256, (2, 41, channels * groups), np.uint8)
+    model = anyshape.compile(program, "emu:gfx942")
+    kernel = model.launches[-1].kernels[0]
+    assert kernel.variant.startswith(family)
+    assert any("multiple of four channels" in note for note in kernel.notes) == (family == "gemm_fma")
+    np.testing.assert_array_equal(model.run([x])[0], anyshape.compile(program, "ref").run([x])[0])
+
+
 def test_a_conversion_takes_the_place_only_of_steps_that_it_does_itself():
     tracer = Tracer()
-    x, *others = (tracer.parameter(f"x{at}", DType.f32, [M, 16]) for at in range(5))
+    x, *others = (tracer.parameter(f"x{at}", DType.f32, [M, 16]) for at in range(7))
     ranges = [(DType.u8, 0, 0, 255), (DType.i8, 0, -128, 127), (DType.i8, 3, -127, 127), (DType.u8, 0, 0, 15)]
+    ranges += [(DType.i8, -127, -128, 127), (DType.u8, 2.5, 0, 255)]
     results = [
         (y.apply("round") + zero).apply("max", low).apply("min", high).cast(t)
         for y, (t, zero, low, high) in zip(others, ranges)
@@ -87,6 +102,7 @@ def test_a_conversion_takes_the_place_only_of_steps_that_it_does_itself():
     model = anyshape.compile(program, "emu:gfx942")
     text = "".join(kernel.source for kernel in build_of(model).kernels)
     assert all(f"to_bytes<{t}, {rounds}>" in text for t in BYTES for rounds in ("true", "false"))
+    assert text.count(">(rounded_plus(") == 1
     values = np.r_[np.nan, np.inf, -np.inf, 1e10, -1e10, np.arange(-539, 1040) / 4].astype("f").reshape(-1, 16)
-    for got, wanted in zip(model.run([values] * 5), anyshape.compile(program, "ref").run([values] * 5), strict=True):
+    for got, wanted in zip(model.run([values] * 7), anyshape.compile(program, "ref").run([values] * 7), strict=True):
         np.testing.assert_array_equal(got, wanted)

@@ -70,6 +70,8 @@ inline void perform(const Ptx& ins, u32** x) {
     u32 d = *x[3];
     LANES(4) d += byte_of(x[1], lane, name[1]) * byte_of(x[2], lane, name[2]);
     *x[0] = d;
+  } else if (name[0] == "add" && name[2] == "f32") {
+    *x[0] = bit_cast<u32>(bit_cast<float>(*x[1]) + bit_cast<float>(*x[2]));
   } else if (name[0] == "prmt") {  // d, a, b, c: each digit of c picks a byte of a, and from 4 on of b
     const u32 both[] = {*x[1], *x[2]};
     u32 d = 0;

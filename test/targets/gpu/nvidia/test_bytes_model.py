@@ -61,8 +61,9 @@ def test_convolutions_by_im2col_from_a_halo_and_of_a_thin_stem(tmp_path):
 
 def test_floats_become_bytes_by_saturating_instructions(tmp_path):
     tracer = Tracer()
-    special = [np.nan, np.inf, -np.inf, 1e10, -1e10, 0.5, 1.5, 2.5, -0.5, -1.5, 127.5, -128.5, 254.5, 255.5, 7.9, -7.9]
+    special = [np.nan, np.inf, -np.inf, 1e10, -1.3e7, 0.5, 1.5, 2.5, -0.5, -1.5, 127.5, -128.5, 254.5, 255.5, 7.9, -7.9]
     y = tracer.parameter("x", I8, [M, 16]).apply("min", 0).apply("max", -1).cast(DType.f32)
     y = y + tracer.constant(special, DType.f32)
-    both = r"(?s)^(?=.*to_bytes<i8, false>)(?=.*to_bytes<u8, true>)"
-    check(tracer, tracer.concat([y.cast(I8).cast(U8), y.apply("round").cast(U8)], 0), [(1, 9)], tmp_path, 1, both)
+    all_three = r"(?s)^(?=.*to_bytes<i8, false>)(?=.*to_bytes<u8, true>)(?=.*>\(rounded_plus)"
+    parts = [y.cast(I8).cast(U8), y.apply("round").cast(U8), ((-y).apply("round") + 131).cast(U8)]
+    check(tracer, tracer.concat(parts, 0), [(1, 9)], tmp_path, 1, all_three)
