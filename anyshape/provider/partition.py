@@ -85,11 +85,13 @@ def _narrowed(options: Mapping[str, Any], graph: Graph, inputs: Sequence[str]) -
     declared = {name: [dim.dim_param for dim in graph.types[name].tensor_type.shape.dim] for name in inputs}
     symbols = {dim or f"{name}_{at}" for name, dims in (declared | input_dims).items() for at, dim in enumerate(dims)}
     dims = {name: bounds for name, bounds in (options.get("dims") or {}).items() if name in symbols}
-    given = options.get("calibration") or ()
-    samples = [{name: sample[name] for name in inputs} for sample in given if sample.keys() >= set(inputs)]
-    if given and not samples:
-        _log.warning("no calibration sample has all of %s, so that subgraph is not calibrated", ", ".join(inputs))
-    return {**options, "dims": dims, "input_dims": input_dims, "calibration": samples or None}
+    narrowed = {**options, "dims": dims, "input_dims": input_dims}
+    if given := options.get("calibration"):
+        samples = [{name: sample[name] for name in inputs} for sample in given if sample.keys() >= set(inputs)]
+        narrowed["calibration"] = samples or None
+        if not samples:
+            _log.warning("no calibration sample has all of %s, so that subgraph is not calibrated", ", ".join(inputs))
+    return narrowed
 
 
 def _can_cross(graph: Graph, name: str) -> bool:
