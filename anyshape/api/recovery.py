@@ -228,7 +228,7 @@ def stored_source(source: Program, lowered: Program, half: DType | None) -> Stor
             weight.may_round &= _is_roundable_use(reader, at)
     operands = Counter((read.constant, read.steps) for read, _, _ in _reads(lowered.main, {}))
     with np.errstate(all="ignore"):
-        search = _Search(list(dict.fromkeys(tensors)), half)
+        search = _Search([weight for weight in dict.fromkeys(tensors) if weight.value.size > 1], half)
         for (constant, chain), reads in operands.items():
             search.look_in(constant.value, chain, reads)
     held = (weight.found or (weight.value, []) for weight in tensors)
