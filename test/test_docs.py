@@ -25,6 +25,7 @@ PAGES = [
     "ir",
     "command-line",
     "python",
+    "quantization",
     "dynamic-shapes",
     "verifying",
     "file-format",

@@ -215,3 +215,10 @@ def test_a_disabled_pass_stays_disabled_and_rounded_weights_are_owned_up_to(tmp_
         capsys.readouterr()
         assert main(["passes", str(saved), flag]) == 0
         assert ("16 bits" in capsys.readouterr().err) == warns
+
+
+def test_a_constant_that_repeats_one_number_is_stored_as_that():
+    text = "main(x: f32[32]) { %a = constant[@a](); %b = constant[@b](); %s = pointwise[add](x, %a); return %s, %b }"
+    program = anyshape.Program.parse(text, {"a": normal(1, 32)[0], "b": np.broadcast_to(np.float32(3), 32)})
+    wide = anyshape.Program.parse("main() { %a = constant[@a](); return %a }", {"a": normal(32)})
+    assert [x.size for x, _ in stored_source(program, wide, None).tensors] == [32, 1]
