@@ -86,7 +86,7 @@ class _Direct:
         self.run = self.channels if self.across else self.outputs  # the channels along which vectors go
         lanes = registers.lanes(anchor.dtype)
         if self.across:
-            self.lanes = max(lanes, _NARROW // 2) * (2 if self.inputs == 1 and sym.divides(2 * lanes, self.run) else 1)
+            self.lanes = max(lanes, _NARROW // 2)
         else:
             self.lanes = 2 * lanes if sym.upper(self.run) > lanes else _NARROW if self.run == _NARROW else lanes
         self.pixels = int(max(min(registers.count // 8 + 4, sym.upper(self.width)), 1))
