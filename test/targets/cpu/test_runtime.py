@@ -38,14 +38,14 @@ def test_workers_start_when_needed_sleep_when_idle_and_wake():
         assert tasks() == before
         state = lambda task: open(f"/proc/self/task/{task}/stat").read().rpartition(")")[2].split()[0]
         switches = lambda task: [x for x in open(f"/proc/self/task/{task}/status") if x.startswith("voluntary")]
-        seen = []
+        seen = {}
         for _ in range(2):
             check()
-            assert len(workers := sorted(tasks() - before)) == 2
-            while {state(task) for task in workers} != {"S"}:
+            assert len(workers := tasks() - before) == 2
+            # A thread shows as asleep just before its switch is counted. One that never wakes runs into the timeout.
+            while any(state(task) != "S" or switches(task) == seen.get(task) for task in workers):
                 time.sleep(0.01)
-            seen.append([switches(task) for task in workers])
-        assert all(old != new for old, new in zip(*seen))
+            seen = {task: switches(task) for task in workers}
     """)
 
 
