@@ -10,9 +10,11 @@ import gc
 import importlib.util
 import os
 import shutil
+import sys
 import tempfile
 
 import hypothesis
+import numpy as np
 import pytest
 
 import anyshape
@@ -85,7 +87,17 @@ def require(*tools):
             (pytest.fail if IN_CI and tool != "gpu" else pytest.skip)(f"needs {tool}: {reason}")
 
 
+def restart_generators(module):
+    """So that a test's random data does not depend on which tests its worker ran before it."""
+    for x in vars(module).values():
+        if isinstance(generator := getattr(x, "__self__", x), np.random.Generator):
+            generator.bit_generator.state = np.random.PCG64(generator.bit_generator.seed_seq).state
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
 def pytest_runtest_setup(item):
+    restart_generators(item.module)
     for mark in item.iter_markers("needs"):
         require(*mark.args)
 

@@ -66,7 +66,7 @@ def modelled(drafts, tmp_path, card):
             TensorMap* m = (TensorMap*)(w + {abi.GEOMETRY_WORDS});
             for (int i = 0; i < {maps}; ++i) m[i].address = w[{first} + m[i].address];
             return simulate(w, [=] {{ {draft.name}({", ".join(arguments)}); }}); }}""")
-    (path := tmp_path / "model.so").write_bytes(build_library("\n".join(parts), ["-O1"]))
+    (path := tmp_path / "model.so").write_bytes(build_library("\n".join(parts), ["-Og"]))
     return ctypes.CDLL(path)
 
 
