@@ -133,7 +133,7 @@ def language_model(dtype):
     [("int4", DType.f32, ["uint8", "uint4"], 0.08), ("fp8", DType.f16, ["float8e4m3fn"] * 2, 0.05)],
 )
 def test_weights_alone_are_quantised_with_no_calibration(to, dtype, storages, limit, tmp_path):
-    program, inputs = language_model(dtype), [np.int64([[5, 1000, 17]])]
+    program, inputs = language_model(dtype), [np.arange(0, 1024, 8)[None]]
     quantized = anyshape.quantize(program, to=to)
     assert [x.op.storage for x in quantized.main if isinstance(x.op, ops.Dequantize)] == storages
     anyshape.compile(quantized, "cpu").save(tmp_path / "m")
