@@ -1,9 +1,9 @@
-"""Quantised files on the CPU, beside onnxruntime: time, error, saved size and memory.
+"""Quantised files on the CPU, beside onnxruntime: time, error, saved size and memory. Then what `quantize` loses.
 
-    python bench/quantized.py DIR [NAME ...] [--threads N]
+    python bench/quantized.py DIR [PART ...] [--threads N]
 
 DIR holds smollm2_dynamo, resnet50_dynamo and minilm from `bench/zoo.py get`. onnxruntime's own quantisers make the
-files that are missing there.
+files that are missing there. A part is the name of such a file, or "losses"; the default is all of them.
 """
 
 import argparse
@@ -19,8 +19,10 @@ import numpy as np
 import onnx
 import zoo
 from cpu_kernels import fastest
+from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantType, matmul_nbits_quantizer
+from tokenizers import Tokenizer
 
 import anyshape
 from anyshape.targets.cpu.runtime.cores import usable_cores
@@ -81,18 +83,55 @@ def measure(folder: Path, name: str, threads: int) -> None:
         print(f"| {name} | {'×'.join(map(str, size))} | {times} | {errors[0] / errors[1]:.2f}× | {costs} |", flush=True)
 
 
+def sentences(repository: str, page: str) -> list[np.ndarray]:
+    """The tokens of the first prose on a page of the manual."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    tokenizer.padding = None
+    lines = (Path(__file__).parents[1] / "docs" / page).read_text().splitlines()
+    prose = [line for line in lines if len(line) > 60 and line[0].isupper()][:24]
+    return [np.int64([encoding.ids]) for encoding in tokenizer.compile().encode_batch(prose)]
+
+
+def feeds(source: str, page: str) -> list[dict[str, np.ndarray]]:
+    every = sentences(zoo.FAMILIES[zoo.family_of(source)].repository, page)
+    return [zoo.feeds(source, (*ids.shape, 0)[: len(SIZES[source][0])]) | {"input_ids": ids} for ids in every]
+
+
+def losses(folder: Path, threads: int) -> None:
+    def outputs(source: object, inputs: list) -> list[np.ndarray]:
+        model = anyshape.compile(source, "cpu", threads=threads)
+        return [model.run(x)[0][0] for x in inputs]
+
+    path, unseen = folder / "minilm.onnx", feeds("minilm", "graph-api.md")
+    exact = [y.mean(0) for y in outputs(path, unseen)]
+    for to in ("int8", "fp8", "int4"):
+        got = [y.mean(0) for y in outputs(anyshape.quantize(path, feeds("minilm", "architecture.md"), to), unseen)]
+        cosines = [a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in zip(got, exact)]
+        print(f"minilm in {to}: a cosine of {np.mean(cosines):.4f} on average, and {min(cosines):.4f} at the least")
+    path, unseen = folder / "smollm2_dynamo.onnx", feeds("smollm2_dynamo", "graph-api.md")
+    exact = np.concatenate(outputs(path, unseen))
+    with tempfile.TemporaryDirectory() as scratch:
+        blocked(path, theirs := Path(scratch, "model.onnx"), block_size=32, is_symmetric=False)
+        for name, source in (("anyshape", anyshape.quantize(path, to="int4")), ("onnxruntime", theirs)):
+            logits = np.concatenate(outputs(source, unseen))
+            error, same = zoo.distance([logits], [exact]), np.mean(logits.argmax(1) == exact.argmax(1))
+            print(f"smollm2 in int4 by {name}: an error of {error:.3f} in the logits, and {same:.0%} the same tokens")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", metavar="name", default=list(FILES), help=", ".join(FILES))
+    parser.add_argument("names", nargs="*", metavar="name", default=(every := [*FILES, "losses"]))
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
-    if unknown := set(options.names) - set(FILES):
-        parser.error(f"there is no file {unknown.pop()}; there are {', '.join(FILES)}")
+    if unknown := set(options.names) - set(every):
+        parser.error(f"there is no part {unknown.pop()}; there are {', '.join(every)}")
     print("| File | Size | anyshape, ms | onnxruntime, ms | Speed | Error | Saved size | Memory |")
     print("|---|---|---|---|---|---|---|---|")
-    for name in options.names:
+    for name in filter(FILES.__contains__, options.names):
         measure(options.folder, name, options.threads)
+    if "losses" in options.names:
+        losses(options.folder, options.threads)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from anyshape.compiler.pipeline import Pass
 from anyshape.passes.bound_keys import bound_keys
+from anyshape.passes.flip_signs import flip_signs
 from anyshape.passes.fold_scales import fold_scales
 from anyshape.passes.fuse_attention import fuse_attention
 from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
@@ -24,6 +25,7 @@ __all__ = [
     "Step",
     "bound_keys",
     "everywhere",
+    "flip_signs",
     "fold_scales",
     "fuse_attention",
     "fuse_gemm_pointwise",

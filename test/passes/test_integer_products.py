@@ -57,6 +57,15 @@ def test_a_residual_block_runs_on_bytes(types, target):
         assert not [x for ins in inner for x in ins.shapes if x.dtype.is_float]
 
 
+@pytest.mark.parametrize("where", ["cpu", "emu:gfx942"])
+def test_signed_bytes_after_a_relu_need_no_kernel_to_pad_them(where, require):
+    require("g++")
+    graph = f"""(float[n,8,h,5] x, int8[8,8,3,3] w) => (y) {constants("int8", -128)} {{{requantized("x", "s")}
+        k = Constant<value_float = 0.001>() dw = DequantizeLinear(w, k) y = Conv<pads = [1, 1, 1, 1]>(dx, dw)}}"""
+    model = Case(graph, sizes("n h", (2, 3))).check(where)
+    assert [x.op.before for x in products(model)] == [(1, 1)]
+
+
 @pytest.mark.parametrize("byte", ["int8", "uint8"])
 @pytest.mark.parametrize("weights", ["int8", "uint8"])
 def test_integer_sums_are_exact_for_any_signs_and_zero_points(byte, weights):

@@ -21,7 +21,6 @@ class CpuTarget(Target):
 
     def passes(self, options: Options) -> list[Pass]:
         from anyshape import passes
-        from anyshape.targets.cpu.passes.flip_signs import flip_signs
         from anyshape.targets.cpu.passes.pack_weights import pack_weights
         from anyshape.targets.cpu.passes.scan_in_place import scan_in_place
         from anyshape.targets.cpu.passes.separate_transposes import separate_transposes
@@ -30,7 +29,7 @@ class CpuTarget(Target):
             passes.simplify,
             passes.integer_products,
             passes.widen_weights,
-            flip_signs if self.machine.is_x86 else None,
+            passes.everywhere(partial(passes.flip_signs, mixed=self.machine.is_x86), "flip_signs"),
             passes.fuse_attention,
             passes.skip_padding_pass(options.skip_padding),
             passes.bound_keys,

@@ -61,6 +61,7 @@ class GpuTarget(Target):
             passes.simplify,
             passes.everywhere(partial(passes.integer_products, unable=no_bytes), "integer_products"),
             passes.widen_weights,
+            passes.flip_signs,
             passes.everywhere(persist, "persist_loops"),
             depthwise,
             passes.fuse_attention,
