@@ -164,6 +164,15 @@ def test_products_of_one_input_are_joined_and_gated(target):
     assert target == "ref" or sum("dot" in x.name for x in model.launches) <= 2
 
 
+@pytest.mark.parametrize(("rows", "decodes"), [((1, 8), False), ((1, 999), True), (40, True)])
+def test_a_gpu_decodes_a_whole_matrix_only_for_many_rows(rows, decodes, require):
+    require("g++")
+    model = anyshape.compile(source := parse(PRODUCTS["4 bits"]), "emu:gfx942", dims={"m": rows})
+    assert ("dequantize" in [x.name for x in model.launches]) == decodes
+    inputs = feeds(source, {"m": 40 if decodes else 7})
+    assert relative_error(model.run(inputs)[0], peer(source).run(None, inputs)[0]) < 1e-6
+
+
 def test_weights_stay_compressed_inside_a_loop(target):
     graph = """(float[m,16] x, int8[16,16] w) => (y) <float s = {0.005}, int64 three = {3}> {
         d = DequantizeLinear(w, s)

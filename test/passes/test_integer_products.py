@@ -60,7 +60,7 @@ def test_a_residual_block_runs_on_bytes(types, target):
 @pytest.mark.parametrize("where", ["cpu", "emu:gfx942"])
 def test_signed_bytes_after_a_relu_need_no_kernel_to_pad_them(where, require):
     require("g++")
-    graph = f"""(float[n,8,h,5] x, int8[8,8,3,3] w) => (y) {constants("int8", -128)} {{{requantized("x", "s")}
+    graph = f"""(float[n,32,h,5] x, int8[8,32,3,3] w) => (y) {constants("int8", -128)} {{{requantized("x", "s")}
         k = Constant<value_float = 0.001>() dw = DequantizeLinear(w, k) y = Conv<pads = [1, 1, 1, 1]>(dx, dw)}}"""
     model = Case(graph, sizes("n h", (2, 3))).check(where)
     assert [x.op.before for x in products(model)] == [(1, 1)]

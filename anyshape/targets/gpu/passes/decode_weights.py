@@ -19,6 +19,7 @@ from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.gpu.kernels.gemm import gemv_compressed
 
+_FEW_ROWS = 8  # with no more than these, the arena needs no room for a decoded matrix
 _LARGEST = 1 << 26  # weights. The arena is to hold no larger matrix, so the product's own loads decode that
 
 
@@ -51,8 +52,13 @@ def _in_registers(ins: Instruction, inputs: list[Instruction], build: Builder) -
     return None
 
 
+def _problem(op: object) -> Matmul:
+    assert isinstance(op, ops.Fused)
+    return Matmul.of(Group.of(op))
+
+
 def _has_gemv(op: object) -> bool:
-    return bool(_sources(op)) and isinstance(op, ops.Fused) and gemv_compressed.takes(Matmul.of(Group.of(op)))
+    return bool(_sources(op)) and gemv_compressed.takes(_problem(op))
 
 
 def _alone(ins: Instruction) -> Module:
@@ -69,7 +75,9 @@ def decode_weights(module: Module) -> Module:
             plain, *others = ins.op.sequences
         else:
             return _decoded_first(ins, inputs, build)
-        sequences = (transform(plain, _decoded_first), transform(plain, _in_registers), *others)
-        return build(ops.Region(sequences), *inputs)
+        sequences = [transform(plain, _in_registers), *others]
+        if any(_sources(x.op) and sym.upper(_problem(x.op).a.rows) > _FEW_ROWS for x in plain.instructions):
+            sequences.insert(0, transform(plain, _decoded_first))
+        return build(ops.Region(tuple(sequences)), *inputs) if sequences[1:] else build.inline(sequences[0], inputs)
 
     return transform(module, offer) if any(_sources(x.op) for x in module.walk()) else module
