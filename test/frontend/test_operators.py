@@ -201,3 +201,9 @@ def test_dropout_in_training_keeps_the_mean(target):
     y, kept = run(graph, target, x=np.ones(20000), r=0.75, t=True)
     assert abs(kept.mean() - 0.25) < 0.015
     np.testing.assert_array_equal(y, kept * np.float32(4))
+
+
+def test_overlapping_bool_columns_stay_true(target):
+    graph = """(bool[1,2,3] x) => (z) <int64[1] image = {4}, int64[1] block = {2}> {z = Col2Im(x, image, block)}"""
+    (z,) = run(graph, target, x=[[[True, True, False], [True, False, False]]])
+    assert z.tolist() == [[[True, True, False, False]]]

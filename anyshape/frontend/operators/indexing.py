@@ -71,6 +71,8 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 def scatter(x: Tensor, updates: Tensor, *indices: Tensor, axis: int = 0, combiner: str | None = None) -> Tensor:
     dims = x.tracer.broadcast_dims(*(index.dims for index in indices))
     updates = updates.assume((*x.dims[:axis], *dims, *x.dims[axis + len(indices) :]), "the dims of the updates")
+    if x.dtype == DType.bool and combiner:  # a kernel's sum of two trues would wrap to false
+        combiner = {"add": "max", "mul": "min"}.get(combiner, combiner)
     return x.tracer(Scatter(axis, combiner), x, updates, *(index.broadcast(dims) for index in indices))
 
 
@@ -82,8 +84,6 @@ def _reducing_scatter(node: Node, x: Tensor, updates: Tensor, indices: list[Tens
         sums = scatter(x.cast(wide), updates.cast(wide), *indices, combiner="add")
         sums = sums if wide.is_float else sums - floored_mod(sums, counts)
         return (sums / counts.cast(wide)).cast(x.dtype)
-    if x.dtype == DType.bool:
-        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     return scatter(x, updates, *indices, combiner=None if reduction == "none" else reduction)
 
 
