@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Instruction, Module
@@ -19,7 +20,7 @@ from anyshape.ops.dequantize import compressed, traced_index
 from anyshape.ops.folding import constant_operands, uniform_value
 from anyshape.ops.storage import Integer
 from anyshape.ops.tracing import Tensor, Tracer
-from anyshape.ops.views import view_chain
+from anyshape.ops.views import concrete, view_chain
 from anyshape.passes.shared.outline import with_views
 from anyshape.passes.simplify import simplify
 
@@ -66,12 +67,14 @@ def _weights(ins: Instruction) -> tuple[Array, Array, Array]:
     assert isinstance(op, Dequantize)
     if not (isinstance(op.type, Integer) and op.type.bits == 8 and zeros.dtype.itemsize == 1):
         raise _StaysFloat(f"its weights are {op.storage}, and not bytes")
-    index, (row, _) = traced_index(x)
-    by_output = row == index[0 if isinstance(ins.op, Conv) else -1] and op.blocks == 1
-    if not by_output and any(uniform_value(y) is None for y in source.inputs[1:]):
-        raise _StaysFloat("the scales of its weights change along the sum")
-    byte = np.int8 if op.type.signed else np.uint8
-    codes, rows = op.codes(cells).view(byte), slice(None if by_output else 1)
+    (index, (row, _)), axis = traced_index(x), 0 if isinstance(ins.op, Conv) else -1
+    if all(uniform_value(y) is not None for y in source.inputs[1:]):
+        rows = [0]
+    elif op.blocks == 1 and sym.symbols(row) <= (output := sym.symbols(index[axis])) and isinstance(x.dims[axis], int):
+        rows = [sym.evaluate(row, dict.fromkeys(output, at)) for at in range(concrete(x.dims[axis]))]
+    else:
+        raise _StaysFloat("the scales of its weights change along the sum or the batch")
+    codes = op.codes(cells).view(np.int8 if op.type.signed else np.uint8)
     for view in view_chain(x)[1]:
         assert isinstance(view.op, View)
         if view is x and isinstance(view.op, Broadcast) and view.dims[-2:] == codes.shape[-2:]:

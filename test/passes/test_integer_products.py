@@ -76,6 +76,13 @@ def test_integer_sums_are_exact_for_any_signs_and_zero_points(byte, weights):
     Case(graph, sizes("n", 1, 3)).check("cpu")
 
 
+def test_each_part_of_split_weights_keeps_its_own_scales():
+    graph = """(uint8[n,16] x, int8[16,8] w, float[8] ws) => (y, z) <float s = {0.01}> {
+        a = DequantizeLinear(x, s) b = DequantizeLinear(w, ws) low, high = Split<axis = 1, num_outputs = 2>(b)
+        y = MatMul(a, low) z = MatMul(a, high)}"""
+    assert all(x.dtype.is_integer for x in products(Case(graph, sizes("n", 3)).check("cpu")))
+
+
 FLOAT = """(uint8[n,32] x, uint8[n,32] other, int8[32,32] w, float[32] ws, float[2,32] wb, float given) => (y)
     <float s = {0.1}> {%s y = MatMul(a, b)}"""
 
