@@ -26,6 +26,7 @@ PAGES = [
     "command-line",
     "python",
     "quantization",
+    "precision",
     "dynamic-shapes",
     "verifying",
     "file-format",
