@@ -11,7 +11,7 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Conv, Dequantize, Dot, Gather, View
-from anyshape.ops.dequantize import WHOLE_CELLS, compressed, is_compressed_weight, is_whole
+from anyshape.ops.dequantize import WHOLE_CELLS, compressed, is_compressed_weight, is_whole, traced_index
 from anyshape.ops.folding import constant_operands, decompressed, uniform_value
 from anyshape.ops.storage import pack
 from anyshape.ops.views import concrete, view_chain
@@ -36,6 +36,16 @@ def _along_depth(build: Builder, x: Instruction) -> Instruction:
     return Weights((pack(codes, op.type.bits), *spread), op).operand(build, x.dims[:-2])
 
 
+def _own_rows(build: Builder, x: Instruction) -> Instruction | None:
+    """A product's weights as a matrix of their own, if they are some adjacent rows of a larger one."""
+    source, (index, (row, column)), (depth, count) = view_chain(x)[0], traced_index(x), x.dims[-2:]
+    assert isinstance(source.op, Dequantize)
+    is_part = isinstance(first := row - index[-1], int) and (column, depth) == (index[-2], source.op.columns)
+    if not (is_part and isinstance(count, int) and (arrays := constant_operands(source))):
+        return None
+    return Weights(tuple(y[first : first + count] for y in arrays), source.op).operand(build, x.dims[:-2])
+
+
 def _operand(build: Builder, reader: Instruction, at: int, x: Instruction) -> Instruction:
     if not _is_weight(x) or (isinstance(reader.op, Gather) and at == 0):
         return x
@@ -44,7 +54,9 @@ def _operand(build: Builder, reader: Instruction, at: int, x: Instruction) -> In
     if isinstance(reader.op, Dot) and is_whole(x, transposed=False):
         return _along_depth(build, x) if at == 1 else x
     if isinstance(reader.op, Dot):
-        build.note("weights widened: a product keeps them compressed only as one whole matrix")
+        if at == 1 and (part := _own_rows(build, x)):
+            return part
+        build.note("weights widened: a product keeps them compressed only as one matrix with the whole of K")
     else:
         name = "a float convolution" if isinstance(reader.op, Conv) else f"'{reader.op.mnemonic}'"
         build.note(f"weights widened: {name} cannot read them compressed")

@@ -39,6 +39,8 @@ PRODUCTS = {
         {d = DequantizeLinear(w, ws) y = MatMul(x, d)}""",
     "bytes with one scale": """(float[m,37] x, uint8[37,21] w, float ws, uint8 wz) => (y)
         {d = DequantizeLinear(w, ws, wz) y = MatMul(x, d)}""",
+    "a part of the columns": """(float[m,37] x, int8[37,20] w, float[20] ws) => (y)
+        {d = DequantizeLinear(w, ws) low, high = Split<axis = 1, num_outputs = 2>(d) y = MatMul(x, high)}""",
     "blocks along K": """(float[m,40] x, int8[40,6] w, float[3,6] ws) => (y)
         {d = DequantizeLinear<axis = 0, block_size = 16>(w, ws) y = MatMul(x, d)}""",
     "odd blocks along N": """(float[m,9] x, int8[9,20] w, float[9,4] ws) => (y)

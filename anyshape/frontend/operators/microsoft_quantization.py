@@ -5,18 +5,19 @@ from __future__ import annotations
 from functools import partial
 
 from anyshape.compiler.dtype import DType
+from anyshape.frontend import compressed
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import leaky_relu
 from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.pooling import window_means
 from anyshape.frontend.operators.quantization import (
-    decoded,
     dequantized,
     dynamic_quantize,
     matmul_integer,
     rescaled,
     saturated,
 )
+from anyshape.frontend.operators.rearranging import merge_axes
 from anyshape.frontend.operators.recurrent import lstm
 from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.frontend.tensors import code_of
@@ -111,7 +112,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(node, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-@operator("DynamicQuantizeLSTM", domain=MICROSOFT, limits="the weights are decoded, and the activations stay floats")
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT, limits="the activations stay floats")
 def dynamic_quantize_lstm(
     node: Node, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, lengths: Tensor | None, hidden: Tensor | None,
     memory: Tensor | None, peepholes: Tensor | None, w_scale: Tensor, w_zero: Tensor, r_scale: Tensor, r_zero: Tensor,
@@ -120,7 +121,10 @@ def dynamic_quantize_lstm(
         """They come as `[directions, inputs, gates]`, with parameters for each direction or for each of its gates."""
         directions, _, gates = node.of_rank(codes, "the weights", 3).dims
         lined = [p.assume([directions, gates][: p.rank], "the dims of a scale or zero point") for p in parameters]
-        return _real(codes, *(p.reshape([directions, 1, gates if p.rank > 1 else 1]) for p in lined)).moveaxis(1, 2)
+        lined = [p.reshape([directions, gates if p.rank > 1 else 1]).broadcast([directions, gates]) for p in lined]
+        if not compressed.is_weight(codes := codes.moveaxis(1, 2), DType.f32):
+            return _real(codes, *(p.unsqueeze(2) for p in lined))
+        return compressed.by_slices(merge_axes(codes, 0, 2), 0, DType.f32, *lined).reshape(codes.dims)
 
-    w, r = decoded(weights, w, w_scale, w_zero), decoded(weights, r, r_scale, r_zero)
+    w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
     return lstm(node, x, w, r, b, lengths, hidden, memory, peepholes)

@@ -11,6 +11,7 @@ from anyshape.frontend.node import Node
 from anyshape.frontend.registry import operator
 from anyshape.ops.decompositions.elements import take
 from anyshape.ops.decompositions.recurrent import Activation, Cell, Elman, Gru, Lstm, Sweep, Weights
+from anyshape.ops.folding import decompressed
 from anyshape.ops.subgraphs import Round, Subgraph, loop
 from anyshape.ops.tracing import Tensor
 
@@ -65,6 +66,7 @@ def _recurrent(
         size = node.positive("hidden_size")
     width = len(order) * size
     w = w.assume([count, width, node.of_rank(w, "W", 3).dims[2]], "the dims of W")
+    r = Tensor(tracer, decompressed(r.ins, tracer.build))  # it stays in the caches, where decoding is only a cost
     r = r.assume([count, width, size], "the dims of R")
     b = b and b.assume([count, 2 * width], "the dims of B").widen()
     peepholes = peepholes and peepholes.assume([count, 3 * size], "the dims of P").widen()
