@@ -82,7 +82,8 @@ def run(case: Case, args: argparse.Namespace) -> Row:
     (source, feeds), (plain, plain_feeds) = case.build(), replace(case, channels_last=False).build()
     session = onnxruntime.InferenceSession(plain, options)
     model = anyshape.compile(source, args.target, threads=args.threads, precision=args.precision)
-    (got,), (want,) = model.run(feeds), session.run(None, plain_feeds)
+    options.intra_op_num_threads = 1  # with more, its ScatterND loses updates that meet
+    (got,), (want,) = model.run(feeds), onnxruntime.InferenceSession(plain, options).run(None, plain_feeds)
     check(np.moveaxis(got, -1, 1) if case.channels_last else got, want, 1e-2 if args.precision else 1e-4)
 
     launches = profiling.measure(model, [feeds[port.name] for port in model.inputs])

@@ -54,10 +54,11 @@ print(seconds, next(line.split()[1] for line in open('/proc/self/status') if lin
 Runner = Callable[[dict[str, np.ndarray]], object]
 
 
-def onnxruntime_runner(source: Path | bytes, threads: int) -> Runner:
+def onnxruntime_runner(source: Path | bytes, threads: int, *switches: str) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # else it spins through the next one's turn
+    for switch in ("session.force_spinning_stop", *switches):  # else it spins through the next one's turn
+        options.add_session_config_entry(switch, "1")
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)
 

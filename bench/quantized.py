@@ -50,7 +50,17 @@ def static(source: Path, target: Path, **settings) -> None:
     quantization.quantize_static(source, target, Samples(), quantization.QuantFormat.QDQ, **settings)
 
 
+def built(_: Path, target: Path) -> None:
+    """onnxruntime-genai's default 4-bit build, which that package must be installed to make."""
+    options = ["-m", zoo.FAMILIES["smollm2"].repository, "-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
+    with tempfile.TemporaryDirectory() as scratch:
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-o", scratch, "-c", f"{scratch}/cache"]
+        subprocess.run([*builder, *options], check=True)
+        onnx.save(onnx.load(f"{scratch}/model.onnx"), target)
+
+
 FILES = {
+    "smollm2_genai": ("smollm2_dynamo", built),
     "smollm2_int4": ("smollm2_dynamo", partial(blocked, block_size=32, is_symmetric=True, accuracy_level=4)),
     "smollm2_int4_exact": ("smollm2_dynamo", partial(blocked, block_size=64, is_symmetric=False)),
     "resnet50_uint8": ("resnet50_dynamo", partial(static, per_channel=True, activation_type=QuantType.QUInt8)),
@@ -69,17 +79,23 @@ def measure(folder: Path, name: str, threads: int) -> None:
     if not (path := folder / f"{name}.onnx").exists():
         make(folder / f"{source}.onnx", path)
     model, peer = anyshape.compile(path, "cpu", threads=threads), cpu.onnxruntime_runner(path, threads)
+    signed = cpu.onnxruntime_runner(path, threads, "session.qdqisint8allowed")  # which is faster on some files
     exact = cpu.onnxruntime_runner(folder / f"{source}.onnx", threads)
+
+    def own_inputs(size: tuple[int, ...]) -> dict[str, np.ndarray]:
+        given = zoo.feeds(source, size)
+        return {x.name: given[x.name.replace("past_key_values", "past")] for x in model.inputs}
+
     with tempfile.TemporaryDirectory() as scratch:
         model.save(saved := f"{scratch}/model.anyshape")
-        np.savez(f"{saved}.npz", **zoo.feeds(source, SIZES[source][0]))
+        np.savez(f"{saved}.npz", **own_inputs(SIZES[source][0]))
         own, theirs = (peak_memory(code, str(path), threads, saved) for code in (cpu.LOAD, cpu.PEER))
         costs = f"{Path(saved).stat().st_size / path.stat().st_size:.2f}× | {own / theirs:.2f}×"
     for size in SIZES[source]:
-        inputs = zoo.feeds(source, size)
-        errors = [zoo.distance(run(inputs)[:1], exact(inputs)[:1]) for run in (model.run, peer)]
-        ours, peers = fastest([partial(run, inputs) for run in (model.run, peer)])
-        times = f"{1e3 * ours:.2f} | {1e3 * peers:.2f} | {peers / ours:.2f}×"
+        inputs, wanted = own_inputs(size), exact(zoo.feeds(source, size))[:1]
+        errors = [zoo.distance(run(inputs)[:1], wanted) for run in (model.run, peer)]
+        ours, *peers = fastest([partial(run, inputs) for run in (model.run, peer, signed)], rounds=8)
+        times = f"{1e3 * ours:.2f} | {1e3 * min(peers):.2f} | {min(peers) / ours:.2f}×"
         print(f"| {name} | {'×'.join(map(str, size))} | {times} | {errors[0] / errors[1]:.2f}× | {costs} |", flush=True)
 
 
