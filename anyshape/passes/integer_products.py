@@ -96,6 +96,13 @@ def _in_integers(build: Builder, ins: Instruction, operand: _Bytes) -> Instructi
     return (y.cast(ins.dtype) * tracer.constant(scale * scales, ins.dtype)).ins
 
 
+def _is_quantized(ins: Instruction) -> bool:
+    if not (isinstance(ins.op, Dot | Conv) and ins.dtype.is_float):
+        return False
+    x, w = ins.inputs
+    return bool(_Bytes.of(x) and (compressed(w) or _Bytes.of(w)))
+
+
 def integer_products(module: Module, unable: str = "") -> Module:
     """`unable` says why the target is better off with floats, if it is."""
 
@@ -110,6 +117,5 @@ def integer_products(module: Module, unable: str = "") -> Module:
             build.note(f"computed in floats: {reason}")
             return build(ins.op, *inputs)
 
-    contractions = (ins for ins in module.instructions if isinstance(ins.op, Dot | Conv) and ins.dtype.is_float)
-    products = {ins for ins in contractions if _Bytes.of(ins.inputs[0])}
+    products = set(filter(_is_quantized, module.instructions))
     return simplify(transform(module, replace)) if products else module

@@ -101,6 +101,11 @@ def test_a_product_that_stays_in_floats_says_why(operands, reason):
     assert any(note.startswith(f"computed in floats: {reason}") for ins in groups(model) for note in ins.notes)
 
 
+def test_a_float_model_that_takes_bytes_gets_no_note():
+    model = Case(FLOAT % "a = Cast<to = 1>(x) c = Cast<to = 1>(w) b = Mul(c, s)", sizes("n", 3)).check("cpu")
+    assert not any(note.startswith("computed in floats") for ins in groups(model) for note in ins.notes)
+
+
 def test_a_card_with_no_use_for_bytes_keeps_floats(require):
     require("g++")
     model = Case(FLOAT % "a = DequantizeLinear(x, s) b = DequantizeLinear(w, s)", sizes("n", 3)).check("emu:gfx1030")
