@@ -28,6 +28,7 @@ TEMPLATES = ["linear_gelu_k128_n192_f16", "conv_c64_o64_taps3_bf16", "gemm_trans
 TEMPLATES += ["attention_with_padding_head64_f16", "causal_attention_head128_bf16", "attention_head80_f32"]
 SHARE = 25  # a card runs one in so many of the others
 BATCH = 28
+ON_ATOMS = "typedef Atom<"  # what a template that uses the matrix cores says
 
 
 def pytest_generate_tests(metafunc):
@@ -58,10 +59,10 @@ def check_kernels(card, programs, monkeypatch):
     monkeypatch.setattr(compiler, "_KERNELS_IN_A_UNIT", 64)
     family, kernels, faults = CARDS[card].matrix, distinct_kernels(card, programs), {}
     for program in set(programs) & set(TEMPLATES):
-        on_matrix_cores = any("Atom<T>" in source for name, (_, source) in kernels.items() if name.startswith(program))
+        on_matrix_cores = any(ON_ATOMS in source for name, (_, source) in kernels.items() if name.startswith(program))
         assert on_matrix_cores == (family == "mfma" or bool(family and program.endswith("16"))), program
     for multiplies in (False, True):
-        sources = {name: source for name, (_, source) in kernels.items() if ("Atom<T>" in source) == multiplies}
+        sources = {name: source for name, (_, source) in kernels.items() if (ON_ATOMS in source) == multiplies}
         readable = multiplies and card not in NEEDS_NEWER  # by the older LLVM's disassembler
         codes = code_objects.read(amd.compile_sources(CARDS[card], list(sources.values())), disassemble=readable)
         for name in sources:

@@ -87,7 +87,7 @@ def _tilings(wave: int, plain: bool) -> list[_Tiling]:
 
 
 def atom_header(request: Request, dtype: DType) -> str:
-    """The header that defines `Atom<T>`, if the card's matrix cores keep the type's arithmetic."""
+    """The header that defines `Atom`, if the card's matrix cores keep the type's arithmetic."""
     card = request.card
     as_tf32 = dtype == DType.f32 and card.tf32 and request.options.precision == "tf32"
     if not (dtype in card.matrix_types or as_tf32 or (dtype in BYTES and card.int8)):
