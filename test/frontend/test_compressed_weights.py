@@ -10,6 +10,7 @@ import anyshape
 from anyshape import ops
 from anyshape.api.model import build_of
 from anyshape.ops.storage import STORAGE
+from anyshape.targets.gpu.passes import decode_weights
 
 ROWS = sizes("m", 1, 5, 29)
 
@@ -172,6 +173,15 @@ def test_a_gpu_decodes_a_whole_matrix_only_for_many_rows(rows, decodes, require)
     model = anyshape.compile(source := parse(PRODUCTS["4 bits"]), "emu:gfx942", dims={"m": rows})
     assert ("dequantize" in [x.name for x in model.launches]) == decodes
     inputs = feeds(source, {"m": 40 if decodes else 7})
+    assert relative_error(model.run(inputs)[0], peer(source).run(None, inputs)[0]) < 1e-6
+
+
+def test_a_matrix_that_is_too_large_for_the_arena_is_decoded_by_the_products_loads(monkeypatch, require):
+    require("g++")
+    monkeypatch.setattr(decode_weights, "_LARGEST", 70 * 96 - 1)
+    model = anyshape.compile(source := parse(PRODUCTS["4 bits"]), "emu:gfx942", dims={"m": 40})
+    assert [x.name for x in model.launches] == ["dequantize_dot"]
+    inputs = feeds(source, {"m": 40})
     assert relative_error(model.run(inputs)[0], peer(source).run(None, inputs)[0]) < 1e-6
 
 

@@ -1,7 +1,7 @@
 """Offer a product with compressed weights two ways to run.
 
 For a few rows, a GEMV decodes the weights in its registers. For many, one kernel decodes them into the arena and the
-matrix cores then take them as they do plain weights, which costs about as much as a hundred more rows.
+matrix cores then take them as they do plain weights.
 """
 
 from __future__ import annotations
