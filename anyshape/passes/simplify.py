@@ -7,9 +7,9 @@ from anyshape.compiler.rewrite import Rule, annotate, rewrite
 from anyshape.ops.folding import fold
 from anyshape.ops.fused import break_chain_of_views
 from anyshape.ops.views import View, view_chain
-from anyshape.passes.rules import algebra, contractions, loops, views
+from anyshape.passes.rules import algebra, contractions, loops, scatters, views
 
-RULES = [*views.RULES, *algebra.RULES, Rule((Op,), fold), *contractions.RULES, break_chain_of_views]
+RULES = [*views.RULES, *algebra.RULES, Rule((Op,), fold), *contractions.RULES, *scatters.RULES, break_chain_of_views]
 
 
 def _notes_of_weights(ins: Instruction) -> list[str]:

@@ -215,3 +215,23 @@ def test_zeros_that_are_padded_on_before_a_convolution_become_its_own():
     after = "main(x: f32[1, n, 2], y: f32[3, 2, 2]) { %0 = conv[[2], [1], [2], [2]](x, y); return %0 }"
     assert_rewrites(simplify, before=text.format(0.0), after=after)
     assert_keeps(simplify, text.format(1.0))
+
+
+def test_a_scatter_whose_indices_repeat_along_its_rows_moves_whole_rows():
+    text = """
+        main(x: f32[7, c], new: f32[m, {0}], at: i64[m, 1]) {{
+          %0 = broadcast[[m, {0}]](at)
+          %1 = iota[{0}]()
+          %2 = reshape[[1, {0}]](%1)
+          %3 = broadcast[[m, {0}]](%2)
+          %4 = scatter[0, combiner=add](x, new, %0, %3)
+          return %4
+        }}"""
+    after = """
+        main(x: f32[7, c], new: f32[m, c], at: i64[m, 1]) {
+          %0 = reshape[[m]](at)
+          %1 = scatter[0, combiner=add](x, new, %0)
+          return %1
+        }"""
+    assert_rewrites(simplify, before=text.format("c"), after=after)
+    assert_keeps(simplify, text.format("c // 2"))

@@ -22,7 +22,6 @@ class CpuTarget(Target):
     def passes(self, options: Options) -> list[Pass]:
         from anyshape import passes
         from anyshape.targets.cpu.passes.pack_weights import pack_weights
-        from anyshape.targets.cpu.passes.scan_in_place import scan_in_place
         from anyshape.targets.cpu.passes.separate_transposes import separate_transposes
 
         steps: list[passes.Step] = [
@@ -41,7 +40,7 @@ class CpuTarget(Target):
             passes.fuse_pointwise,
             passes.precision_pass(options.precision, options.keep_io_types, options.wide),
             passes.watch_overflow if options.precision == "fp16" else None,
-            scan_in_place,
+            passes.scan_in_place,
             passes.lower_contiguous,
             separate_transposes,
             passes.reduce_dims,

@@ -15,6 +15,11 @@ def cumulative_sum(g: Sketch) -> Outputs:
     return [g.CumSum(x, axes[1]), g.CumSum(x, axes[0], exclusive=1, reverse=1)]
 
 
+@sample(launches=1)
+def cumulative_sum_of_planes(g: Sketch) -> Outputs:
+    return g.CumSum(g.input("batch", "n", 40), g.constant(1, DType.i64))
+
+
 @sample("f32", "i32", reduction="add")
 @sample("f32", "u8", reduction="none")
 @sample("f32", reduction="max")
@@ -30,8 +35,16 @@ def scatter_rows(g: Sketch, reduction: str) -> Outputs:
     return g.ScatterND(g.input("rows", "n"), indices, g.input("picks", "n"), reduction=reduction)
 
 
+@sample("f32", "f16", launches=1)
+def sum_of_messages(g: Sketch) -> Outputs:
+    """As a graph network's export has it, with each edge's index repeated along its features."""
+    messages = g.input("edges", 24)
+    targets = g.Expand(g.input("edges", 1, dtype=DType.i64), g.Shape(messages))
+    return g.ScatterElements(g.input("nodes", 24), targets, messages, reduction="add")
+
+
 @sample("f32", "f16", "i32", largest=1)
-@sample("f32", "u8", largest=0)
+@sample("f32", "u8", "f64", largest=0)
 def top_k(g: Sketch, largest: int) -> Outputs:
     return g.TopK(g.input("rows", "n"), [5], largest=largest, results=2)
 

@@ -11,7 +11,7 @@ from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Pointer, Value, lane
 from anyshape.targets.codegen.lowering import Lowering
-from anyshape.targets.codegen.sequential import Member, Tasks, area, overlaps
+from anyshape.targets.codegen.sequential import Tasks, area, overlaps
 from anyshape.targets.cpu.codegen.schedule import Schedule, Workspace
 from anyshape.targets.cpu.codegen.vectors import Registers, Sweep, first_lanes, named, provided
 from anyshape.targets.cpu.kernels.sequential import in_runs
@@ -113,8 +113,8 @@ def packed_top_k(group: Group, registers: Registers) -> list[Schedule]:
     (x,), count = group.anchor.inputs, group.anchor.dims[-1]
     *rows, length = x.dims
 
-    def write(member: Member, task: Dim) -> None:
-        emit, row = member.lower.emit, _Row(member.lower, task, registers.lanes())
+    def write(lower: Lowering, task: Dim) -> None:
+        emit, row = lower.emit, _Row(lower, task, registers.lanes())
         excess = sym.maximum(length - _SHORT_ROW, count * length - _FEW_LOOKS)
         for _ in provided(emit, excess, 1):
             row.by_rounds()
@@ -133,8 +133,8 @@ def suppress_lazily(group: Group, registers: Registers) -> Schedule:
     most = sym.clamp(limit, 0, count)
     columns = [space.reserve(DType.f32, most + lanes) for _ in range(5)]  # the kept boxes' corners and areas
 
-    def write(member: Member, task: Dim) -> None:
-        lower, emit, row = member.lower, member.lower.emit, unflatten(task, rows)
+    def write(lower: Lowering, task: Dim) -> None:
+        emit, row = lower.emit, unflatten(task, rows)
         kept, chosen = [x.pointer(lower) for x in columns], emit.variable(emit.value(0), hint="chosen")
 
         def is_clear(box: list[Value], size: Dim) -> Value:

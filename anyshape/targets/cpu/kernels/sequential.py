@@ -6,7 +6,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.lowering import Lowering
-from anyshape.targets.codegen.sequential import KERNELS, Member, Tasks, Team
+from anyshape.targets.codegen.sequential import KERNELS, Portion, Tasks
 from anyshape.targets.cpu.codegen.schedule import Phase, Schedule
 from anyshape.targets.cpu.codegen.vectors import Registers, named, share
 
@@ -18,11 +18,11 @@ def in_runs(tasks: Tasks) -> Phase:
 
     def write(lower: Lowering, run: Dim) -> None:
         with share(lower.emit, tasks.count, named(lower.emit, "size", together), run, "task") as task:
-            tasks.write(Member(lower, 1), task)
+            tasks.write(lower, task)
 
     return Phase(sym.ceildiv(tasks.count, together), tasks.count * tasks.steps, write)
 
 
 def sequential(group: Group, registers: Registers) -> Schedule:
-    team = Team(1, _GRAIN, run=_GRAIN, lanes=registers.lanes())
-    return Schedule([in_runs(KERNELS[group.kind](group, team))], cost=1)
+    portion = Portion(_GRAIN, run=_GRAIN, lanes=registers.lanes())
+    return Schedule([in_runs(KERNELS[group.kind](group, portion))], cost=1)

@@ -125,6 +125,7 @@ class Source:
         """The variant, yet to be compiled. `body` is kernel IR, or a template that gets the hooks and tensor maps.
 
         A kernel whose blocks need each other's results runs in phases: one launch for each grid, told apart by `PHASE`.
+        A grid of no blocks is skipped.
         """
         launch = grids[0]
         hooks = self._hooks() if isinstance(body, str) else []
@@ -159,7 +160,7 @@ class Source:
         """Inputs other than weights are not restrict, or their loads could move above wait_for_inputs."""
         printer, group = self.printer, self.group
         restricted = [pointer for pointer, constant in zip(group.inputs, group.constant) if constant]
-        restricted += () if group.kind in KERNELS else group.outputs  # those kernels' threads read each other's results
+        restricted += () if group.kind in KERNELS else group.outputs  # a scatter by tasks reads its result
         parameters = [f"const __grid_constant__ TensorMap {name}" for name in launch.maps]
         for x in (*launch.arguments, *group.parameters):
             parameters.append(

@@ -20,6 +20,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from anyshape.errors import TargetError
+from anyshape.targets.gpu.abi import GRID_X
 from anyshape.targets.gpu.runtime import launcher
 from anyshape.targets.gpu.runtime.device import Device
 from anyshape.targets.gpu.runtime.memory import Event, Fence, on_release
@@ -139,6 +140,8 @@ def time_launch(queue: Queue, kernel: int, words: int, count: int) -> float:
         queue.device.synchronize(stream)
         return time.perf_counter() - start
 
+    if ctypes.c_int64.from_address(words + 8 * GRID_X).value == 0:  # a phase that is not launched
+        return 0
     once = timed(lambda: queue.check(queue.launch(kernel, words, count)))
     if once > _TRAIN_SECONDS:
         return min(once, timed(lambda: queue.check(queue.launch(kernel, words, count))))

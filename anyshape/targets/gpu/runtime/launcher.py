@@ -17,6 +17,7 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen import ir, native
 from anyshape.targets.codegen.emitter import Emitter, ValueLike
 from anyshape.targets.codegen.ir import Pointer, Value
+from anyshape.targets.gpu.abi import GRID_X
 
 STREAM, KERNELS, TAPE, DEVICE = range(4)  # KERNELS is the address of the table of function handles
 TAPE_ROOM = 4  # the words that the tape can hold
@@ -114,8 +115,15 @@ def _integers(*hints: str) -> list[Value]:
     return [Value(DType.i64, hint=hint) for hint in hints]
 
 
+def _skip_if_empty(emit: Calls, words: Pointer) -> None:
+    """A phase that these sizes do not need has no blocks."""
+    with emit.when(emit("eq", emit.load(words, GRID_X), 0)):
+        emit.leave(0)
+
+
 def _launch(emit: Calls) -> ir.Function:
     (kernel, count), words = _integers("kernel", "count"), _words("words")
+    _skip_if_empty(emit, words)
     emit.dialect.start(emit, emit.launch(kernel, words, count))
     return emit.finish("launch", kernel, words, count)
 
@@ -126,6 +134,7 @@ def _record(emit: Calls) -> ir.Function:
     What does not fit is only counted, so the tape's end then says how much room it needs.
     """
     (kernel, count), words = _integers("kernel", "count"), _words("words")
+    _skip_if_empty(emit, words)
     tape = emit.locate(emit.word(TAPE), DType.i64)
     end, length = emit.define("end", emit.load(tape, TAPE_END)), emit.define("length", count)
     with emit.when(emit("le", end + 2 + length, emit.word(TAPE_ROOM))):

@@ -10,9 +10,11 @@ from anyshape.api.model import build_of, executable_of
 RNG = np.random.default_rng(0)
 
 
-def check(text, target, suffix, *cases, **constants):
+def check(text, target, suffix, *cases, pinned=False, **constants):
     graph = onnx_model(text, **constants)
     model, reference = anyshape.compile(graph, target), anyshape.compile(graph, "ref")
+    if pinned and target != "ref":
+        executable_of(model).costs.pin(x for x in build_of(model).kernels if x.name.endswith(suffix))
     for inputs in map(list, cases):
         for got, want in zip(model.run(inputs), reference.run(inputs), strict=True):
             np.testing.assert_array_equal(got, want)
@@ -30,6 +32,27 @@ def test_a_scan(target, suffix, shapes):
     check("(int64[r, n] x) => (int64[] y) { y = CumSum(x, axis) }", target, suffix, *cases, axis=np.array(1))
 
 
+@pytest.mark.parametrize(
+    ("suffix", "shapes"), [("across_block", [(3, 65, 33), (70, 200, 3)]), ("across_split", [(1, 4099, 40), (2, 1, 1)])]
+)
+def test_a_scan_along_an_outer_axis(target, suffix, shapes):
+    text, cases = (
+        "(int64[b, n, c] x) => (int64[] y) { y = CumSum(x, axis) }",
+        [[RNG.integers(-9, 9, x)] for x in shapes],
+    )
+    check(text, target, suffix, *cases, pinned=True, axis=np.array(1))
+
+
+@pytest.mark.parametrize(("limit", "overlap"), [(1 << 62, 0.3), (300, 0.6), (3, 0.0)])
+def test_suppression_over_several_tiles(target, limit, overlap):
+    text = """(float[b, n, 4] boxes, float[b, 2, n] scores, int64[1] limit, float[1] overlap) => (int64[] y) {
+        y = NonMaxSuppression<center_point_box = 1>(boxes, scores, limit, overlap, least)
+    }"""
+    boxes = np.concatenate([RNG.integers(0, 60, (2, 700, 2)), 2 * RNG.integers(0, 8, (2, 700, 2))], 2).astype("f")
+    inputs = [boxes, RNG.random((2, 2, 700), "f") ** np.float32([[1], [4]]), np.int64([limit]), np.float32([overlap])]
+    check(text, target, "_tiles", inputs, least=np.float32([0.1]))
+
+
 @pytest.mark.parametrize(("kind", "dtype", "largest"), [("float", "f", 1), ("float16", "e", 0), ("int8", "b", 1)])
 def test_top_k_keeps_the_earliest_of_equals(target, kind, dtype, largest):
     text = f"({kind}[r, n] x, int64[1] k) => ({kind}[] y, int64[] at) {{ y, at = TopK<largest = {largest}>(x, k) }}"
@@ -37,7 +60,8 @@ def test_top_k_keeps_the_earliest_of_equals(target, kind, dtype, largest):
     if x.dtype.kind == "f":
         x[0, ::7], x[0, 5::501], x[0, 3::333] = -0.0, np.nan, -np.inf
         x[1] = RNG.standard_normal(4099)
-    check(text, target, "_radix", *([x, np.array([k])] for k in (1, 20, 2047)), [x[:, :300], np.array([300])])
+    cases = [*([x, np.array([k])] for k in (1, 20, 2047)), [x[:, :300], np.array([300])]]
+    check(text, target, "_radix", *cases, pinned=True)
 
 
 @pytest.mark.parametrize("width", [3, 8])

@@ -48,4 +48,42 @@ DEVICE void scan(const P p, int phase, int chunks) {
   if (!phase && thread_id() == 0) totals[chunk] = carried;
 }
 
+// The scan of rows that lie side by side, as along an outer axis. A block takes 32 adjacent rows, and 64 elements of
+// each at a time, of which a thread has 8. Here P also gives rows(), and its hooks have one lane.
+template <class P>
+DEVICE void scan_across(const P p, int phase, int chunks) {
+  typedef typename P::T T;
+  typedef typename P::Combine Combine;
+  constexpr int ROWS = 32, PARTS = 256 / ROWS, STEPS = 8, TILE = PARTS * STEPS;
+  SHARED T parts[PARTS][ROWS];
+  const int slot = thread_id() % ROWS, part = thread_id() / ROWS, row = ROWS * block_x() + slot;
+  const int chunk = block_y(), tiles = (p.n() + TILE - 1) / TILE, run = (tiles + chunks - 1) / chunks;
+  T* const totals = reinterpret_cast<T*>(p.workspace);
+  wait_for_inputs();
+  T carried = p.nothing();
+  if (phase && chunk) {
+    T total = p.nothing();
+    if (row < p.rows())
+      for (int other = part; other < chunk; other += PARTS)
+        total = Combine()(total, totals[i64(other) * p.rows() + row]);
+    carried = team_reduce<Combine, PARTS, ROWS, 256>(total);
+  }
+  for (int tile = chunk * run; tile < minimum(tiles, chunk * run + run); ++tile) {
+    const int first = TILE * tile + STEPS * part;
+    T x[STEPS], before = carried;
+    UNROLL for (int i = 0; i < STEPS; ++i) x[i] = p.load_x(0, row, first + i);
+    UNROLL for (int i = 1; i < STEPS; ++i) x[i] = Combine()(x[i - 1], x[i]);
+    barrier();
+    parts[part][slot] = x[STEPS - 1];
+    barrier();
+    UNROLL for (int other = 0; other < PARTS; ++other) {
+      if (other == part) before = carried;
+      carried = Combine()(carried, parts[other][slot]);
+    }
+    if (phase)
+      UNROLL for (int i = 0; i < STEPS; ++i) finish_now(p, 0, row, first + i, Combine()(before, x[i]));
+  }
+  if (!phase && part == 0 && row < p.rows()) totals[i64(chunk) * p.rows() + row] = carried;
+}
+
 #endif

@@ -17,7 +17,7 @@ from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.gpu.codegen.source import INT_MAX, PHASE, Grid
-from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.kernels.families import Foreign, Request, Tier, family
 
 _THREADS = 256
 
@@ -28,7 +28,7 @@ def scatter_claims(request: Request) -> list[Kernel]:
     op, (data, updates, *indices) = group.anchor.op, group.anchor.inputs
     assert isinstance(op, ops.Scatter)
     if op.combiner:
-        raise Declined("only replaces elements")
+        raise Foreign("is for a scatter that replaces")
     end, leading = op.axis + len(indices), updates.dims[: op.axis + indices[0].shape.rank]
     lanes = 4 if end < data.shape.rank and sym.divides(4, data.dims[-1]) else 1
     count, copies, stores = sym.product(leading), data.shape.elements // lanes, updates.shape.elements // lanes

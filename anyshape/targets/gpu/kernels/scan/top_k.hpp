@@ -6,14 +6,8 @@
 #ifndef ANYSHAPE_TOP_K
 #define ANYSHAPE_TOP_K
 
+#include "kernels/scan/ranks.hpp"
 #include "kernels/scan/scan.hpp"
-
-DEVICE u32 ascending(u32 x) { return x; }
-DEVICE u32 ascending(i32 x) { return u32(x) ^ 0x80000000u; }
-DEVICE u32 ascending(float x) {
-  const u32 bits = x == 0 ? 0 : bit_cast<u32>(x);
-  return x != x ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000u;
-}
 
 template <class P, class Visit>
 DEVICE void each_key(const P& p, Visit visit) {

@@ -1,4 +1,4 @@
-"""A scan along an outer axis keeps its operand's layout, so that vectors run across the rows that it scans."""
+"""A scan along an outer axis keeps its operand's layout, so that vectors and waves run across its rows."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Cumulative, Transpose
 from anyshape.passes.shared.outline import Body
-from anyshape.targets.cpu.codegen.walks import innermost
 
 
 def scan_in_place(module: Module) -> Module:
     def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
         match ins.op, inputs:
-            case Cumulative(), [Instruction(Transpose() as turn, [x])] if turn.order[-1] < innermost(x.dims):
+            case Cumulative(), [Instruction(Transpose() as turn, [x])] if set(x.dims[turn.order[-1] + 1 :]) - {1}:
                 body = Body()
                 scanned = body(turn.inverse, body(ins.op, body.operand(inputs[0])))
                 return build(turn, body.close(build, ins.op.mnemonic, [scanned])[0])
