@@ -58,7 +58,7 @@ def _traffic(group: Instruction, body: Module) -> Dim:
     for ins in reversed(body.instructions):
         for at, x in enumerate(() if isinstance(ins.op, ops.View) else ins.inputs):
             is_table = at == 0 and isinstance(ins.op, ops.Gather)
-            is_updated = at == 0 and isinstance(ins.op, ops.Update)
+            is_updated = at == 0 and isinstance(ins.op, ops.Update | ops.Fill)
             amount = 0 if is_updated else (ins if is_table else x).shape.elements
             if isinstance(ins.op, ops.Dequantize) and ins in reads:  # as many rows of it as are read of the result
                 amount = sym.total(reads[ins]) // max(ins.op.columns, 1) * x.dims[1]

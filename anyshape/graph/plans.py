@@ -11,7 +11,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
 from anyshape.errors import ModelError
 from anyshape.graph.repacking import Repacker
-from anyshape.ops import Fused, Region
+from anyshape.ops.region import Tenant
 from anyshape.targets.base import Build, Kernel, Target
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.plan import abi
@@ -72,7 +72,7 @@ class Plans:
 
         slots: dict[int, int] = {}
         for ins in self.compiled.build.program.main.instructions:
-            for slot, shape in zip(ins.op.slots, ins.shapes) if isinstance(ins.op, Fused | Region) else ():
+            for slot, shape in zip(ins.op.slots, ins.shapes) if isinstance(ins.op, Tenant) else ():
                 if slot is not None:
                     slots[slot] = max(slots.get(slot, 0), size(shape.bytes))
         scratch = [size(kernel.workspace) for launch in model.launches for kernel in launch.kernels]

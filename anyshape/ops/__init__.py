@@ -6,6 +6,7 @@ from anyshape.ops.control import If, Loop
 from anyshape.ops.dequantize import Dequantize
 from anyshape.ops.fused import Fused
 from anyshape.ops.indexing import Concat, Gather, Pad
+from anyshape.ops.joining import Allocate, Fill, Joined
 from anyshape.ops.pointwise import Bitcast, Cast, Elementwise, Pointwise
 from anyshape.ops.reduction import Reduce
 from anyshape.ops.region import Region
@@ -15,6 +16,7 @@ from anyshape.ops.update import Update
 from anyshape.ops.views import Broadcast, Reshape, Slice, Transpose, View, Window
 
 __all__ = [
+    "Allocate",
     "Attention",
     "Bind",
     "Bitcast",
@@ -27,10 +29,12 @@ __all__ = [
     "Dequantize",
     "Dot",
     "Elementwise",
+    "Fill",
     "Fused",
     "Gather",
     "If",
     "Iota",
+    "Joined",
     "Loop",
     "Pad",
     "Parameter",

@@ -11,6 +11,7 @@ from anyshape.compiler.rewrite import rule
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Symbol
 from anyshape.ops.interpreter import Inspector, Nested, evaluate_module
+from anyshape.ops.joining import Fill
 from anyshape.ops.views import View, is_alias, view_chain
 
 _LONGEST_CHAIN, _MOST_SCRAMBLES = 24, 3
@@ -18,7 +19,7 @@ _LONGEST_CHAIN, _MOST_SCRAMBLES = 24, 3
 
 @dataclass(frozen=True)
 class Fused(Nested):
-    """A group of instructions for which a kernel is generated. Its results are dense.
+    """A group of instructions for which a kernel is generated. Its results are dense, but for fills.
 
     `kind` is "pointwise", "reduce", or the mnemonic of the one op in the body that the kernel is built around, such
     as "dot". Groups that a region joins have their kinds joined, as in "reduce+dot". After lower_contiguous the body's
@@ -35,7 +36,10 @@ class Fused(Nested):
         given, taken = [(x.dtype, x.dims) for x in operands], [(x.dtype, x.dims) for x in self.body.parameters]
         if given != taken:
             self.require(False, f"its body does not take {', '.join(map(str, operands))}")
-        return tuple(Shape.dense(x.dtype, x.dims) for x in self.body.outputs)
+        outer = dict(zip(self.body.parameters, operands))
+        places = [x.inputs[0] if isinstance(x.op, Fill) else None for x in self.body.outputs]
+        self.require(all(x in outer for x in places if x), "it fills something other than an operand")
+        return tuple(outer[at] if at else Shape.dense(x.dtype, x.dims) for x, at in zip(self.body.outputs, places))
 
     def run(self, operands: list[Array], sizes: dict[Symbol, int], inspect: Inspector | None = None) -> list[Array]:
         return evaluate_module(self.body, operands, sizes, inspect=inspect)

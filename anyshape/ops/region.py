@@ -16,6 +16,7 @@ from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Symbol
 from anyshape.ops.fused import Fused
 from anyshape.ops.interpreter import Inspector, Nested, evaluate_module
+from anyshape.ops.joining import Allocate, Fill, Joined
 from anyshape.ops.sizes import Bind
 from anyshape.ops.update import Update
 from anyshape.ops.views import View
@@ -24,8 +25,8 @@ Buffer: TypeAlias = tuple[Instruction, int]  # an instruction, and which of its 
 
 
 def updated_operand(ins: Instruction, at: int) -> Instruction | None:
-    """The operand in whose buffer a result of a group lies, if that result is an update of it."""
-    if isinstance(ins.op, Fused) and isinstance((x := ins.op.body.outputs[at]).op, Update):
+    """The operand in whose buffer a result of a group lies, if that result updates or fills it."""
+    if isinstance(ins.op, Fused) and isinstance((x := ins.op.body.outputs[at]).op, Update | Fill):
         return ins.inputs[ins.op.body.parameters.index(x.inputs[0])]
     return None
 
@@ -34,7 +35,7 @@ def buffers(module: Module) -> dict[Instruction, Buffer]:
     """The buffer in which each value lies."""
     found: dict[Instruction, Buffer] = {}
     for ins in module:
-        if isinstance(ins.op, View | Bind):
+        if isinstance(ins.op, View | Bind | Joined):
             found[ins] = found[ins.inputs[0]]
         else:
             own = (ins.inputs[0], ins.op.position) if isinstance(ins.op, Result) else (ins, 0)
@@ -84,6 +85,9 @@ class Region(Nested):
         results = evaluate_module(self.sequences[-1], operands, sizes, inspect=inspect)
         unread = self.shape(*(x.shape for x in self.sequences[0].parameters))[len(results) :]
         return results + [np.zeros([sym.evaluate(dim, sizes) for dim in x.dims], x.dtype.numpy) for x in unread]
+
+
+Tenant: TypeAlias = Fused | Region | Allocate  # the ops whose `slots` place their results in the arena
 
 
 def without_regions(module: Module) -> Module:

@@ -9,6 +9,7 @@ from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
 from anyshape.passes.fuse_horizontal import fuse_horizontal
 from anyshape.passes.fuse_pointwise import fuse_pointwise, fuse_reduce
 from anyshape.passes.integer_products import integer_products
+from anyshape.passes.join_in_place import join_in_place
 from anyshape.passes.layout import layout
 from anyshape.passes.lower_contiguous import lower_contiguous
 from anyshape.passes.place_state import place_state
@@ -35,6 +36,7 @@ __all__ = [
     "fuse_reduce",
     "fusion_pipeline",
     "integer_products",
+    "join_in_place",
     "layout",
     "lower_contiguous",
     "lowering_pipeline",

@@ -19,6 +19,7 @@ from anyshape.ops import (
     Elementwise,
     Fused,
     Gather,
+    Joined,
     Pad,
     Reduce,
     Reshape,
@@ -31,18 +32,13 @@ from anyshape.ops import (
 )
 from anyshape.ops.views import is_alias, view_chain
 from anyshape.passes.shared.outline import CONTRACTIONS, Body, Cluster, is_free, matrix_operands, outline, with_views
-
-_STORES_THROUGH_VIEWS = ("pointwise", "reduce", "dot", "conv", "attention")
+from anyshape.passes.shared.stores import STORES_THROUGH_VIEWS, producer
 
 
 def _kind_alone(ins: Instruction) -> str | None:
     if isinstance(ins.op, Elementwise | Concat | Pad | Gather | Update):
         return "pointwise"
     return ins.op.mnemonic if isinstance(ins.op, (*CONTRACTIONS, Reduce, Cumulative, Scatter, Suppress, TopK)) else None
-
-
-def _producer(x: Instruction) -> tuple[Instruction, int]:
-    return (x.inputs[0], x.op.position) if isinstance(x.op, Result) else (x, 0)
 
 
 def _is_stored(x: Instruction) -> bool:
@@ -71,7 +67,7 @@ def _needed_dense(module: Module, relay_inputs: bool) -> set[Instruction]:
                     needed.update([x] if scattered else mixes[-1:])
                 if isinstance(inner.op, Attention):
                     needed.update(filter(None, (_scattered_bias(outer[x]) for x in inner.inputs[3:] if x in outer)))
-        elif not isinstance(ins.op, View | Result):
+        elif not isinstance(ins.op, View | Result | Joined):
             needed.update(x for x in ins.inputs if not _is_stored(x))
     return needed
 
@@ -79,8 +75,8 @@ def _needed_dense(module: Module, relay_inputs: bool) -> set[Instruction]:
 def _store_views(module: Module, x: Instruction) -> list[Instruction] | None:
     """The views between `x` and the kernel that makes it, if that kernel can store through them."""
     base, views = view_chain(x)
-    kernel = _producer(base)[0].op
-    if not (isinstance(kernel, Fused) and kernel.kind in _STORES_THROUGH_VIEWS):
+    kernel = producer(base)[0].op
+    if not (isinstance(kernel, Fused) and kernel.kind in STORES_THROUGH_VIEWS):
         return None
     known = base.shape.symbols.union(*(parameter.shape.symbols for parameter in module.parameters))
     if not all(view.shape.symbols <= known for view in views):  # a size may be read back after the kernel has run
@@ -111,7 +107,7 @@ def lower_contiguous(module: Module, relay_inputs: bool = True) -> Module:
         module = outline(module, [Cluster([ins], "pointwise") for ins in stored])
     needed = _needed_dense(module, relay_inputs)
     folded = {x: views for x in needed if (views := _store_views(module, x))}
-    stores = {_producer(views[0].inputs[0]): views for views in folded.values()}
+    stores = {producer(views[0].inputs[0]): views for views in folded.values()}
     skipped = {view for views in folded.values() for view in views}
     lazy = {x for x in needed if is_free(view_chain(x)[0])}  # kernels keep making these for themselves
 
@@ -142,7 +138,7 @@ def _with_own_outputs(module: Module) -> Module:
     for x in module.outputs:
         base = view_chain(x)[0]
         whole = _is_stored(x) and x.shape.elements == base.shape.elements
-        if base in taken or not whole or not isinstance(_producer(base)[0].op, Fused):
+        if base in taken or not whole or not isinstance(producer(base)[0].op, Fused):
             build.nodes = x.nodes
             x = dense_copy(build, x)
             while x in taken:  # equal copies are one instruction, so copy the copy

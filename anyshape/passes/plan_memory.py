@@ -15,8 +15,7 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module, Result
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Shape
-from anyshape.ops import Fused
-from anyshape.ops.region import Buffer, Region, buffers, updated_operand
+from anyshape.ops.region import Buffer, Tenant, buffers, updated_operand
 
 _TYPICAL_SIZE = 96  # of every symbol, when comparing sizes; a wrong guess wastes memory, and nothing worse
 
@@ -53,7 +52,7 @@ def plan_memory(module: Module) -> Module:
     def place(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
         nonlocal stage_start
         placed = None
-        if isinstance(ins.op, Fused | Region):
+        if isinstance(ins.op, Tenant):
             results = [(ins, at) for at in range(len(ins.shapes))]
             slots = tuple(None if x in callers or updated_operand(*x) else take(x) for x in results)
             placed = build.copy(ins, inputs, replace(ins.op, slots=slots))

@@ -13,7 +13,7 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Dims
-from anyshape.ops import Broadcast, Dot, Elementwise, Fused, Reduce, Reshape, Sizes
+from anyshape.ops import Broadcast, Dot, Elementwise, Fill, Fused, Reduce, Reshape, Sizes
 from anyshape.passes.lower_contiguous import dense_copy
 from anyshape.passes.shared.outline import Body
 
@@ -30,7 +30,7 @@ def _runs(body: Module) -> list[list[int]] | None:
     """The runs of axes that can merge, for a body all of whose values span its dims or are 1 along them."""
     rank = body.outputs[0].shape.rank
     for ins in body:
-        regular = isinstance(ins.op, Elementwise | Reduce | Broadcast) or not ins.inputs
+        regular = isinstance(ins.op, Elementwise | Reduce | Broadcast | Fill) or not ins.inputs
         leaf = ins.inputs or ins in body.parameters or ins.shape.elements == 1
         if not (regular and leaf and ins.shape.rank == rank):
             return None

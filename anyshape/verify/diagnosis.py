@@ -9,13 +9,15 @@ import numpy as np
 
 from anyshape import ops
 from anyshape.api.recipe import Recipe
+from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array, DType
-from anyshape.compiler.ir import Instruction, Module, Program, Result
+from anyshape.compiler.ir import Instruction, Program, Result
 from anyshape.compiler.pipeline import run_passes, validate
 from anyshape.errors import Error
 from anyshape.ops.interpreter import evaluate_module
 from anyshape.ops.overflow import diagnose
-from anyshape.ops.region import without_regions
+from anyshape.ops.region import updated_operand, without_regions
+from anyshape.passes.lower_contiguous import dense_copy
 from anyshape.targets import signature
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.cpu.kernels.winograd import transformed_weights
@@ -110,9 +112,14 @@ def _exposed(program: Program) -> tuple[Program, list[tuple[Instruction, int]]]:
     later = {(x.inputs[0], x.op.position): x for x in main.instructions if isinstance(x.op, Result)}
     launches = [ins for ins in main.instructions if isinstance(ins.op, ops.Fused)]
     results = [(ins, at) for ins in launches for at in range(len(ins.shapes)) if at == 0 or (ins, at) in later]
-    outputs = tuple(later[ins, at] if at else ins for ins, at in results)
+    build = Builder(main.guards)
+    build.parameters = list(main.parameters)
+    for ins in main.instructions:
+        build.add(ins)
+    values = [later[ins, at] if at else ins for ins, at in results]
+    outputs = [dense_copy(build, x) if updated_operand(*result) else x for x, result in zip(values, results)]
     names = tuple(f"{(ins.nodes or ('a copy',))[-1]}#{number}" for number, (ins, _) in enumerate(results))
-    return Program(Module(main.parameters, main.instructions, outputs, main.guards), program.input_dims, names), results
+    return Program(build.finish(outputs), program.input_dims, names), results
 
 
 def first_overflow(harness: Harness, recipe: Recipe, inputs: Sequence[Array]) -> Finding | None:

@@ -9,7 +9,7 @@ from anyshape import ops
 from anyshape.compiler.ir import Instruction, Module, Program
 from anyshape.driver.profiling import Measured
 from anyshape.ops.control import Control
-from anyshape.ops.region import buffers, without_regions
+from anyshape.ops.region import Tenant, buffers, without_regions
 from anyshape.ops.views import view_chain
 from anyshape.passes import everywhere
 from anyshape.passes.shared.outline import CONTRACTIONS, matrix_operands
@@ -40,22 +40,22 @@ def launches_json(build: Build, ran: Sequence[Measured]) -> list[dict[str, Any]]
         for module in ins.op.modules
     }
     place = {ins: text for module, text in within.items() for ins in module.instructions}
-    numbers, home = _numbered(main), {x: buffer for module in within for x, buffer in buffers(module).items()}
+    numbers = _numbered(main)
     runs: dict[int, dict[str, str]] = {}
     for each in ran:
         runs.setdefault(each.site, {}).setdefault(each.kernel, each.shapes)
     readers: dict[Instruction, set[Instruction | None]] = {}
     for ins in numbers:
-        for x in filter(home.__contains__, ins.inputs):
-            readers.setdefault(home[x][0], set()).add(ins)
-    for x in (x for module in within for x in module.outputs):
-        readers.setdefault(home[x][0], set()).add(None)
+        for writer in (writer for x in ins.inputs for writer in _writers(x)):
+            readers.setdefault(writer, set()).add(ins)
+    for writer in (writer for module in within for x in module.outputs for writer in _writers(x)):
+        readers.setdefault(writer, set()).add(None)
     described = []
     for ins, launch in zip(numbers, build.launches, strict=True):
         assert isinstance(ins.op, ops.Fused)
         reads: dict[int, str] = {}
         for operand, x in enumerate(ins.inputs):
-            if x in home and (producer := home[x][0]) in numbers:
+            for producer in filter(numbers.__contains__, _writers(x)):
                 reads.setdefault(numbers[producer], why_apart(producer, ins, operand, len(readers[producer]) > 1))
         described.append(
             {
@@ -71,6 +71,13 @@ def launches_json(build: Build, ran: Sequence[Measured]) -> list[dict[str, Any]]
             }
         )
     return described
+
+
+def _writers(x: Instruction) -> list[Instruction]:
+    """The instructions whose results a value is a view of."""
+    while isinstance(x.op, ops.View | ops.Bind | ops.Result):
+        x = x.inputs[0]
+    return [writer for part in x.inputs[1:] for writer in _writers(part)] if isinstance(x.op, ops.Joined) else [x]
 
 
 def why_apart(producer: Instruction, consumer: Instruction, operand: int, shared: bool) -> str:
@@ -107,16 +114,18 @@ def tenants_json(main: Module, sizes: Sizes) -> list[dict[str, Any]]:
     numbers, home = _numbered(main), buffers(main)
     last = {home[x]: numbers[ins] for ins in main.instructions if ins in numbers for x in ins.inputs}
     last |= {home[x]: len(numbers) - 1 for x in main.outputs}
+    first = {home[x]: numbers[ins] for ins in reversed(main.instructions) if ins in numbers for x in ins.inputs}
+    first |= {(ins, at): number for ins, number in numbers.items() for at in range(len(ins.shapes))}
     return [
         {
             "slot": slot,
-            "first": numbers[ins],
-            "last": last.get((ins, at), numbers[ins]),
+            "first": first[ins, at],
+            "last": last.get((ins, at), first[ins, at]),
             "bytes": estimate(ins.shapes[at].bytes, sizes),
             "shape": str(ins.shapes[at]),
         }
         for ins in main.instructions
-        if isinstance(ins.op, ops.Fused)
+        if isinstance(ins.op, Tenant)
         for at, slot in enumerate(ins.op.slots)
         if slot is not None
     ]

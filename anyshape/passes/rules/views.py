@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Constant, Instruction
 from anyshape.compiler.rewrite import Rewriter, rule
@@ -132,6 +134,20 @@ def regroup_concat(ins: Instruction, build: Rewriter) -> Instruction | None:
     return build(ins.op, *parts) if 0 < len(parts) < len(ins.inputs) else None
 
 
+@rule(Concat)
+def rejoin_slices(ins: Instruction, build: Rewriter) -> Instruction | None:
+    """Two parts that were cut side by side from one tensor are one slice of it."""
+    assert isinstance(ins.op, Concat)
+    axis = ins.op.axis
+    for at, (a, b) in enumerate(pairwise(ins.inputs)):
+        if isinstance(cut := a.op, Slice) and a.inputs == b.inputs:
+            end = cut.starts[axis] + cut.steps[axis] * a.dims[axis]
+            if b.op == Slice(replaced(cut.starts, axis, end), cut.steps, b.dims):
+                both = Slice(cut.starts, cut.steps, replaced(a.dims, axis, a.dims[axis] + b.dims[axis]))
+                return build(ins.op, *ins.inputs[:at], build(both, *a.inputs), *ins.inputs[at + 2 :])
+    return None
+
+
 RULES = [
     drop_identity,
     view_of_scalar,
@@ -141,4 +157,5 @@ RULES = [
     view_of_broadcast,
     slice_of_concat,
     regroup_concat,
+    rejoin_slices,
 ]

@@ -9,7 +9,13 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module, merged_nodes
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Fused, Region, Reshape, View
+from anyshape.ops.region import updated_operand
 from anyshape.ops.views import view_chain
+
+
+def _has_own_results(ins: Instruction) -> bool:
+    """Whether it is a group that writes into no operand, as those of a region must be."""
+    return isinstance(ins.op, Fused) and not any(updated_operand(ins, at) for at in range(len(ins.shapes)))
 
 
 def sole_readers(module: Module) -> dict[Instruction, Instruction]:
@@ -23,7 +29,7 @@ def sole_readers(module: Module) -> dict[Instruction, Instruction]:
     return {
         ins: after
         for ins, after in pairwise(steps)
-        if isinstance(ins.op, Fused) and isinstance(after.op, Fused) and len(ins.shapes) == 1 and reader(ins) is after
+        if _has_own_results(ins) and _has_own_results(after) and len(ins.shapes) == 1 and reader(ins) is after
     }
 
 

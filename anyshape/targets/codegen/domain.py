@@ -99,7 +99,7 @@ class Domain:
             if isinstance(x.op, ops.Update):
                 found.append((written(x), [x]))
                 continue
-            views = []
+            x, views = x.inputs[1] if isinstance(x.op, ops.Fill) else x, []
             while isinstance(x.op, ops.Reshape | ops.Transpose):
                 views.append(x)
                 x = x.inputs[0]

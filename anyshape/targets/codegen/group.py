@@ -61,6 +61,11 @@ class Group:
     def inputs(self) -> list[Pointer]:
         return [Pointer(x.dtype, f"in{i}", False, self.alignment) for i, x in enumerate(self.body.parameters)]
 
+    @property
+    def reads(self) -> int:
+        """How many operands it loads that are no weights."""
+        return self.constant.count(False) - sum(isinstance(x.op, ops.Fill) for x in self.body.outputs)
+
     @cached_property
     def outputs(self) -> list[Pointer]:
         return [Pointer(x.dtype, f"out{i}", True, self.alignment) for i, x in enumerate(self.body.outputs)]
@@ -96,7 +101,7 @@ class Group:
                     words.append(name)
                 case ops.Reduce(combiner):
                     words.append({"add": "sum", "mul": "prod"}.get(combiner, f"reduce_{combiner}"))
-                case ops.View() | ops.Constant() | ops.Sizes() | ops.Cast() | ops.Result():
+                case ops.View() | ops.Constant() | ops.Sizes() | ops.Cast() | ops.Result() | ops.Fill():
                     pass
                 case op:
                     words.append(op.mnemonic)

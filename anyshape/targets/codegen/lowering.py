@@ -231,6 +231,8 @@ class Lowering:
             index, value = known[0]
             if isinstance(ins.op, ops.Reshape | ops.Transpose):
                 reached[ins] = ins.op.result_index(index, ins.inputs[0].dims), value
+            elif isinstance(ins.op, ops.Fill):
+                reached[ins] = index, value
             else:
                 operands = [reached[x][1] if x in reached else self.value(x, index, mask) for x in ins.inputs]
                 reached[ins] = index, self.compute(ins, operands, mask)
@@ -242,7 +244,8 @@ class Lowering:
 
 def output_offset(group: Group, position: int, index: Index) -> Dim:
     output = group.body.outputs[position]
-    return Shape.dense(output.dtype, output.dims).address(index)
+    shape = output.shape if isinstance(output.op, ops.Fill) else Shape.dense(output.dtype, output.dims)
+    return shape.address(index)
 
 
 def _is_loaded(x: Instruction) -> bool:

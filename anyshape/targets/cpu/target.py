@@ -40,6 +40,7 @@ class CpuTarget(Target):
             passes.fuse_pointwise,
             passes.precision_pass(options.precision, options.keep_io_types, options.wide),
             passes.watch_overflow if options.precision == "fp16" else None,
+            passes.join_in_place,
             passes.scan_in_place,
             passes.lower_contiguous,
             separate_transposes,

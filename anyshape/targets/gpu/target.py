@@ -78,6 +78,7 @@ class GpuTarget(Target):
             passes.fuse_pointwise,
             passes.precision_pass(options.precision, options.keep_io_types, options.wide),
             passes.watch_overflow if options.precision == "fp16" else None,
+            passes.join_in_place,
             passes.scan_in_place,
             pack_weights,
             passes.lower_contiguous,

@@ -12,8 +12,8 @@ from anyshape.compiler.ir import Constant, Guard, Instruction, Module
 from anyshape.compiler.shape import Shape
 from anyshape.compiler.symbolic import Symbol
 from anyshape.errors import ModelError
-from anyshape.ops import Bind, Fused, If, Loop, Region, Result, View
-from anyshape.ops.region import Buffer, buffers, updated_operand
+from anyshape.ops import Allocate, Bind, Fused, If, Joined, Loop, Region, Result, View
+from anyshape.ops.region import Buffer, Tenant, buffers, updated_operand
 from anyshape.targets.base import Build
 from anyshape.targets.codegen import ir, native
 from anyshape.targets.codegen.ir import Value
@@ -161,7 +161,7 @@ class _PlanWriter:
                     case Loop():
                         results = control.loop(self, emit, ins, operands, known)
                         addresses.update({(ins, at): address for at, address in enumerate(results)})
-                    case View() | Result():
+                    case View() | Result() | Allocate() | Joined():
                         pass
                     case _:
                         raise ModelError(f"{ins} is in no kernel: lower_contiguous must run before a build")
@@ -224,9 +224,9 @@ def _aligned(emit: PlanFunction, size: Value) -> Value:
 
 def _slot(buffer: Buffer) -> int | None:
     op = buffer[0].op
-    if isinstance(op, Fused | Region) and not op.slots:
+    if isinstance(op, Tenant) and not op.slots:
         raise ModelError("a kernel's results have no place in memory: plan_memory must run before a build")
-    return op.slots[buffer[1]] if isinstance(op, Fused | Region) else None
+    return op.slots[buffer[1]] if isinstance(op, Tenant) else None
 
 
 def _stages(module: Module) -> list[list[Instruction]]:

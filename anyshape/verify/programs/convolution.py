@@ -95,6 +95,15 @@ def group_norm_between_convs(g: Sketch, groups: int) -> Outputs:
     return convolved(g, g.Tanh(g.Reshape(y, g.Shape(x)) * g.weight(24, 1, 1)), 8, 1)
 
 
+@sample("f32", "f16", "to_fp16")
+def joined_in_place(g: Sketch) -> Outputs:
+    """A densely connected block, whose layers read and write parts of one buffer."""
+    parts = [convolved(g, g.input("batch", 16, "h", "w"), 32, 1)]
+    for _ in range(2):
+        parts.append(g.Relu(convolved(g, g.Concat(*parts, axis=1), 16, 3)))
+    return convolved(g, g.Concat(*parts, g.MaxPool(parts[1], kernel_shape=[3, 3], pads=[1] * 4), axis=1), 8, 1)
+
+
 @sample(mode="nearest")
 @sample(mode="linear")
 def upsample_and_join(g: Sketch, mode: str) -> Outputs:

@@ -10,13 +10,11 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import transform
-from anyshape.compiler.shape import Index, flatten
-from anyshape.compiler.symbolic import Symbol
 from anyshape.passes.lower_contiguous import dense_copy
 from anyshape.passes.shared.outline import Body, with_views
+from anyshape.passes.shared.stores import WIDE, scattering_views
 
 _TAPS = 4  # gathers from one table, as in an interpolation, which pay for a copy of it
-_WIDE = 8  # elements that must lie side by side to be worth a vector
 
 
 def _strided_tables(body: Module) -> set[Instruction]:
@@ -30,28 +28,10 @@ def _strided_tables(body: Module) -> set[Instruction]:
         x
         for x in body.parameters
         if sum(takes_rows(user, x) for user in body.users[x]) >= _TAPS
-        and sym.lower(x.dims[-1]) >= _WIDE
+        and sym.lower(x.dims[-1]) >= WIDE
         and x.shape.strides[-1] != 1
         and all(stride != 0 or dim == 1 for dim, stride in zip(x.dims, x.shape.strides))
     }
-
-
-def _scattering_views(output: Instruction) -> list[Instruction]:
-    """The views through which an output is stored, from the one after which neighbours are no longer side by side."""
-    views: list[Instruction] = []
-    while isinstance(output.op, ops.Reshape | ops.Transpose):
-        views, output = [output, *views], output.inputs[0]
-    if not views or not output.dims or sym.upper(output.dims[-1]) <= 1:
-        return []
-    symbols = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(output.dims))
-    index: Index = symbols
-    kept, last = 0, int(min(sym.upper(output.dims[-1]), _WIDE)) - 1
-    for count, view in enumerate(views, 1):
-        assert isinstance(view.op, ops.Reshape | ops.Transpose)
-        index = view.op.result_index(index, view.inputs[0].dims)
-        distance = sym.substitute(flatten(index, view.dims), dict.fromkeys(symbols, 0) | {symbols[-1]: last})
-        kept = count if distance == last else kept
-    return views[kept:]
 
 
 def separate_transposes(module: Module) -> Module:
@@ -59,7 +39,7 @@ def separate_transposes(module: Module) -> Module:
         if not isinstance(op := ins.op, ops.Fused) or op.kind not in ("dot", "conv", "pointwise", "reduce"):
             return None
         tables = _strided_tables(op.body)
-        cuts = [_scattering_views(x) if tables or op.kind in ("dot", "conv") else [] for x in op.body.outputs]
+        cuts = [scattering_views(x) if tables or op.kind in ("dot", "conv") else [] for x in op.body.outputs]
         if not (tables or any(cuts)):
             return None
         body = Body()

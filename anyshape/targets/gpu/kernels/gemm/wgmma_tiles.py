@@ -31,7 +31,7 @@ class GemmWork:
     @staticmethod
     def of(problem: Matmul, steps: int, wide: bool) -> GemmWork:
         rows = [ins.op.scalar for ins in problem.group.body.instructions if isinstance(ins.op, ops.Pointwise)]
-        epilogue, reads = 2 + sum(6 if row.is_costly else 1 for row in rows), problem.group.constant.count(False) - 1
+        epilogue, reads = 2 + sum(6 if row.is_costly else 1 for row in rows), problem.group.reads - 1
         return GemmWork(*problem.sizes[:3], steps, wide, epilogue, max(reads, 0))
 
 
