@@ -3,7 +3,8 @@
 pip install huggingface_hub "tokenizers>=1"
 python examples/generate.py smollm2.onnx "The capital of France is"
 
-The model takes input_ids, attention_mask, position_ids and a cache named past*.*. It gives the logits and present.*.
+The model takes input_ids, attention_mask, maybe position_ids, and a cache named past*.*. It gives the logits and
+present.*. Those that onnxruntime-genai builds are of this form.
 """
 
 import sys
@@ -30,7 +31,7 @@ def generate(model: anyshape.Model, prompt: list[int], stop: int, rng: np.random
     for _ in range(LONGEST):
         positions = np.arange(state.length, total := state.length + len(fresh))[None]
         inputs = {"input_ids": [fresh], "attention_mask": np.ones((1, total), np.int64), "position_ids": positions}
-        (logits,) = model.run(inputs, state=state)
+        (logits,) = model.run({port.name: inputs[port.name] for port in model.inputs}, state=state)
         if (token := sample(logits[0, -1], rng)) == stop:
             return
         yield token

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from anyshape.api.packing import shape_of
+from anyshape.api.state_journal import Journal
 from anyshape.api.state_layout import Layout, Slot, StateError, checked
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import Array, DType
@@ -27,13 +29,15 @@ _SMALLEST_CAPACITY = 64
 
 @dataclass(frozen=True)
 class _Contents:
-    """A step makes new contents, and writes only past the length of the old. So a failed one leaves no trace."""
+    """A step makes new contents, and writes only past the length of the old, or over rows that its journal saves."""
 
     tensors: Sequence[Any]  # in the executable's storage, or None before the first run
     assigned: Mapping[int, Array] = field(default_factory=dict)  # values that take their places at the next run
     length: int = 0  # of the tensors that grow in place
     capacity: int = 0
     settled: Mapping[Symbol, int] | None = None  # what the inputs must agree with, once the tensors fit one another
+    sizes: Mapping[Symbol, int] = field(default_factory=dict)  # of their open axes, by then
+    journal: Journal | None = None  # for the next step
 
     def shape(self, at: int, slot: Slot) -> tuple[int, ...] | None:
         if (x := self.assigned.get(at, self.tensors[at])) is None:
@@ -108,7 +112,8 @@ class State:
                 raise StateError(f"the length to cut back to must be an integer from 0 to {now}, not {length!r}")
             tensors, assigned, length = list(contents.tensors), dict(contents.assigned), int(length)
             for at, slot in enumerate(self._layout.slots):
-                if (shape := contents.shape(at, slot)) is None or (slot.axis is None and slot.output is None):
+                is_constant = slot.axis is None and slot.output is None and not slot.overwritten
+                if (shape := contents.shape(at, slot)) is None or is_constant:
                     continue
                 if slot.axis is None or shape[slot.axis] != now:
                     raise StateError(f"the state's '{slot.name}' has no history to cut back to: keep a `copy` instead")
@@ -158,59 +163,85 @@ class State:
         with self._lock:
             contents = self._contents if layout is self._layout else self._moved_to(layout, executable.storage())
             storage, sizes = executable.storage(), layout.sizes(inputs)
-            length = contents.length + sym.evaluate(layout.growth, sizes)
+            length = layout.grown(sizes, contents.length)
             if contents.settled is None or length > contents.capacity:
                 contents = _placed(layout, executable, contents, sizes)
-                length = contents.length + sym.evaluate(layout.growth, sizes)
+                length = layout.grown(sizes, contents.length)
             for symbol, size in (contents.settled or {}).items():
                 if sizes[symbol] != size:
                     raise StateError(
                         f"input '{layout.source(symbol)}' has {symbol} = {sizes[symbol]}, but the state has {size}: "
                         "use a new state, or `reorder` this one"
                     )
+            contents = _with_journal(layout, storage, contents, sizes)
             operands, count = _operands(layout, storage, contents, inputs), len(layout.outputs)
-            if out is not None and layout.replaced:
+            if out is not None and len(layout.program.output_names) > count:
                 out = [*out, *_next_buffers(layout, executable, operands)]
-            outputs, tensors = executable.run(operands, out, stream), list(contents.tensors)
+            try:
+                results = executable.run(operands, out, stream)
+                outputs = storage.for_caller(results[:count], inputs) if out is None else results[:count]
+            except BaseException:
+                self._undo(contents)
+                raise
+            tensors = list(contents.tensors)
             for at, position in layout.replaced:
-                tensors[at] = outputs[position]
-            outputs = storage.for_caller(outputs[:count], inputs) if out is None else outputs[:count]
+                tensors[at] = results[position]
+            journal = contents.journal.flipped() if contents.journal else None
             self._layout, self._executable = layout, executable
-            self._contents = _Contents(tensors, {}, length, contents.capacity, contents.settled)
+            self._contents = replace(contents, tensors=tensors, length=length, journal=journal)
             return outputs
+
+    def _undo(self, failed: _Contents) -> None:
+        """Put back the rows that a failed step wrote over, in those of its tensors that were the state's own."""
+        if not failed.journal:
+            return
+        contents, restored = self._contents, {}
+        for at, slot in enumerate(self._layout.slots):
+            is_own = failed.tensors[at] is contents.tensors[at]
+            if is_own and slot.overwritten and failed.journal.has_saved(slot.name):
+                restored[at] = failed.journal.restored(slot.name, self[slot.name])
+        settled = None if restored else contents.settled
+        self._contents = replace(contents, assigned={**contents.assigned, **restored}, settled=settled, journal=None)
 
     def _rehearsed(self, inputs: Sequence[Any]) -> tuple[Callable[[], None], list[Any]]:
         """For timing a step: what takes the state back to before it, and all the inputs of its program."""
         layout, executable = self._layout, self._executable
-        self._contents = contents = _placed(layout, executable, self._contents, layout.sizes(inputs))
+        contents = _placed(layout, executable, self._contents, sizes := layout.sizes(inputs))
+        self._contents = contents = _with_journal(layout, executable.storage(), contents, sizes)
         return partial(setattr, self, "_contents", contents), _operands(layout, executable.storage(), contents, inputs)
 
     def _moved_to(self, layout: Layout, storage: Storage) -> _Contents:
         """The contents for the program of another kind of input. They pass through the host if its layout differs."""
         self._executable.synchronize()
         contents, slots = self._contents, self._layout.slots
-        if [(x.dtype, x.in_place, x.axis) for x in slots] == [(x.dtype, x.in_place, x.axis) for x in layout.slots]:
+        form = attrgetter("dtype", "in_place", "axis", "overwritten")
+        if list(map(form, slots)) == list(map(form, layout.slots)):
             return replace(_copied(slots, storage, contents), settled=None)
         held = [at for at, slot in enumerate(slots) if contents.shape(at, slot) is not None]
         return _Contents([None] * len(slots), {at: self[slots[at].name].astype(layout.slots[at].dtype) for at in held})
 
 
 def _copied(slots: Sequence[Slot], storage: Storage, contents: _Contents) -> _Contents:
-    """No run writes to a tensor that is not in place, so those are shared."""
+    """No run writes to a tensor that neither grows in place nor is overwritten, so those are shared."""
     tensors = list(contents.tensors)
     for at, slot in enumerate(slots):
-        if slot.in_place and slot.axis is not None and tensors[at] is not None:
-            tensors[at] = storage.resized(tensors[at], slot.axis, contents.capacity, contents.length)
-    return replace(contents, tensors=tensors)
+        if (x := tensors[at]) is not None and slot.in_place and slot.axis is not None:
+            tensors[at] = storage.resized(x, slot.axis, contents.capacity, contents.length)
+        elif x is not None and slot.overwritten:
+            tensors[at] = storage.resized(x, 0, x.shape[0], x.shape[0])
+    return replace(contents, tensors=tensors, journal=None)
 
 
 def _shapes(layout: Layout, contents: _Contents, sizes: Mapping[Symbol, int]) -> list[tuple[int, ...]]:
     """Those of all the tensors. One that has no value yet takes its sizes from the others, and from the inputs."""
-    shapes, known = [contents.shape(at, slot) for at, slot in enumerate(layout.slots)], dict(sizes)
-    for slot, shape in zip(layout.slots, shapes):
-        if shape is not None:
-            known |= {dim: shape[at] for at in slot.open_axes if isinstance(dim := slot.dims[at], Symbol)}
+    shapes = [contents.shape(at, slot) for at, slot in enumerate(layout.slots)]
+    known = {**sizes, **_open_sizes(layout, shapes)}
     return [layout.first_shape(slot, known) if x is None else x for slot, x in zip(layout.slots, shapes)]
+
+
+def _open_sizes(layout: Layout, shapes: Sequence[tuple[int, ...] | None]) -> dict[Symbol, int]:
+    pairs = ((slot.dims[at], x[at]) for slot, x in zip(layout.slots, shapes) if x for at in slot.open_axes)
+    return {dim: size for dim, size in pairs if isinstance(dim, Symbol)}
 
 
 def _agreed(what: str, sizes: Sequence[tuple[Slot, int]]) -> int:
@@ -232,7 +263,7 @@ def _placed(layout: Layout, executable: Executable, contents: _Contents, sizes: 
     lengths = [(slot, x[slot.axis]) for slot, x in zip(layout.slots, shapes) if slot.in_place and slot.axis is not None]
     length = _agreed("length", lengths) if lengths else 0
     capacity = max(contents.capacity, _SMALLEST_CAPACITY)
-    while capacity < length + sym.evaluate(layout.growth, sizes):
+    while capacity < layout.grown(sizes, length):
         capacity *= 2
     tensors = []
     for at, (slot, shape, x) in enumerate(zip(layout.slots, shapes, contents.tensors)):
@@ -245,11 +276,19 @@ def _placed(layout: Layout, executable: Executable, contents: _Contents, sizes: 
         elif x.shape[slot.axis] != capacity:
             x = storage.resized(x, slot.axis, capacity, length)
         tensors.append(x)
-    return _Contents(tensors, {}, length, capacity, settled)
+    return _Contents(tensors, {}, length, capacity, settled, _open_sizes(layout, shapes), contents.journal)
+
+
+def _with_journal(layout: Layout, storage: Storage, contents: _Contents, sizes: Mapping[Symbol, int]) -> _Contents:
+    if not layout.journal:
+        return contents
+    sizes = layout.with_length({**contents.sizes, **sizes}, contents.length)
+    return replace(contents, journal=Journal.for_step(layout, storage, sizes, contents.journal))
 
 
 def _operands(layout: Layout, storage: Storage, contents: _Contents, inputs: Sequence[Any]) -> list[Any]:
-    return [*inputs, storage.hollow((0, contents.length) if layout.appends else (0,)), *contents.tensors]
+    length = storage.hollow((0, contents.length) if layout.appends else (0,))
+    return [*inputs, length, *contents.tensors, *(contents.journal.operands(storage) if contents.journal else ())]
 
 
 def _next_buffers(layout: Layout, executable: Executable, operands: Sequence[Any]) -> list[Any]:

@@ -29,6 +29,7 @@ class Slot(Port):
     axis: int | None  # along which it grows
     in_place: bool  # whether its size there is the capacity
     output: int | None  # the position of the output that replaces it, if a run gives one
+    overwritten: bool  # whether a step writes over some of its rows
 
     @property
     def open_axes(self) -> list[int]:
@@ -46,27 +47,35 @@ def _growing_axis(before: Dims, after: Dims) -> int | None:
 
 
 class Layout:
-    """The caller's `inputs` and `outputs`, and the state's `slots`, which follow them among the program's."""
+    """The caller's `inputs` and `outputs`, and the state's `slots` and `journal`, which follow them."""
 
     def __init__(self, program: Program) -> None:
         ports, main = program.inputs, program.main
-        count = [port.name for port in ports].index(state_ports.LENGTH)
+        names = [port.name for port in ports]
+        count, end = names.index(state_ports.LENGTH), [*names, state_ports.SIGN].index(state_ports.SIGN)
         room = next((guard for guard in main.guards if guard.reason == state_ports.ROOM), None)
         positions = {name: at for at, name in enumerate(program.output_names)}
+        self.journal = ports[end + 1 :]  # its logs and saved rows
+        self.saved = {x.cache: x for x in (state_ports.Saved.parse(port.name) for port in self.journal) if x}
         slots = []
-        for port, x in zip(ports[count + 1 :], main.parameters[count + 1 :]):
+        axis: int | None
+        for port, x in zip(ports[count + 1 : end], main.parameters[count + 1 :]):
             output = positions.get(state_ports.next_value(port.name))
             if room and room.right in x.dims:
-                slots.append(Slot(port.name, port.dtype, x.dims, x.dims.index(room.right), True, output))
+                axis, in_place = x.dims.index(room.right), True
             else:
-                axis = None if output is None else _growing_axis(x.dims, main.outputs[output].dims)
-                slots.append(Slot(port.name, port.dtype, x.dims, axis, False, output))
+                axis, in_place = None if output is None else _growing_axis(x.dims, main.outputs[output].dims), False
+            slots.append(Slot(port.name, port.dtype, x.dims, axis, in_place, output, port.name in self.saved))
         self.program, self.slots = program, tuple(slots)
         self.replaced = [(at, slot.output) for at, slot in enumerate(slots) if slot.output is not None]
-        self.inputs, self.outputs = ports[:count], program.outputs[: len(positions) - len(self.replaced)]
+        nexts = positions.keys() & set(map(state_ports.next_value, names[count + 1 :]))
+        self.inputs, self.outputs = ports[:count], program.outputs[: len(positions) - len(nexts)]
         self.appends = room is not None  # whether any tensor grows in place
-        self.growth: Dim = room.left - ports[count].dims[1] if room else 0  # of their length in a step
-        wanted = sym.symbols(self.growth, *(slot.dims[at] for slot in slots for at in slot.open_axes))
+        self._length = sym.symbols(*ports[count].dims)
+        self._grown: Dim = room.left if room else 0  # their length after a step
+        self.journal_dims = list(dict.fromkeys(x for port in self.journal for x in port.dims if not isinstance(x, int)))
+        wanted = sym.symbols(self._grown, *self.journal_dims) - self._length
+        wanted |= sym.symbols(*(slot.dims[at] for slot in slots for at in slot.open_axes))
         self._batch = next((port.dims[0] for port in self.inputs if port.dims), 1)
         self._places: dict[Symbol, tuple[int, int]] = {}  # the input and the axis that give each of those symbols
         for position, port in enumerate(self.inputs):
@@ -83,6 +92,13 @@ class Layout:
                 raise signature.rank_error("input", port, shape)
             sizes[symbol] = shape[axis]
         return sizes
+
+    def with_length(self, sizes: Mapping[Symbol, int], length: int) -> dict[Symbol, int]:
+        return {**sizes, **dict.fromkeys(self._length, length)}
+
+    def grown(self, sizes: Mapping[Symbol, int], length: int) -> int:
+        """The length after a step of the tensors that grow in place."""
+        return sym.evaluate(self._grown, self.with_length(sizes, length))
 
     def source(self, symbol: Symbol) -> str:
         return self.inputs[self._places[symbol][0]].name

@@ -12,7 +12,7 @@ from anyshape.ops.reduction import Reduce
 from anyshape.ops.region import Region
 from anyshape.ops.sequential import Cumulative, Scatter, Suppress, TopK
 from anyshape.ops.sizes import Bind, Iota, Sizes
-from anyshape.ops.update import Update
+from anyshape.ops.update import Update, WriteCache
 from anyshape.ops.views import Broadcast, Reshape, Slice, Transpose, View, Window
 
 __all__ = [
@@ -52,4 +52,5 @@ __all__ = [
     "Update",
     "View",
     "Window",
+    "WriteCache",
 ]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TypeAlias
 
 from anyshape.compiler import symbolic as sym
@@ -196,11 +197,22 @@ def _read_once(ins: Instruction) -> set[int]:
     return {at for at, x in enumerate(body.parameters) if x not in reread and len(body.users[x]) == 1}
 
 
+def _deadlines(module: Module) -> dict[Instruction, int]:
+    """For each update, the position of the next of other dims. A state's journal relies on their keeping this order."""
+    updates = [(position, ins) for position, ins in enumerate(module.instructions) if isinstance(ins.op, Update)]
+    found, deadline = dict[Instruction, int](), len(module.instructions)
+    for _, run in groupby(reversed(updates), lambda pair: written(pair[1]).dims):
+        positions, alike = zip(*run)
+        found |= dict.fromkeys(alike, deadline)
+        deadline = positions[-1]
+    return found
+
+
 def _partition(module: Module) -> list[_Kernel]:
     reads: dict[Instruction, list[_Read]] = defaultdict(list)
     for x in module.outputs:
         reads[x].append(_Read(len(module.instructions)))
-    kernels = []
+    kernels, deadlines = [], _deadlines(module)
     for position, ins in reversed(list(enumerate(module.instructions))):
         if isinstance(ins.op, View):
             reads[ins.inputs[0]] += [read.through(ins, 0) for read in reads.pop(ins, [])]
@@ -219,8 +231,10 @@ def _partition(module: Module) -> list[_Kernel]:
                 reads[x].append(read if isinstance(ins.op, Reduce) else read.through(ins, operand))
         elif isinstance(ins.op, Update):  # its readers want the whole buffer, so it is always a kernel's root
             kernels.append(_Kernel(position, [ins], len(ins.inputs)))
-            kernels[-1].first_read = min(read.position for read in reads.pop(ins))
-            reads[written(ins)].append(_Read(position, kernels[-1], _ROOT, depth=1))
+            kernels[-1].first_read = min(deadlines[ins], *(read.position for read in reads.pop(ins)))
+            reads[ins.inputs[0]].append(_Read(position))
+            for x in ins.inputs[1:]:
+                reads[x].append(_Read(position, kernels[-1], _ROOT, depth=1))
         else:
             if once := _read_once(ins):
                 kernels.append(_Kernel(position, [ins], operands=len(ins.inputs)))

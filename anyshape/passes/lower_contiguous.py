@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module, Result
-from anyshape.compiler.rewrite import transform
+from anyshape.compiler.rewrite import rewrite, transform
 from anyshape.ops import (
     Attention,
     Broadcast,
@@ -29,7 +29,9 @@ from anyshape.ops import (
     Transpose,
     Update,
     View,
+    WriteCache,
 )
+from anyshape.ops.decompositions.caches import decompose_cache_write
 from anyshape.ops.views import is_alias, view_chain
 from anyshape.passes.shared.outline import CONTRACTIONS, Body, Cluster, is_free, matrix_operands, outline, with_views
 from anyshape.passes.shared.stores import STORES_THROUGH_VIEWS, producer
@@ -102,6 +104,8 @@ def dense_copy(build: Builder, x: Instruction) -> Instruction:
 
 def lower_contiguous(module: Module, relay_inputs: bool = True) -> Module:
     """Without `relay_inputs`, a convolution reads a parameter where it lies even if its channels are not innermost."""
+    if any(isinstance(ins.op, WriteCache) for ins in module.instructions):  # simplify was left out
+        module = rewrite(module, [decompose_cache_write])
     module = outline(module, [Cluster([ins], kind) for ins in module.instructions if (kind := _kind_alone(ins))])
     if stored := [ins for ins in module.instructions if isinstance(ins.op, Dequantize)]:  # no kernel took these in
         module = outline(module, [Cluster([ins], "pointwise") for ins in stored])

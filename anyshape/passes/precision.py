@@ -88,10 +88,15 @@ def _source(x: Instruction) -> tuple[Instruction, int]:
     return (x.inputs[0], x.op.position) if isinstance(x.op, Result) else (x, 0)
 
 
+def _updated(x: Instruction) -> list[Instruction]:
+    """`x`, and the earlier contents of the buffer in which it lies, if it is an update."""
+    before = x.inputs[0] if isinstance(x.op, Update) else updated_operand(*_source(x))
+    return [x, *(_updated(before) if before else ())]
+
+
 def _updates(module: Module) -> dict[Instruction, Instruction]:
-    """The result that lies in each of a state's buffers, by the buffer."""
-    unfused = {x.inputs[0]: x for x in module.outputs if isinstance(x.op, Update)}
-    return unfused | {buffer: x for x in module.outputs if (buffer := updated_operand(*_source(x)))}
+    """The last result that lies in each of a state's buffers, by the buffer."""
+    return {buffer: x for x in module.outputs if (buffer := _updated(x)[-1]) is not x}
 
 
 class _Policy:
@@ -128,7 +133,7 @@ class _Narrowing:
         self.build = Builder()
         self.natures = _natures(module, given, self.half)
         self.versions: dict[tuple[Instruction, bool], Instruction] = {}
-        self.in_place = {x for pair in _updates(module).items() for x in pair}
+        self.in_place = {x for last in _updates(module).values() for x in _updated(last)}
         self.wanted: set[tuple[Instruction, bool]] = set()
         self.controls = {ins: self.control(ins) for ins in module.instructions if isinstance(ins.op, Control)}
 
@@ -203,7 +208,8 @@ class _Narrowing:
         for inner in old.instructions:
             if isinstance(inner.op, Update):
                 buffer = body.operand(self.get(outer[inner.inputs[0]]))
-                new[inner] = body.copy(inner, [buffer, cast(operand(inner, 1), buffer.dtype)])
+                rows = map(value, inner.inputs[2:])
+                new[inner] = body.copy(inner, [buffer, cast(operand(inner, 1), buffer.dtype), *rows])
             elif isinstance(inner.op, Dequantize):  # its scales stay as they are
                 inputs = [body.operand(self.get(outer[x], False)) if x in outer else value(x) for x in inner.inputs]
                 new[inner] = body.copy(inner, inputs)
@@ -272,6 +278,8 @@ def _narrowing(module: Module, policy: _Policy, keep_io_types: bool) -> _Narrowi
         own = {buffer: natures[x][0] | _Nature.ACTIVATION for buffer, x in updates.items()}
         own |= {buffer: _Nature.HUGE for buffer, x in updates.items() if x in needed or not policy.can_store(x)}
         given = [own.get(x, nature) for x, nature in zip(module.parameters, given)]
+        natures = _natures(module, given, policy.half)  # and a journal is as wide as the cache whose rows it saves
+        given = [natures[updates.get(x, x)][0] for x in module.parameters]
     return _Narrowing(module, policy, keep_io_types, given)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from anyshape.compiler.ir import Constant, Instruction, Module, Op
 from anyshape.compiler.rewrite import Rule, annotate, rewrite
+from anyshape.ops.decompositions.caches import decompose_cache_write
 from anyshape.ops.folding import fold
 from anyshape.ops.fused import break_chain_of_views
 from anyshape.ops.views import View, view_chain
@@ -18,5 +19,6 @@ def _notes_of_weights(ins: Instruction) -> list[str]:
     return [note for x in bases if isinstance(x.op, Constant) for note in x.notes if note not in ins.notes]
 
 
-def simplify(module: Module) -> Module:
-    return annotate(rewrite(loops.drop_fixed_states(module), RULES), _notes_of_weights)
+def simplify(module: Module, keep_cache_writes: bool = False) -> Module:
+    rules = RULES if keep_cache_writes else [*RULES, decompose_cache_write]
+    return annotate(rewrite(loops.drop_fixed_states(module), rules), _notes_of_weights)

@@ -52,6 +52,9 @@ def implied_guards(module: Module) -> list[Guard]:
     ranges = known_ranges(module)
     pairs = (pair for ins in module.instructions for pair in _indexings(ins))
     guards = {Guard(ranges[index][1] + 1, "<=", extent): None for index, extent in pairs if index in ranges}
+    for ins in module.instructions:  # a cache of a fixed size is not meant to grow
+        if isinstance(ins.op, ops.WriteCache) and isinstance(length := ins.inputs[0].dims[ins.op.axis], int):
+            guards[Guard(ins.op.size, "<=", length)] = None
     return [guard for guard in guards if not sym.provably_nonnegative(guard.slack)]
 
 
@@ -74,6 +77,8 @@ def input_ranges(module: Module, sizes: Mapping[Symbol, int]) -> dict[Instructio
         for index, extent in _indexings(ins):
             demand(index, 0, extent - 1)
         match ins.op:
+            case ops.WriteCache(axis, size, "linear" | "last"):
+                demand(ins.inputs[2], 0, size - ins.inputs[1].dims[axis])
             case ops.Bind():
                 demand(ins.inputs[0], *_SIZE_SETTING)
             case ops.Pointwise("div" | "rem") if ins.dtype.is_integer:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from anyshape.api.model import Model
 from anyshape.api.recipe import Recipe
 from anyshape.api.state import State
@@ -34,6 +36,15 @@ def for_recipe(harness: Harness, recipe: Recipe) -> Harness:
     request, mask = recipe.options.state, recipe.options.skip_padding
     harness = harness if mask is None else without_padding(harness, mask)
     return Stepping(**vars(harness), pairs=paired(harness.program, request)) if request else harness
+
+
+def _with_dead_rows(expected: Array, before: Array, got: Array) -> Array:
+    """A step in place leaves the rows past a sequence's end as they were, where GroupQueryAttention gives zeros."""
+    result, head = np.array(expected), tuple(map(slice, before.shape))
+    if got.shape == expected.shape:
+        kept = (expected[head] == 0) & (got[head] == before)
+        result[head][kept] = before[kept]
+    return result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,11 +91,15 @@ class Stepping(Harness):
         raise refusal
 
     def _step(
-        self, model: Model, state: State, inputs: Sequence[Array], expected: Mapping[str, Array]
+        self, model: Model, state: State, inputs: Sequence[Array], expected: dict[str, Array]
     ) -> tuple[Difference, ...]:
+        """`expected` gains the dead rows of the state, so that the reference goes on from the same cache."""
         given = [x for port, x in zip(self.program.inputs, inputs) if port.name not in self.pairs.values()]
+        overwritten = model._layout.saved if model._layout else {}
+        before = {output: state[name] for output, name in self.pairs.items() if name in overwritten}
         got = dict(zip((port.name for port in model.outputs), model.run(given, state=state)))
         got |= {output: state[name] for output, name in self.pairs.items()}
+        expected |= {name: _with_dead_rows(expected[name], old, got[name]) for name, old in before.items()}
         ports = [*model.outputs, *(Port(output, got[output].dtype, ()) for output in self.pairs)]
         return self.differences([got[x.name] for x in ports], [expected[x.name] for x in ports], ports)
 

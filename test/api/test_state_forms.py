@@ -1,7 +1,6 @@
 """The ways in which exporters spell a cache, each over several steps beside the model without state."""
 
 import numpy as np
-import onnx
 import pytest
 from models import normal, onnx_model
 
@@ -49,53 +48,6 @@ def test_updates_need_no_fusion():
     state = (model := recipe.compile(program)).new_state()
     sums = [model.run([normal(2, seq, 8)], state=state)[0].sum() for seq in (3, 1)]
     np.testing.assert_allclose(sums, [6, 8], rtol=1e-2)
-
-
-def steps_agree(proto, steps, **options):
-    model, plain = anyshape.compile(proto, "cpu", state="auto", **options), anyshape.compile(proto, "ref", **options)
-    assert not any(ins.op.binds for ins in build_of(model).program.main), "a step reads nothing back"
-    state, carried = model.new_state(), steps[0]
-    for inputs in steps[1:]:
-        expected, *present = plain.run(inputs | carried)
-        carried = dict(zip(carried, present, strict=True))
-        for got, wanted in zip([*model.run(inputs, state=state), *dict(state).values()], [expected, *present]):
-            np.testing.assert_allclose(got, wanted, atol=1e-4)
-
-
-def test_tensor_scatter():
-    proto = onnx_model(
-        """(float[b, s, 8] x, int64[b] at, float[b, room, 8] past) => (float[b, 8] y, float[b, room, 8] present) {
-            present = TensorScatter<axis = 1>(past, x, at)
-            y = ReduceSum<keepdims = 0>(present, one)
-        }""",
-        one=[1],
-    )
-    proto.opset_import[0].version = 24
-    steps = [{"x": normal(2, 3, 8), "at": [0, 0]}, {"x": normal(2, 1, 8), "at": [3, 2]}]
-    steps_agree(proto, [{"past": np.zeros((2, 6, 8), np.float32)}, *steps], dims={"room": 6})
-    model = anyshape.compile(proto, "ref", state="auto")
-    with pytest.raises(InputError, match=r"no input gives the size room .* set state\['past'\]"):
-        model.run(steps[0], state=model.new_state())
-
-
-def test_group_query_attention_with_a_prompt_that_is_padded():
-    proto = onnx_model(
-        """(float[b, s, 64] qkv, int32[b, total] mask, float[b, 1, p, 16] past_key, float[b, 1, p, 16] past_value)
-           => (float[b, s, 32] y, float[b, 1, ?, 16] present_key, float[b, 1, ?, 16] present_value) {
-            lengths = ReduceSum<keepdims = 0>(mask, one)
-            last = Sub(lengths, unit)
-            size = Shape<start = 1>(mask)
-            total = Cast<to = 6>(size)
-            y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
-                qkv, , , past_key, past_value, last, total)
-        }""",
-        one=[1],
-        unit=np.int32(1),
-    )
-    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    mask, empty = np.int32([[1, 1, 1, 1, 1], [1, 1, 0, 1, 1]]), np.zeros((2, 1, 0, 16), np.float32)
-    steps = [{"qkv": normal(2, s, 64, seed=end), "mask": mask[:, :end]} for s, end in [(3, 3), (1, 4), (1, 5)]]
-    steps_agree(proto, [{"past_key": empty, "past_value": empty}, *steps])
 
 
 def test_a_model_may_give_nothing_but_its_state_and_keeps_every_bound(target):

@@ -11,6 +11,8 @@ from anyshape.ops.decompositions.elements import take
 from anyshape.ops.folding import symbolic_value
 from anyshape.ops.sequential import Scatter
 from anyshape.ops.tracing import Tensor
+from anyshape.ops.update import WriteCache
+from anyshape.ops.views import replaced
 
 
 def _indices(node: Node, x: Tensor) -> Tensor:
@@ -104,12 +106,11 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tenso
 def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = cache.axis(node.integer("axis", -2))
     node.check(axis > 0 and update.rank == cache.rank, f"cannot write {update} into {cache} along axis {axis}")
-    *leading, places = (node.tracer.iota(dim, k, axis + 1) for k, dim in enumerate(update.dims[: axis + 1]))
-    if starts is not None:
-        places = places + _indices(node, starts).reshape([update.dims[0], *[1] * axis])
-    if node.choice("mode", "linear", "circular") == "circular":
-        places = floored_mod(places, node.tracer.tensor(sym.maximum(cache.dims[axis], 1), DType.i64))
-    return scatter(cache, update, *leading, places)
+    batch, size, count = cache.dims[0], cache.dims[axis], update.dims[axis]
+    node.tracer.require(count, "<=", size, "the length of the update")
+    update = update.assume(replaced(cache.dims, axis, count), "the dims of the update")
+    starts = node.tracer.full([batch], 0, DType.i64) if starts is None else _indices(node, starts).reshape([batch])
+    return node.tracer(WriteCache(axis, size, node.choice("mode", "linear", "circular")), cache, update, starts)
 
 
 @operator("OneHot")

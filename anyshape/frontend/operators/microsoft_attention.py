@@ -10,9 +10,12 @@ from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.microsoft_quantization import matmul_integer_to_float
 from anyshape.frontend.operators.rearranging import quotient
 from anyshape.frontend.registry import MICROSOFT, operator
-from anyshape.ops.decompositions.elements import clamp, take
+from anyshape.ops.decompositions.caches import with_last_rows
+from anyshape.ops.decompositions.elements import take
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.tracing import Tensor
+from anyshape.ops.update import WriteCache
+from anyshape.ops.views import replaced
 
 _PROJECTED = "no rotary embedding, shared cache buffer or 4-D mask"
 
@@ -186,14 +189,13 @@ def _with_sinks(
 
 def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: sym.Dim) -> Tensor:
     """A cache of `length` rows: each sequence's past up to its start, then its new rows, then zeros."""
-    tracer, (batch, heads, count, _) = new.tracer, new.dims
-    rows = tracer.iota(length, 2, 3) - starts.reshape([batch, 1, 1])
-    fresh = new.gather(0, tracer.iota(batch, 0, 3), tracer.iota(heads, 1, 3), clamp(rows, 0, count - 1))
-    cache = (rows < count).unsqueeze(3).where(fresh, 0)
+    tracer, starts = new.tracer, starts.squeeze(1)
+    new = new.assume((starts.dims[0], *new.dims[1:]), "the batch size")
+    tracer.require(new.dims[2], "<=", length, "the new tokens, which must fit the cache")
     if past is None:
-        return cache
-    kept = past.pad([0] * 4, [0, 0, length - past.dims[2], 0]).assume(cache.dims, "the dims of the cache")
-    return (rows < 0).unsqueeze(3).where(kept, cache)
+        return with_last_rows(None, new, starts, 2, length)
+    past = past.assume(replaced(new.dims, 2, past.dims[2]), "the dims of the cache")
+    return tracer(WriteCache(2, length, "last"), past, new, starts)
 
 
 @operator(
@@ -216,6 +218,7 @@ def group_query_attention(
 ) -> list[Tensor]:
     """`last` is where each sequence's last token stands. The cache may be longer than what it holds."""
     _refuse(node, "sliding_window_cache", "qk_output", "kv_cache_bit_width")
+    node.check((past_key is None) == (past_value is None), "past_key and past_value must be given together")
     heads, shared = node.positive("num_heads"), node.positive("kv_num_heads")
     batch, count, _ = node.of_rank(query, "the query", 3).dims
     if key is None or value is None:
@@ -223,8 +226,9 @@ def group_query_attention(
         q, k, v = packed.slice(1, 0, heads), packed.slice(1, heads, shared), packed.slice(1, heads + shared, shared)
     else:
         q, k, v = split_heads(query, heads), split_heads(key, shared), split_heads(value, shared)
-    ends = last.cast(DType.i64).reshape([batch, 1]) + 1
-    starts = (ends - count).apply("max", 0)  # a prompt that is padded on the right is shorter than the input
+    last = last.cast(DType.i64).reshape([batch, 1])
+    ends = last + 1
+    starts = (ends - count).apply("max", last.apply("min", 0))  # a prompt that is padded on the right starts at 0 too
     length = node.size(node.read_one(total, "total"), "the total length")
     if node.flag("do_rotary"):
         node.check(cos is not None and sin is not None, "do_rotary needs both rotary caches")
@@ -232,6 +236,8 @@ def group_query_attention(
         positions = _positions(node, positions, count, length) if positions else starts + node.tracer.iota(count, 1, 2)
         q, k = (_rotated(node, x, cos, sin, positions, node.flag("rotary_interleaved")) for x in (q, k))
     room = length if past_key is None else sym.maximum(length, node.of_rank(past_key, "the cache", 4).dims[2])
+    if past_key is not None and past_value is not None:
+        past_value = past_value.assume((*past_key.dims[:3], v.dims[3]), "the dims of the cache")
     present = [_updated_cache(past, new, starts, room) for past, new in ((past_key, k), (past_value, v))]
     k, v = (x if room == length else x.slice(2, 0, length) for x in present)
     distances = key_distances(q, k, starts.reshape([batch, 1, 1, 1]))

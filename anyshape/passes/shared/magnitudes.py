@@ -146,7 +146,7 @@ class Magnitudes:
                 return self._product(ins, w.dims[1:], (-1, 0))
             case Instruction(ops.Attention(), [_, _, v, *_]):
                 return operands[v]
-            case Instruction(ops.Update(), [_, new]):
+            case Instruction(ops.Update(), [_, new, *_]):
                 return operands[new]
             case Instruction(ops.Reduce("add", axes), [x]):
                 return largest + _notable(_log(_count([x.dims[axis] for axis in axes])))

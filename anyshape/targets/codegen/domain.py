@@ -135,11 +135,13 @@ class Domain:
     def _store(self, lower: Lowering, per_element: bool, index: Index, dims: Dims, mask: Mask) -> None:
         for position, x, views in self._selected(per_element):
             place = reindex(index, dims, x.dims)
-            value = lower.value(x, place, mask)
+            value, live = lower.value(x, place, mask), mask
             for view in views:
-                assert isinstance(view.op, ops.Reshape | ops.Transpose | ops.Update)
-                place = view.op.result_index(place, view.inputs[0].dims)
-            lower.store(position, place, value, mask)
+                if isinstance(view.op, ops.Reshape | ops.Transpose):
+                    place = view.op.result_index(place, view.inputs[0].dims)
+                else:
+                    place, live = lower.updated(view, place, mask)
+            lower.store(position, place, value, live)
 
 
 def _offsets(value: Instruction, index: Index) -> set[Dim]:

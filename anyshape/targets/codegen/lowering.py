@@ -147,6 +147,18 @@ class Lowering:
             exists = emit.both(exists, emit.below(0, extent))
         return (*index[:axis], *found, *index[end:]), exists
 
+    def updated(self, update: Instruction, index: Index, mask: Mask) -> tuple[Index, Mask]:
+        """The element of its buffer that an update writes for the new one at `index`, and whether there is one."""
+        emit, op = self.emit, update.op
+        assert isinstance(op, ops.Update)
+        row = index[op.axis]
+        if rows := update.inputs[2:]:
+            raw, extent = self.value(rows[0], index, mask), update.dims[op.axis] - op.start
+            valid = emit("and", emit("le", 0, raw), emit("lt", raw, extent))
+            self.report(BAD_INDEX, emit("not", valid), mask)
+            row, mask = emit.define("at", emit("where", valid, raw, 0), extent), emit.both(mask, valid)
+        return replaced(index, op.axis, op.start + row), mask
+
     def _is_clamped(self, x: Instruction, index: Index, extent: Dim) -> bool:
         """Whether indices are held to an axis already, as those of a resize are."""
         match x:
