@@ -2,11 +2,10 @@
 
     python bench/cpu.py DIR [PART ...] [--threads N]
 
-DIR holds the files of `bench/zoo.py get`. A part is a model's name, "kernels" or "costs"; the default is all of them.
+DIR holds the files of `bench/zoo.py get`. A part is a model's name, "bf16", "kernels" or "costs". The default is all.
 """
 
 import argparse
-import contextlib
 import json
 import math
 import os
@@ -26,6 +25,7 @@ import zoo
 from cpu_kernels import fastest, kernel_table, tiny_model
 
 import anyshape
+from anyshape.targets.codegen.native import AMX, host
 from anyshape.targets.cpu.runtime.cores import usable_cores
 
 CASES = {
@@ -37,6 +37,8 @@ CASES = {
     "minilm_quantized": [(1, 128)],
 }
 TOLERANCE = 1e-4  # relative L2 error against onnxruntime, for the float models
+BF16_CASES = {"bert_dynamo": (8, 128), "resnet50_dynamo": (8, 224, 224)}
+BF16_TOLERANCE = 6e-2  # against our fp32, as `anyshape verify` allows
 
 # Each runs in a new process, with the arguments as `path`, `threads` and `saved`, and leaves its figure in `seconds`.
 COMPILE = """import anyshape; start = now()
@@ -63,15 +65,19 @@ def onnxruntime_runner(source: Path | bytes, threads: int, *switches: str) -> Ru
     return lambda inputs: session.run(None, inputs)
 
 
-def peers(path: Path, threads: int) -> dict[str, Runner]:
-    found = {"onnxruntime": onnxruntime_runner(path, threads)}
-    with contextlib.suppress(ImportError):
+def openvino_runners(path: Path, threads: int, precision: str) -> dict[str, Runner]:
+    """One, if it is installed."""
+    try:
         import openvino
+    except ImportError:
+        return {}
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return {"OpenVINO": lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)}
 
-        settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-        request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-        found["OpenVINO"] = lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)
-    return found
+
+def peers(path: Path, threads: int) -> dict[str, Runner]:
+    return {"onnxruntime": onnxruntime_runner(path, threads), **openvino_runners(path, threads, "f32")}
 
 
 def model_table(folder: Path, names: list[str], threads: int) -> None:
@@ -93,6 +99,22 @@ def model_table(folder: Path, names: list[str], threads: int) -> None:
             print(f"| {name} | {shape} | {' | '.join(cells)} | {min(theirs) / ours:.2f}× | {error:.0e} |", flush=True)
     if ratios:
         print(f"| geometric mean, fp32 | | | | | {math.prod(ratios) ** (1 / len(ratios)):.2f}× | |\n")
+
+
+def bf16_table(folder: Path, threads: int) -> None:
+    print(f"AMX: {'in use' if host().features >= AMX else host().amx_refusal or 'this CPU has none'}\n")
+    print("| Model | Size | fp32, ms | bf16, ms | OpenVINO in bf16, ms | Over our fp32 | Error |")
+    print("|---|---|---|---|---|---|---|")
+    for name, size in BF16_CASES.items():
+        path, inputs = folder / f"{name}.onnx", zoo.feeds(name, size)
+        wide, narrow = (anyshape.compile(path, "cpu", precision=x, threads=threads).run for x in (None, "bf16"))
+        if (error := zoo.distance(narrow(inputs), wide(inputs))) > BF16_TOLERANCE:
+            sys.exit(f"{name} in bf16 differs from fp32 by {error:.1e}")
+        runners = wide, narrow, *openvino_runners(path, threads, "bf16").values()
+        times = fastest([lambda run=run, x=inputs: run(x) for run in runners], rounds=6)
+        cells = [name, "×".join(map(str, size)), *(f"{1e3 * t:.2f}" for t in times), "not installed"][:5]
+        print(f"| {' | '.join(cells)} | {times[0] / times[1]:.2f}× | {error:.0e} |", flush=True)
+    print()
 
 
 def cost_table(folder: Path, threads: int) -> None:
@@ -130,13 +152,15 @@ def cost_table(folder: Path, threads: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("parts", nargs="*", metavar="part", default=(every := [*CASES, "kernels", "costs"]))
+    parser.add_argument("parts", nargs="*", metavar="part", default=(every := [*CASES, "bf16", "kernels", "costs"]))
     parser.add_argument("--threads", type=int, default=usable_cores())
     options, start = parser.parse_args(), time.perf_counter()
     if unknown := set(options.parts) - set(every):
         parser.error(f"there is no part {unknown.pop()}; there are {', '.join(every)}")
     if names := [name for name in CASES if name in options.parts]:
         model_table(options.folder, names, options.threads)
+    if "bf16" in options.parts:
+        bf16_table(options.folder, options.threads)
     if "kernels" in options.parts:
         kernel_table(options.threads)
     if "costs" in options.parts:

@@ -47,6 +47,14 @@ def host_machine() -> list[str]:
     return [host().triple, *sorted(host().features)]
 
 
+def _needed_machine(build: Build) -> list[str]:
+    """What a build's host code may use, so that a file needs AMX only if a kernel of it does."""
+    from anyshape.targets.codegen.native import unused_features
+
+    unused = unused_features(kernel.source for kernel in build.kernels)
+    return [name for name in host_machine() if name not in unused]
+
+
 def write(build: Build, file: BinaryIO) -> None:
     write_all([build], file)
 
@@ -77,7 +85,7 @@ def _written(build: Build, writer: Writer, arrays: ArrayWriter) -> dict[str, Any
         "options": options.encode(build.options),
         "cache": {
             "digest": source_digest(),
-            "machine": host_machine() if build.plan else [],
+            "machine": _needed_machine(build) if build.plan else [],
             "records": compressed(json.dumps(records.encode(build, writer, arrays), separators=(",", ":"))),
         },
         "ir": compressed(source.text),

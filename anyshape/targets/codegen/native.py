@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import os
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 
 import llvmlite
@@ -22,7 +23,11 @@ from anyshape.targets.forking import llvm_lock
 # The extensions that kernels gain from. Code asks for no others, so it runs on every machine that has these.
 _X86_FEATURES = "sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 avxvnni"
 _X86_FEATURES += " avx512f avx512vl avx512bw avx512dq avx512vnni"
+AMX = frozenset({"amx-tile", "amx-int8", "amx-bf16"})
+_ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 0x1023, 18
 _PASSES = "always_inliner sroa simplify_cfg instruction_combine simplify_cfg"
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Machine:
 
     triple: str
     features: frozenset[str] = frozenset()
+    amx_refusal: str = field(default="", compare=False)  # why `AMX` is not among them, if the CPU has it
 
     @property
     def is_x86(self) -> bool:
@@ -44,13 +50,33 @@ class Machine:
         return "+".join([self.triple, *sorted(self.features)])
 
 
+def _request_amx() -> str:
+    """Why this process may not use the CPU's AMX, or nothing if it now may.
+
+    Linux faults on a tile instruction until the process has asked. The permission covers all its threads and its forks.
+    """
+    if os.environ.get("ANYSHAPE_AMX") == "off":
+        return "ANYSHAPE_AMX is off"
+    if _libc.arch_prctl(_ARCH_REQ_XCOMP_PERM, ctypes.c_ulong(_XFEATURE_XTILEDATA)) != 0:
+        return f"the system refuses it (arch_prctl: {os.strerror(ctypes.get_errno())})"
+    return ""
+
+
 @cache
 def host() -> Machine:
+    """No code is loaded without this call, so whatever it lists is ready for use."""
     machine = Machine(llvm.get_process_triple())
     if not machine.is_x86:
         return machine
-    present = llvm.get_host_cpu_features()
-    return Machine(machine.triple, frozenset(name for name in _X86_FEATURES.split() if present.get(name)))
+    present = frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
+    refusal = _request_amx() if present >= AMX else ""
+    wanted = {*_X86_FEATURES.split(), *(AMX if present >= AMX and not refusal else ())}
+    return Machine(machine.triple, present & wanted, refusal)
+
+
+def unused_features(sources: Iterable[str]) -> frozenset[str]:
+    """The extensions that the code of some units cannot need. LLVM uses AMX only where a source spells it out."""
+    return frozenset() if any("llvm.x86.ldtilecfg" in source for source in sources) else AMX
 
 
 @dataclass(frozen=True)
@@ -119,7 +145,7 @@ def unmap_llvm() -> None:
         for span, mode, *_, path in map(str.split, maps):
             if mode == "r-xp" and path.endswith("/libllvmlite.so"):
                 start, end = (int(x, 16) for x in span.split("-"))
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+                _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _unload(jit: llvm.LLJIT, trackers: list[llvm.ResourceTracker]) -> None:

@@ -16,7 +16,7 @@ from anyshape.compiler.symbolic import Symbol
 from anyshape.ops.subgraphs import Round, loop
 from anyshape.ops.tracing import Tracer
 from anyshape.targets.base import Options
-from anyshape.targets.codegen.native import Machine, host
+from anyshape.targets.codegen.native import AMX, Machine, host
 from anyshape.targets.cpu.codegen import intrinsics
 from anyshape.targets.cpu.codegen.vectors import Registers
 from anyshape.targets.cpu.target import CpuTarget
@@ -120,7 +120,7 @@ def test_packed_weights_at_every_height_of_tile(dtype):
 @pytest.mark.parametrize("reach", [64, 65])
 def test_products_of_bytes_never_saturate(reach, monkeypatch):
     """Without VNNI, only weights up to 64 may be taken four at a time."""
-    machine = Machine(host().triple, frozenset(x for x in host().features if "vnni" not in x))
+    machine = Machine(host().triple, frozenset(x for x in host().features - AMX if "vnni" not in x))
     monkeypatch.setattr(CpuTarget.__init__, "__defaults__", (machine,))
     weights = np.clip(noise([403, 70], DType.i8), -reach, reach)
     weights[:, :2] = reach, -reach
@@ -154,8 +154,9 @@ def test_products_of_two_inputs(dtype, turned):
 def test_bytes_that_differ_in_sign(codes, in_fours, monkeypatch):
     """Machines without the instruction run the schedule for fours with a spelled-out one in its place."""
     other, real = DType.i8 if codes == DType.u8 else DType.u8, intrinsics.add_products
+    monkeypatch.setattr(CpuTarget.__init__, "__defaults__", (vectors := Machine(host().triple, host().features - AMX),))
     if not (in_fours and intrinsics.multiplies_bytes(host())):
-        monkeypatch.setattr(intrinsics, "multiplies_bytes", lambda machine: in_fours and machine == host())
+        monkeypatch.setattr(intrinsics, "multiplies_bytes", lambda machine: in_fours and machine == vectors)
         monkeypatch.setattr(intrinsics, "add_products", lambda _, *rest: real(Machine("elsewhere"), *rest))
 
     def products(x, y, w, taps):

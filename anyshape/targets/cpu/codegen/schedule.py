@@ -85,6 +85,7 @@ class Schedule:
     suffix: str = ""
     valid: Dim = 0
     cost: Dim = 0
+    notes: tuple[str, ...] = ()
 
     def compile(self, group: Group, name: str, machine: Machine) -> Kernel:
         emit, words = _Emitter(), ir.Pointer(DType.i64, "arguments")
@@ -100,4 +101,6 @@ class Schedule:
         unit = compile_unit([entry, *self.functions], prelude=self.prelude, machine=machine)
         phases = tuple((number, phase.tasks, phase.threads) for number, phase in enumerate(self.phases))
         cost, variant = Cost.of(self.cost), group.kind + self.suffix
-        return Kernel(entry.name, unit.source, unit.binary, phases, self.valid, cost, self.workspace, variant)
+        return Kernel(
+            entry.name, unit.source, unit.binary, phases, self.valid, cost, self.workspace, variant, notes=self.notes
+        )

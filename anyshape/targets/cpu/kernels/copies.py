@@ -44,7 +44,7 @@ class Packed:
 
     def address(self, lower: Lowering, batch: Dim, number: Dim, k: Dim) -> Dim:
         """Where a row of a panel lies."""
-        found, depth = self.operand.offset(batch, 0, 0), sym.round_up(self.operand.columns, self.panel.pairing)
+        found, depth = self.operand.offset(batch, 0, 0), self.panel.rows(self.operand.columns) * self.panel.pairing
         assert found
         return self._at(lower, found[1] + (number * depth + k) * self.panel.width)
 
@@ -53,7 +53,7 @@ class Packed:
 
         They stay within the operand: a prefetch from a page that is not there walks the page tables every time.
         """
-        size = named(lower.emit, "size", pace * self.panel.lines * sym.ceildiv(depth, self.panel.pairing))
+        size = named(lower.emit, "size", pace * self.panel.lines * self.panel.rows(depth))
         end = self._at(lower, lower.group.body.parameters[self.input].shape.elements)
         return sym.minimum(address + call * size, end - size), pace
 
@@ -83,13 +83,11 @@ class Runs:
     channels: Dim | None = None
 
     @staticmethod
-    def of(problem: Matmul, panel: Panel, longest: int) -> Runs:
-        """A run that may end within a lane's group or joins taps is never cut, so it must not exceed `longest`."""
+    def of(problem: Matmul, panel: Panel, step: int, longest: int) -> Runs:
+        """A run that may end within a step along K or joins taps is never cut, so it must not exceed `longest`."""
         conv, (x, w) = problem.group.anchor.op, problem.group.anchor.inputs
         channels, lanes = w.dims[-1], panel.a_lanes
-        if not isinstance(conv, ops.Conv) or not (
-            sym.divides(panel.pairing, channels) or sym.upper(channels) <= longest
-        ):
+        if not isinstance(conv, ops.Conv) or not (sym.divides(step, channels) or sym.upper(channels) <= longest):
             return Runs(problem.a, lanes, 1, problem.a.columns)
         adjoin = isinstance(x.op, ops.Parameter) and x.shape.strides[-2:] == (channels, int(channels != 1))
         few = sym.upper(channels) < 2 * lanes and sym.upper(sym.product(w.dims[-2:])) <= longest
@@ -169,7 +167,7 @@ class PanelCopier:
 
     def _straight(self, lower: Lowering, batch: Dim, number: Dim, first: Dim, depth: Dim, to: Pointer, at: Dim) -> None:
         emit, x, panel, lanes = lower.emit, self.operand, self.panel, self.panel.lanes
-        starts = [number * panel.width + v * lanes for v in range(panel.vectors)]
+        starts, bits = [number * panel.width + v * lanes for v in range(panel.vectors)], 8 * panel.source.size
 
         def rows(masks: list[Mask]) -> None:
             with emit.loop(sym.ceildiv(depth, panel.pairing), hint="k") as k:
@@ -177,8 +175,8 @@ class PanelCopier:
                     value = x.load(lower, batch, start + lane(lanes), first + k * panel.pairing, mask)
                     for i in range(panel.pairing if panel.pairing > 1 else 0):
                         live = emit.both(mask, emit.below(k * panel.pairing + i, depth)) if i else mask
-                        byte = x.load(lower, batch, start + lane(lanes), first + k * panel.pairing + i, live)
-                        part = emit("shl", emit.cast(emit.bitcast(byte, DType.u8), panel.cell), 8 * i)
+                        element = x.load(lower, batch, start + lane(lanes), first + k * panel.pairing + i, live)
+                        part = emit("shl", emit.cast(emit.bitcast(element, DType[f"u{bits}"]), panel.cell), bits * i)
                         value = emit("or", value, part) if i else part
                     emit.store(to, at + k * panel.width + start - starts[0] + lane(lanes), value)
 
@@ -187,3 +185,6 @@ class PanelCopier:
             rows([None] * panel.vectors)
         for _ in provided(emit, whole, number + 1):
             rows([first_lanes(emit, lanes, x.rows - start) for start in starts])
+        if panel.tiled:
+            with emit.loop(panel.rows(depth), sym.ceildiv(depth, panel.pairing), hint="k") as k:
+                emit.store(to, at + k * panel.width + lane(panel.width), 0)

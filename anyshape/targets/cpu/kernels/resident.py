@@ -13,7 +13,6 @@ from anyshape.targets.codegen.emitter import Mask
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.ir import lane
 from anyshape.targets.codegen.lowering import Lowering
-from anyshape.targets.codegen.native import Machine
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.cpu.codegen.schedule import WORTH_A_THREAD, Phase, Schedule
 from anyshape.targets.cpu.codegen.vectors import named
@@ -36,12 +35,12 @@ define internal i64 @direction(i64 %task) alwaysinline {
 }"""
 
 
-def resident_product(problem: Matmul, machine: Machine) -> list[Schedule]:
+def resident_product(problem: Matmul, panel: Panel) -> list[Schedule]:
     """The variant, if some sizes may call for it."""
     (batch, m, n, k), dtype = problem.sizes, problem.group.anchor.dtype
     if not (problem.group.looped and dtype.is_float and batch == 1 and sym.lower(m) <= 1 <= sym.upper(m)):
         return []
-    panel, size = Panel.of(problem.a.dtype, problem.b.dtype, n, machine), n * k * problem.b.dtype.size
+    size = n * k * problem.b.dtype.size
     if not (packed := Packed.of(problem.b, panel)) or sym.upper(size) > _MOST_BYTES:
         return []
     panels, time = sym.ceildiv(n, panel.width), size // _BYTES_A_NANOSECOND
@@ -54,10 +53,10 @@ def resident_product(problem: Matmul, machine: Machine) -> list[Schedule]:
         totals = [[emit.variable(emit.value(0, dtype), panel.lanes) for _ in columns] for _ in range(_ROWS)]
 
         def add_rows(rows: list[Dim]) -> None:
-            for row, own in zip(rows, totals):
+            for part, (row, own) in enumerate(zip(rows, totals)):  # the first is even, so it starts a lane's pair
                 x = emit.cast(problem.a.load(lower, 0, 0, row), dtype)
                 for column, total in zip(columns, own):
-                    y = emit.cast(emit.load(weights, row * panel.width + column), dtype)
+                    y = panel.factor(emit, emit.load(weights, row // panel.pairing * panel.width + column), part)
                     emit.assign(total, emit("fma", x, y, emit.read(total)))
 
         def finish(_: Dim, column: Dim, mask: Mask) -> None:

@@ -2,15 +2,17 @@
 
 It multiplies a few rows of A by a panel of B. A panel is a few vectors wide, and its rows follow each other in memory.
 8-bit integers are taken several along K at a time and summed into 32 bits: two, widened to 16 bits, or four where
-the machine multiplies such bytes exactly.
+the machine multiplies such bytes exactly. `amx.py` has a second micro-kernel for the same panels.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import ClassVar, TypeAlias
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
@@ -25,10 +27,22 @@ from anyshape.targets.cpu.codegen import intrinsics
 from anyshape.targets.cpu.codegen.vectors import CACHE_LINE, Registers, first_lanes, named, provided
 
 HEIGHT = 6  # with two vectors of 16 registers, or four of 32, the sums fill three quarters of them
+TILE = 16  # the rows of an AMX register, and its columns of four bytes
 _UNROLL = 4
 _SELDOM = 8  # cache lines of B to each prefetch
 
 Strided: TypeAlias = tuple[Pointer, Dim, Dim]  # a buffer, the offset of a tile in it, and the stride of its rows
+
+
+def vectors_for(columns: Dim, lanes: int, most: int) -> int:
+    """How many lie across a panel."""
+    vectors = most
+    while vectors > 1 and sym.upper(columns) <= lanes * vectors // 2:
+        vectors //= 2
+    if vectors > 2 and isinstance(columns, int):  # a narrower tile is a little slower, but may leave less padding
+        narrow, wide = (sym.round_up(columns, count * lanes) for count in (2, vectors))
+        return 2 if sym.upper(narrow) < 0.85 * sym.upper(wide) else vectors
+    return vectors
 
 
 @dataclass(frozen=True)
@@ -39,17 +53,14 @@ class Panel:
     a: DType  # the type in which it takes A
     lanes: int
     vectors: int
+    tiled: bool = False  # for AMX: a lane holds four bytes along K, and zeros make the rows a multiple of `TILE`
 
     @staticmethod
     def of(a: DType, b: DType, columns: Dim, machine: Machine, small: bool = False) -> Panel:
         """`small` says that B `is_small`."""
         registers = Registers.of(machine)
-        lanes, vectors = registers.lanes(b.accumulator), registers.count // 8
-        while vectors > 1 and sym.upper(columns) <= lanes * vectors // 2:
-            vectors //= 2
-        if vectors > 2 and isinstance(columns, int):  # a narrower tile is a little slower, but may leave less padding
-            narrow, wide = (sym.round_up(columns, count * lanes) for count in (2, vectors))
-            vectors = 2 if sym.upper(narrow) < 0.85 * sym.upper(wide) else vectors
+        lanes = registers.lanes(b.accumulator)
+        vectors = vectors_for(columns, lanes, registers.count // 8)
         if b.size > 1:
             return Panel(b, b.accumulator, lanes, vectors)
         exact = intrinsics.multiplies_bytes(machine) or (small and intrinsics.multiplies_small_bytes(machine))
@@ -62,12 +73,17 @@ class Panel:
     @property
     def pairing(self) -> int:
         """How many neighbours along K share a lane."""
+        return self.total.size // (self.source if self.tiled else self.a).size
+
+    @property
+    def a_pairing(self) -> int:
+        """How many neighbours along K one multiplication takes."""
         return self.total.size // self.a.size
 
     @property
     def a_lanes(self) -> int:
         """The elements of A that fill a register."""
-        return self.lanes * self.pairing
+        return self.lanes * self.a_pairing
 
     @property
     def total(self) -> DType:
@@ -76,11 +92,23 @@ class Panel:
     @property
     def cell(self) -> DType:
         """The type of what a lane loads from the panel."""
-        return DType[f"u{8 * self.pairing}"] if self.pairing > 1 else self.source
+        return DType[f"u{8 * self.source.size * self.pairing}"] if self.pairing > 1 else self.source
+
+    def factor(self, emit: Emitter, cell: Value, part: int) -> Value:
+        """What a multiplication takes of a cell: all its integers, or one of its floats."""
+        if self.pairing == 1:
+            return emit.cast(cell, self.total)
+        if not self.total.is_float:
+            return cell
+        return emit.bitcast(emit("shl", cell, 16) if part == 0 else emit("and", cell, 0xFFFF0000), self.total)  # bf16
+
+    def rows(self, depth: Dim) -> Dim:
+        """How many hold so much of K."""
+        return sym.round_up(sym.ceildiv(depth, self.pairing), TILE if self.tiled else 1)
 
     def packed_dims(self, columns: Dim, depth: Dim) -> Dims:
         """The dims of a whole matrix in panels."""
-        return sym.ceildiv(columns, self.width), sym.ceildiv(depth, self.pairing), self.width, self.pairing
+        return sym.ceildiv(columns, self.width), self.rows(depth), self.width, self.pairing
 
     @property
     def lines(self) -> int:
@@ -123,7 +151,7 @@ class RowTiles:
         return RowTiles(rows, sym.ceildiv(count, bands) * bands)
 
     def named(self, emit: Emitter) -> RowTiles:
-        return RowTiles(named(emit, "rows", self.rows), named(emit, "tiles", self.count))
+        return replace(self, rows=named(emit, "rows", self.rows), count=named(emit, "tiles", self.count))
 
     def start(self, tile: Dim) -> Dim:
         return tile * self.rows // sym.maximum(self.count, 1)
@@ -147,6 +175,20 @@ def bands_to_occupy(most: Dim, panels: Dim) -> Dim:
 
 
 @dataclass(frozen=True)
+class Blocking:
+    """The sizes in which a micro-kernel does best to get its work from `Gemm`."""
+
+    height: int  # of a tile, in rows
+    steps: int  # rows of a panel that it takes at once
+    depth: int  # bytes of each row of A in a block
+    band: int  # tiles, at most
+    band_bytes: int  # of a band's block of A, at most
+    lowest_band: int  # tiles, below which bands are not cut to make more tasks
+    copying_tasks: int  # for a thread, where each has to copy A anew
+    speed: int  # over that of vectors, roughly
+
+
+@dataclass(frozen=True)
 class MicroKernel:
     """`c[rows, width] (+)= a[rows, depth] @ b[depth, width]`, for any number of rows among `heights`.
 
@@ -158,6 +200,20 @@ class MicroKernel:
     lda: int | None = None  # the stride of A's rows, if every call has the same
     multiple: int = 1  # of which every depth is one
     prefetches: bool = False
+
+    blocking: ClassVar = Blocking(
+        height=HEIGHT, steps=1, depth=1536, band=24, band_bytes=256 << 10, lowest_band=8, copying_tasks=4, speed=1
+    )
+    reads_in_place: ClassVar[bool] = True  # an A whose rows are dense
+    suffix: ClassVar[str] = ""
+
+    @classmethod
+    def row_tiles(cls, rows: Dim) -> RowTiles:
+        return RowTiles.of(rows, cls.blocking.band)
+
+    def ready(self, emit: Emitter) -> AbstractContextManager[None]:
+        """Encloses a task's calls."""
+        return nullcontext()
 
     def call(
         self, emit: Emitter, rows: Dim, depth: Dim, a: Strided, b: ValueLike, c: Strided, resume: Dim = 0, *fetch: Dim
@@ -171,14 +227,14 @@ class MicroKernel:
     def prelude(self, machine: Machine) -> str:
         """What it calls, apart from `intrinsics.PREFETCH`."""
         panel = self.panel
-        return intrinsics.add_products(machine, panel.lanes, panel.a, panel.source) if panel.pairing > 1 else ""
+        return intrinsics.add_products(machine, panel.lanes, panel.a, panel.source) if panel.a_pairing > 1 else ""
 
     def function(self) -> ir.Function:
         emit, panel = Emitter(), self.panel
         rows, depth, ldc, resume, ahead, pace = map(Symbol, ("rows", "depth", "ldc", "resume", "ahead", "pace"))
         lda, starts = Symbol("lda", -math.inf), [Value(DType.i64, hint=name) for name in "abc"]
         a, b, c = (emit.locate(x, dtype) for x, dtype in zip(starts, (panel.total, panel.cell, panel.total)))
-        stride = (lda if self.lda is None else self.lda) // panel.pairing
+        stride, parts = (lda if self.lda is None else self.lda) // panel.a_pairing, panel.pairing // panel.a_pairing
 
         def tile(height: int) -> None:
             places = [(r, v * panel.lanes + lane(panel.lanes)) for r in range(height) for v in range(panel.vectors)]
@@ -192,11 +248,11 @@ class MicroKernel:
                 for line in range(0, len(ks) * panel.lines * self.prefetches, every):
                     emit.do("prefetch", ahead + (ks[0] * panel.lines + line) * pace)
                 for k in ks:
-                    columns = [emit.load(b, k * panel.width + n) for _, n in places[: panel.vectors]]
-                    for r in range(height):
-                        x = emit.load(a, r * stride + k)
-                        for at, y in enumerate(columns, r * panel.vectors):
-                            values[at] = self._multiply(emit, x, y, values[at])
+                    cells = [emit.load(b, k * panel.width + n) for _, n in places[: panel.vectors]]
+                    for part, r in product(range(parts), range(height)):
+                        x = emit.load(a, r * stride + k * parts + part)
+                        for at, cell in enumerate(cells, r * panel.vectors):
+                            values[at] = self._multiply(emit, x, panel.factor(emit, cell, part), values[at])
                 for total, value in zip(sums, values):
                     emit.assign(total, value)
 
@@ -222,6 +278,6 @@ class MicroKernel:
         return emit.function("multiply", [rows, depth, starts[0], lda, *starts[1:], ldc, resume, *fetch])
 
     def _multiply(self, emit: Emitter, x: Value, y: Value, total: Value) -> Value:
-        if self.panel.pairing == 1:
-            return emit("fma", x, emit.cast(y, total.dtype), total)
+        if self.panel.a_pairing == 1:
+            return emit("fma", x, y, total)
         return intrinsics.added_products(emit, total, x, y)

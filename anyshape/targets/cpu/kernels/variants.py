@@ -14,14 +14,11 @@ from anyshape.targets.cpu.codegen.schedule import Schedule
 from anyshape.targets.cpu.codegen.vectors import Registers
 from anyshape.targets.cpu.codegen.walks import Walk
 from anyshape.targets.cpu.kernels.attention import attention
-from anyshape.targets.cpu.kernels.compressed import PanelDecoder, in_registers
 from anyshape.targets.cpu.kernels.direct import direct
-from anyshape.targets.cpu.kernels.gemm import Gemm
-from anyshape.targets.cpu.kernels.gemv import vector_products
 from anyshape.targets.cpu.kernels.loops import pointwise
 from anyshape.targets.cpu.kernels.pooling import pooling
+from anyshape.targets.cpu.kernels.products import products
 from anyshape.targets.cpu.kernels.reductions import reduce
-from anyshape.targets.cpu.kernels.resident import resident_product
 from anyshape.targets.cpu.kernels.scans import scan_across
 from anyshape.targets.cpu.kernels.selection import packed_top_k, suppress_lazily
 from anyshape.targets.cpu.kernels.sequential import sequential
@@ -42,14 +39,8 @@ def schedules(group: Group, machine: Machine) -> list[Schedule]:
             return [Winograd(group, weights, machine).schedule()]
         case "conv" if in_place := direct(group, registers):
             return [in_place]
-        case "dot":
-            if decoder := PanelDecoder.of(problem := Matmul.of(group), machine):
-                thin = in_registers(problem, decoder, machine)
-            else:
-                thin = vector_products(problem, registers) + resident_product(problem, machine)
-            return [x for x in thin if sym.provably_nonnegative(x.valid)] or [Gemm(problem, machine).schedule(), *thin]
-        case "conv":
-            return [Gemm(Matmul.of(group), machine).schedule()]
+        case "dot" | "conv":
+            return products(Matmul.of(group), machine)
         case "attention":
             return attention(group, machine)
         case "cumulative" if across := scan_across(group, registers):

@@ -17,6 +17,7 @@ from anyshape.ops.views import concrete
 from anyshape.passes.shared.repack import Form, innermost, replace_operands
 from anyshape.targets.codegen.group import is_small
 from anyshape.targets.codegen.native import Machine
+from anyshape.targets.cpu.kernels.amx import tiled_panel
 from anyshape.targets.cpu.kernels.compressed import panels_for
 from anyshape.targets.cpu.kernels.direct import has_narrow_groups, is_head, is_thin
 from anyshape.targets.cpu.kernels.tiles import Panel
@@ -56,8 +57,9 @@ class _Packer:
         self._packed: dict[ops.Constant, dict[Panel, Array]] = {}  # by the matrices, so that shared weights stay shared
 
     def _panels(self, matrices: Array, user: Instruction, restore: Callable[..., Instruction], *more: Array) -> Form:
-        a, b = (x.dtype for x in user.inputs[:2])
-        return self._in(Panel.of(a, b, matrices.shape[1], self._machine, is_small(matrices)), matrices, restore, *more)
+        (a, b), (_, n, k) = (x.dtype for x in user.inputs[:2]), matrices.shape
+        panel = tiled_panel(a, b, n, k, self._machine) or Panel.of(a, b, n, self._machine, is_small(matrices))
+        return self._in(panel, matrices, restore, *more)
 
     def _in(self, panel: Panel, matrices: Array, restore: Callable[..., Instruction], *more: Array) -> Form:
         _, n, k = matrices.shape
