@@ -1,6 +1,7 @@
 """The ways in which exporters spell a cache, each over several steps beside the model without state."""
 
 import numpy as np
+import onnx
 import pytest
 from models import normal, onnx_model
 
@@ -48,6 +49,37 @@ def test_updates_need_no_fusion():
     state = (model := recipe.compile(program)).new_state()
     sums = [model.run([normal(2, seq, 8)], state=state)[0].sum() for seq in (3, 1)]
     np.testing.assert_allclose(sums, [6, 8], rtol=1e-2)
+
+
+def stacking(body):
+    ports = "(float[b, s, 8] x, float[2, b, 1, p, 8] past) => (float[b, ?, ?] y, float[2, b, 1, ?, 8] present)"
+    indices = {"first": 0, "second": 1, "zero": [0], "one": [1]}
+    model = onnx_model(f"{ports} {{ {body} }}", w=normal(8, 24) / 3, bias=normal(24), **indices)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+TRANSPOSED_KEYS = """
+    old = Gather(past, first)  old_k = Transpose<perm = [0, 1, 3, 2]>(old)  old_v = Gather(past, second)
+    v = Unsqueeze(x, one)  raw = Tanh(v)  k = Transpose<perm = [0, 1, 3, 2]>(raw)
+    keys = Concat<axis = 3>(old_k, k)  values = Concat<axis = 2>(old_v, v)  scores = MatMul(v, keys)
+    rows = Transpose<perm = [0, 1, 3, 2]>(keys)  top = Unsqueeze(rows, zero)  bottom = Unsqueeze(values, zero)
+    present = Concat<axis = 0>(top, bottom)  mixed = MatMul(scores, values)  y = Squeeze(mixed, one)"""
+VALUES, SCORES = "values = Concat<axis = 2>(old_v, v)", "scores = MatMul(v, keys)"
+STACKS = {
+    "projected": ("y, present = com.microsoft.Attention<num_heads = 1, unidirectional = 1>(x, w, bias, , past)", 1),
+    "transposed_keys": (TRANSPOSED_KEYS, 1),
+    "swapped": (TRANSPOSED_KEYS.replace("(top, bottom)", "(bottom, top)"), 0),
+    "read_early": (TRANSPOSED_KEYS.replace(f"{VALUES}  {SCORES}", f"{SCORES}  {VALUES}"), 0),
+}
+
+
+@pytest.mark.parametrize("form", STACKS)
+def test_keys_and_values_in_one_tensor_grow_in_place(form):
+    body, updates = STACKS[form]
+    report = verify(stacking(body), "cpu" if form == "projected" else "ref", state="auto", shapes=4)
+    assert report.passed and len(report.trials[0].differences) == 4 * 2, report
+    assert sum(isinstance(x.op, ops.Update) for x in build_of(report.model).program.main.walk()) == updates
 
 
 def test_a_model_may_give_nothing_but_its_state_and_keeps_every_bound(target):

@@ -24,6 +24,7 @@ from anyshape.ops.unification import Equalities
 from anyshape.ops.views import replaced
 from anyshape.passes.place_state.naming import Request, paired
 from anyshape.passes.place_state.overwriting import Overwriter
+from anyshape.passes.place_state.stacking import grow_stacks
 from anyshape.passes.simplify import simplify
 
 __all__ = ["paired", "place_state"]
@@ -122,6 +123,8 @@ def _with_one_length(program: Program, pairs: Mapping[str, _Pair], axes: Mapping
 def place_state(program: Program, request: Request) -> Program:
     names = paired(program, request)
     program = _in_own_types(program.with_main(simplify(program.main, keep_cache_writes=True)), names)
+    ends = [(pair.input, pair.output) for pair in _pairs(program, names).values()]
+    program = program.with_main(grow_stacks(program.main, ends))
     length: Dim | None = None
     if axes := _growing(program, pairs := _pairs(program, names)):
         main, length = _with_one_length(program, pairs, axes)
