@@ -15,7 +15,7 @@ from anyshape.ops.update import written
 from anyshape.targets.codegen.emitter import Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
-from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.codegen.lowering import Lowering, output_offset
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Domain:
 
     @cached_property
     def dims(self) -> Dims:
-        return (self.stages[0][0].inputs[0] if self.stages else self._outputs[0][0]).dims
+        return (self.stages[0][0].inputs[0] if self.stages else self.outputs[0][0]).dims
 
     @cached_property
     def axes(self) -> tuple[int, ...]:
@@ -80,24 +80,34 @@ class Domain:
     def source_axis(self) -> int | None:
         """The axis along which a pointwise group's input lies, if one lies across the results, as in a transpose."""
         index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(self.dims))
-        results = [x for x, _ in self._outputs if x.dims == self.dims]
+        results = [x for x, _ in self.outputs if x.dims == self.dims]
         for offset in sorted({offset for x in results for offset in _offsets(x, index)}, key=str):
             slopes = [(sym.linear_in(offset, i) or (0, 0))[0] for i in index]
             if 1 in slopes[:-1] and slopes[-1] not in (0, 1):
                 return slopes.index(1)
         return None
 
+    @property
+    def result_axis(self) -> int | None:
+        """The axis along which a pointwise group's first output is stored, if that is not the last."""
+        if self.has_updates:
+            return None
+        index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(self.dims))
+        offset = output_offset(self.group, 0, self.stored_at(0, index))
+        slopes = [(sym.linear_in(offset, i) or (0, 0))[0] for i in index]
+        return slopes.index(1) if 1 in slopes[:-1] and slopes[-1] != 1 else None
+
     def index(self, row: Index, column: Index) -> Index:
         place = dict(zip(self.kept, row, strict=True)) | dict(zip(self.axes, column, strict=True))
         return tuple(place[axis] for axis in range(len(self.dims)))
 
     @cached_property
-    def _outputs(self) -> list[tuple[Instruction, list[Instruction]]]:
-        """Each output as a value, and the views or the update through which it is stored."""
+    def outputs(self) -> list[tuple[Instruction, list[Instruction]]]:
+        """Each output as a value, and the views through which it is stored."""
         found = []
         for x in self.group.body.outputs:
             if isinstance(x.op, ops.Update):
-                found.append((written(x), [x]))
+                found.append((written(x), list[Instruction]()))
                 continue
             x, views = x.inputs[1] if isinstance(x.op, ops.Fill) else x, []
             while isinstance(x.op, ops.Reshape | ops.Transpose):
@@ -106,11 +116,11 @@ class Domain:
             found.append((x, views[::-1]))
         return found
 
-    def _selected(self, per_element: bool) -> Iterator[tuple[int, Instruction, list[Instruction]]]:
+    def _selected(self, per_element: bool) -> Iterator[tuple[int, Instruction]]:
         elements: Dim = sym.product(self.dims)
-        for position, (x, views) in enumerate(self._outputs):
+        for position, (x, _) in enumerate(self.outputs):
             if (bool(self.axes) and x.shape.elements == elements != sym.product(self.row_dims)) == per_element:
-                yield position, x, views
+                yield position, x
 
     @property
     def has_element_outputs(self) -> bool:
@@ -133,15 +143,25 @@ class Domain:
         self._store(lower, True, self.index(row, column), self.dims, mask)
 
     def _store(self, lower: Lowering, per_element: bool, index: Index, dims: Dims, mask: Mask) -> None:
-        for position, x, views in self._selected(per_element):
+        for position, x in self._selected(per_element):
             place = reindex(index, dims, x.dims)
-            value, live = lower.value(x, place, mask), mask
-            for view in views:
-                if isinstance(view.op, ops.Reshape | ops.Transpose):
-                    place = view.op.result_index(place, view.inputs[0].dims)
-                else:
-                    place, live = lower.updated(view, place, mask)
+            value, output = lower.value(x, place, mask), self.group.body.outputs[position]
+            if isinstance(output.op, ops.Update):
+                place, live = lower.updated(output, place, mask)
+            else:
+                place, live = self.stored_at(position, place), mask
             lower.store(position, place, value, live)
+
+    @property
+    def has_updates(self) -> bool:
+        return any(isinstance(x.op, ops.Update) for x in self.group.body.outputs)
+
+    def stored_at(self, position: int, index: Index) -> Index:
+        """Where an output that is no update has the element that its value has at `index`."""
+        for view in self.outputs[position][1]:
+            assert isinstance(view.op, ops.Reshape | ops.Transpose)
+            index = view.op.result_index(index, view.inputs[0].dims)
+        return index
 
 
 def _offsets(value: Instruction, index: Index) -> set[Dim]:

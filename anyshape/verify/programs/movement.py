@@ -83,6 +83,16 @@ def tile_and_expand(g: Sketch) -> Outputs:
     return [g.Tile(x, [2, 1, 3]), g.Expand(x, [1, 5, 1])]
 
 
+@sample("f32", "f16", launches=1)
+def planes_of_pixels(g: Sketch) -> Outputs:
+    return g.Relu(g.input("batch", "h", "w", 40) + g.weight(40)).transpose(0, 3, 1, 2)
+
+
+@sample(launches=1)
+def space_to_depth(g: Sketch) -> Outputs:
+    return g.SpaceToDepth(g.input("batch", 16, 6, 72), blocksize=2)
+
+
 @sample()
 def depth_to_space(g: Sketch) -> Outputs:
     return g.DepthToSpace(g.input("batch", 8, "h", "w"), blocksize=2, mode="CRD")
@@ -93,6 +103,12 @@ def depth_to_space(g: Sketch) -> Outputs:
 @sample(mode="cubic")
 def resize(g: Sketch, mode: str) -> Outputs:
     return g.Resize(g.input(1, 2, "h", "w"), None, g.constant([1, 1, 2, 1.5], DType.f32), mode=mode)
+
+
+@sample("f32", "f16", channels=12)
+@sample(channels=32)
+def grid_sample(g: Sketch, channels: int) -> Outputs:
+    return g.GridSample(g.input("batch", channels, "h", "w"), g.input("batch", "rows", "columns", 2))
 
 
 @sample("f32", "f16", "to_fp16", launches=1)

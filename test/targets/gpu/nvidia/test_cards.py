@@ -18,7 +18,7 @@ WIDEST = ["attention_head256_f16"]
 FAMILIES = """
     attention_head256_f32 causal_attention_head80_f16 linear_gelu_k1096_n40_f16 conv_c64_o64_taps3_f16
     dot_of_unknown_sizes_f32 residual_layer_norm_width768_f16 cumulative_sum_f32 top_k_largest1_f32
-    gated_with_4_bits_k160_to_fp16 sum_of_messages_f16
+    gated_with_4_bits_k160_to_fp16 sum_of_messages_f16 planes_of_pixels_f16
 """.split()  # noqa: SIM905
 CASES = {"sm_75": WIDEST}
 if os.environ.get("CI") == "true":  # the others differ from these only in having more room

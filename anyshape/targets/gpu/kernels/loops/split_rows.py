@@ -22,11 +22,10 @@ from anyshape.targets.gpu.codegen import costs
 from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.rows import RowWriter, combiner
-from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, Team, regret, splitting_teams
+from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, UNWANTED, Team, regret, splitting_teams
 
 _RESIDENT = 4  # blocks of each multiprocessor that keep the memory busy
 _LONG_ALONG, _LONG_ACROSS = 12 * 1024, 384  # vectors, from which one block takes longer than the further phases
-_UNWANTED = 1 << 40  # nanoseconds, more than any other variant costs
 _PART_BYTES = 8  # enough for any type
 
 
@@ -81,7 +80,7 @@ def _variant(request: Request, suffix: str, domain: Domain, team: Team) -> list[
         for phase, height in enumerate(heights)
     ]
     workspace = len(reductions) * _PART_BYTES * writer.rows.lanes * chunks * writer.rows.count
-    cost = LAUNCH - team.lanes + _UNWANTED * (1 - sym.is_nonnegative(sym.minimum(*_wanted(writer, UNITS))))
+    cost = LAUNCH - team.lanes + UNWANTED * (1 - sym.is_nonnegative(sym.minimum(*_wanted(writer, UNITS))))
     draft = source.draft(_write(writer, reductions), *grids, valid=writer.valid, cost=cost, workspace=workspace)
     return [replace(draft, regret=regret(domain))]
 
