@@ -39,16 +39,20 @@ def runner(model: anyshape.Model, x: torch.Tensor, y: torch.Tensor) -> Callable[
     return lambda: model.run([x], out=[y], stream=torch.cuda.current_stream())
 
 
-def checked_time(model: anyshape.Model, x: torch.Tensor, wanted: torch.Tensor) -> float:
-    """The time of the variants that the costs pick."""
+def check_variants(model: anyshape.Model, x: torch.Tensor, wanted: torch.Tensor) -> None:
     run = runner(model, x, y := torch.empty_like(wanted))
     for pins in [*([kernel] for kernel in build_of(model).kernels), []]:
         executable_of(model).costs.pin(pins)
-        y.copy_(~wanted)
+        y.copy_(wanted + 1)
         run()
         if wrong := int((y != wanted).sum()):
             raise SystemExit(f"{wrong} of {y.numel()} results are wrong, with {[kernel.name for kernel in pins]}")
-    return timed(run)
+
+
+def checked_time(model: anyshape.Model, x: torch.Tensor, wanted: torch.Tensor) -> float:
+    """The time of the variants that the costs pick."""
+    check_variants(model, x, wanted)
+    return timed(runner(model, x, torch.empty_like(wanted)))
 
 
 def product(size: int) -> None:

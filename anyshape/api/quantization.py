@@ -31,9 +31,10 @@ def quantize(
 ) -> Program:
     """A program for `compile`, in which the layers with constant float weights are quantised.
 
-    calibration: typical inputs, each as `Model.run` takes them. For int8, the ranges that they reach set the scales,
-        and a later value outside its range is clipped. The other formats can do without them.
-    to: "int8" for products and convolutions of bytes; "fp8" or "int4" for the weights of products and lookups alone.
+    calibration: typical inputs, each as `Model.run` takes them. For int8 and fp8, the ranges that they reach set the
+        scales, and a later value outside its range is clipped. Only int8 needs them.
+    to: "int8" or "fp8" for products and convolutions of bytes; "int4", or "fp8" with no calibration, for the weights of
+        products and lookups alone.
 
     A layer that would lose too much stays in floats, and each one's loss is logged. The rest is as for `compile`.
     """
@@ -61,12 +62,15 @@ def quantized(program: Program, calibration: Samples | None, to: str) -> tuple[P
     program = passes.everywhere(passes.simplify)(program)
     layers, samples = list(filter(None, map(Layer.of, program.main.instructions))), list(calibration or ())
     seen = _calibrated(program, layers, samples) if layers and (samples or to == "int8") else {}
-    if to == "int8":
-        main, losses = quantize_products(program.main, layers, seen)
+    weights, losses = None if to == "int8" else WeightQuantizer(to, program.main, seen), list["Loss"]()
+    if seen and to != "int4":
+        untied = [x for x in layers if not (weights and weights.is_tied(x))]  # so that a table is stored once
+        main, losses = quantize_products(program.main, untied, seen, to)
         program = program.with_main(main)
-    else:
-        program = passes.everywhere(quantizer := WeightQuantizer(to, program.main, seen), "quantize")(program)
-        losses = quantizer.losses
+    if weights:
+        program = passes.everywhere(weights, "quantize")(program)
+        retried = {x.layer for x in weights.losses}
+        losses = [x for x in losses if x.is_quantized or x.layer not in retried] + weights.losses
     if not losses:
         kinds = "product or convolution" if to == "int8" else "product or lookup"
         raise ModelError(f"there is nothing to quantise: no {kinds} has constant float weights")

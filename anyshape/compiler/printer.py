@@ -88,7 +88,7 @@ class Printer:
     def _constant(self, op: Constant) -> str:
         if op.value.size > INLINE_ELEMENTS:
             return "@" + self._constants.setdefault(op, f"c{len(self._constants)}")
-        values = op.value.astype(np.float32) if DType.of(op.value.dtype).is_half else op.value
+        values = op.value.astype(np.float32) if DType.of(op.value.dtype).is_short_float else op.value
         return ", ".join(str(x).lower() for x in values.flat)
 
     def _attribute(self, value: object, indent: str) -> str:

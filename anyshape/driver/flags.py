@@ -47,7 +47,7 @@ class ModelFlags:
     calibrate: Annotated[
         Many, _flag(metavar="FILE", help="Inputs for quantising, --fp16 or --bf16: an .npz or test-data folder.")
     ] = None
-    fp8: Annotated[bool, _flag("--fp8", help="Store the weights of products and lookups as 8-bit floats.")] = False
+    fp8: Annotated[bool, _flag("--fp8", help="Quantise weights to 8-bit floats; with --calibrate, inputs too.")] = False
     int4: Annotated[bool, _flag("--int4", help="Store the weights of products in 4 bits, and of lookups in 8.")] = False
 
     @property

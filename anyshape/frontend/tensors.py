@@ -15,9 +15,9 @@ from anyshape.frontend.loading import ModelFile
 from anyshape.frontend.wire import OWN_FILE
 from anyshape.ops.tracing import Tensor, Tracer
 
-_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(x.numpy): x for x in DType if not x.is_fp8}
 
-# The types that the IR lacks, each with one that holds all its values exactly.
+# The types that the IR lacks or has no arithmetic for, each with one that holds all its values exactly.
 _CARRIERS = {
     code: dtype
     for code, name in ((code, name) for name, code in TensorProto.DataType.items())

@@ -25,8 +25,8 @@ def _accumulating(x: Array) -> Array:
 
 
 def _multiplies(a: DType, b: DType) -> bool:
-    """Operands have one type, except that 8-bit integers may differ in sign."""
-    return (a == b != DType.bool) or {a, b} == {DType.i8, DType.u8}
+    """Operands have one type, except that 8-bit integers may differ in sign, and 8-bit floats in format."""
+    return (a == b != DType.bool) or {a, b} in ({DType.i8, DType.u8}, {DType.e4m3, DType.e5m2})
 
 
 @dataclass(frozen=True)

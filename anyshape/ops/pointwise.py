@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.dtype import FP8_LARGEST, Array, DType
 from anyshape.compiler.ir import Op
 from anyshape.compiler.shape import Shape
 from anyshape.ops.scalar import SCALARS, Scalar
@@ -53,6 +53,7 @@ class Cast(Elementwise):
     """Convert to another type.
 
     A float becomes an integer by rounding towards zero and saturating, and NaN becomes 0. Integers wrap.
+    A number becomes fp8 by way of fp32, to the nearest, and it saturates, even if it is infinite.
     Where it is `watched`, a kernel reports any element that is not finite as fp16.
     """
 
@@ -63,6 +64,10 @@ class Cast(Elementwise):
         return Shape.dense(self.dtype, x.dims)
 
     def evaluate(self, x: Array) -> Array:
+        if x.dtype != self.dtype.numpy and (DType.of(x.dtype).is_fp8 or self.dtype.is_fp8):
+            x = x.astype(np.float32)
+            if largest := FP8_LARGEST.get(self.dtype):
+                x = np.asarray(x.clip(-largest, largest))
         if not (DType.of(x.dtype).is_float and self.dtype.is_integer):
             return x.astype(self.dtype.numpy)
         x, to = x.astype(np.float64), self.dtype

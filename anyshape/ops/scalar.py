@@ -17,7 +17,9 @@ import numpy as np
 from anyshape.compiler.dtype import Array, DType
 from anyshape.errors import InputError
 
-FLOATS = frozenset(t for t in DType if t.is_float)
+FLOATS = frozenset(
+    t for t in DType if t.is_float and not t.is_fp8
+)  # those are only moved, cast and multiplied as matrices
 INTEGERS = frozenset(t for t in DType if t.is_integer)
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {DType.bool}

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from anyshape.compiler.dtype import Array
+from anyshape.compiler.dtype import Array, DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,13 +74,18 @@ _NF4 = (
     0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
 )  # fmt: skip
 
+FP8 = {  # those that are element types too, since matrix units multiply them
+    DType.e4m3: Minifloat(8, 3, 7, {0x7F: math.nan, 0xFF: math.nan}),
+    DType.e5m2: Minifloat(8, 2, 15, _E5M2),
+}
+
 # Under ONNX's names, and then the two types of bitsandbytes.
 STORAGE: dict[str, Storage] = {
     **{f"{'u' * (not signed)}int{bits}": Integer(bits, signed) for bits in (2, 4, 8) for signed in (False, True)},
     "float4e2m1": Minifloat(4, 1, 1),
-    "float8e4m3fn": Minifloat(8, 3, 7, {0x7F: math.nan, 0xFF: math.nan}),
+    "float8e4m3fn": FP8[DType.e4m3],
     "float8e4m3fnuz": Minifloat(8, 3, 8, {0x80: math.nan}),
-    "float8e5m2": Minifloat(8, 2, 15, _E5M2),
+    "float8e5m2": FP8[DType.e5m2],
     "float8e5m2fnuz": Minifloat(8, 2, 16, {0x80: math.nan}),
     "fp4": Codebook(4, (*_BNB_FP4, *(-x for x in _BNB_FP4))),
     "nf4": Codebook(4, _NF4),

@@ -2,13 +2,13 @@
 
 from anyshape.compiler.pipeline import Pass
 from anyshape.passes.bound_keys import bound_keys
+from anyshape.passes.byte_products import byte_products
 from anyshape.passes.flip_signs import flip_signs
 from anyshape.passes.fold_scales import fold_scales
 from anyshape.passes.fuse_attention import fuse_attention
 from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
 from anyshape.passes.fuse_horizontal import fuse_horizontal
 from anyshape.passes.fuse_pointwise import fuse_pointwise, fuse_reduce
-from anyshape.passes.integer_products import integer_products
 from anyshape.passes.join_in_place import join_in_place
 from anyshape.passes.layout import layout
 from anyshape.passes.lower_contiguous import lower_contiguous
@@ -26,6 +26,7 @@ from anyshape.passes.widen_weights import widen_weights
 __all__ = [
     "Step",
     "bound_keys",
+    "byte_products",
     "everywhere",
     "flip_signs",
     "fold_scales",
@@ -35,7 +36,6 @@ __all__ = [
     "fuse_pointwise",
     "fuse_reduce",
     "fusion_pipeline",
-    "integer_products",
     "join_in_place",
     "layout",
     "lower_contiguous",

@@ -1,8 +1,8 @@
-"""Requantise with one factor for each integer term, and no division.
+"""Requantise with one factor for each term, and no division.
 
-Between integer products, a QDQ graph scales some integers, adds them up, divides by the next scale and rounds. Folding
-those constants together is what makes an epilogue cheap. A value within a rounding error of a tie may then land on the
-neighbouring code, as it does in other runtimes, so a module with no integer product is left alone.
+Between products of bytes, a QDQ graph scales some codes or sums, adds them up, divides by the next scale and rounds.
+Folding those constants together is what makes an epilogue cheap. A value within a rounding error of a tie may then land
+on the neighbouring code, as it does in other runtimes, so a module with no product of bytes is left alone.
 """
 
 from __future__ import annotations
@@ -17,9 +17,10 @@ from anyshape.ops.decompositions.elements import clamp
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.tracing import Tensor, Tracer
 from anyshape.ops.views import view_chain
+from anyshape.passes.shared.outline import is_byte_product, rounds_to_codes
 from anyshape.passes.simplify import RULES
 
-_DEEPEST = 8  # instructions between an integer and the rounding
+_DEEPEST = 8  # instructions between a term and the rounding
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _is_constant(x: Instruction) -> bool:
 
 def _never_stored(build: Rewriter, codes: Instruction) -> _Linear | None:
     """Codes that are only dequantised again, as before a residual add, need not leave the floats."""
-    if not (isinstance(codes.op, Cast) and codes.dtype.size == 1 and build.uses(codes) == 1):
+    if not (isinstance(codes.op, Cast) and codes.dtype.is_byte and build.uses(codes) == 1):
         return None
     tracer, (rounded,), zero = Tracer.on(build), codes.inputs, 0.0
     if rounded.op == Pointwise("add") and (number := uniform_value(rounded.inputs[1])) is not None:
@@ -62,13 +63,15 @@ def _never_stored(build: Rewriter, codes: Instruction) -> _Linear | None:
 
 
 def _linear(build: Rewriter, x: Instruction, depth: int = 0) -> _Linear | None:
-    """`x` in terms of integers."""
+    """`x` in terms of integers, of fp8, and of products of fp8."""
     tracer = Tracer.on(build)
     if _is_constant(x):
         return _Linear([], Tensor(tracer, x))
     match x if depth < _DEEPEST else None:
         case Instruction(Cast(), [source]) if source.dtype.is_integer:
             return _never_stored(build, source) or _Linear([(Tensor(tracer, x), tracer.constant(1, x.dtype))])
+        case Instruction(Cast() | Dot() | Conv(), [source, *_]) if source.dtype.is_fp8:
+            return _Linear([(Tensor(tracer, x), tracer.constant(1, x.dtype))])
         case Instruction(Pointwise("mul"), [y, factor]) if _is_constant(factor):
             found = _linear(build, y, depth + 1)
             return found and found.times(Tensor(tracer, factor))
@@ -89,18 +92,18 @@ def _scaled(build: Rewriter, x: Instruction, factor: float) -> Tensor | None:
     return found.times(factor).built() if found and found.terms else None
 
 
-@rule(Pointwise)
+@rule(Pointwise, Cast)
 def _fold_before_rounding(ins: Instruction, build: Rewriter) -> Instruction | None:
-    match ins:
-        case Instruction(Pointwise("round"), [Instruction(Pointwise("div" | "mul" as name), [x, scale])]):
-            number = uniform_value(scale) or 0
-            if x.dtype == DType.f32 and 1e-30 < number < 1e30 and (name == "div" or not isinstance(x.op, Cast)):
+    match ins.inputs[0] if rounds_to_codes(ins) else None:
+        case Instruction(Pointwise("div" | "mul" as name), [x, scale]):
+            number, is_folded = uniform_value(scale) or 0, name == "mul" and isinstance(x.op, Cast | Dot | Conv)
+            if x.dtype == DType.f32 and 1e-30 < number < 1e30 and not is_folded:
                 scaled = _scaled(build, x, 1 / number if name == "div" else number)
-                return scaled.apply("round").ins if scaled else None
+                return build(ins.op, scaled.ins) if scaled else None
     return None
 
 
 def fold_scales(module: Module) -> Module:
-    if not any(isinstance(ins.op, Dot | Conv) and ins.inputs[0].dtype.size == 1 for ins in module.instructions):
+    if not any(map(is_byte_product, module.instructions)):
         return module
     return rewrite(module, [*RULES, _fold_before_rounding])

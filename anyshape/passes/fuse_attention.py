@@ -12,8 +12,9 @@ from anyshape.compiler.rewrite import Rewriter, rewrite, rule
 from anyshape.compiler.shape import Dims, Shape
 from anyshape.ops import Attention, Broadcast, Cast, Dot, Elementwise, Pointwise, Reduce, Reshape, Transpose
 from anyshape.ops.folding import uniform_value
+from anyshape.ops.scalar import FLOATS
 from anyshape.ops.views import view_chain
-from anyshape.passes.shared.outline import with_views
+from anyshape.passes.shared.outline import unscaled_product, with_views
 from anyshape.passes.simplify import RULES as SIMPLIFICATIONS
 
 _WIDEST_HEAD = 256  # a row of the output stays in registers
@@ -25,7 +26,9 @@ def _keeps_matrices(x: Instruction) -> bool:
 
 
 def _beneath_casts(x: Instruction, build: Rewriter) -> Instruction:
-    while (_keeps_matrices(x) or (isinstance(x.op, Cast) and x.inputs[0].dtype.is_float)) and build.uses(x) == 1:
+    while (_keeps_matrices(x) or (isinstance(x.op, Cast) and {x.dtype, x.inputs[0].dtype} <= FLOATS)) and build.uses(
+        x
+    ) == 1:
         x = x.inputs[0]
     return x
 
@@ -89,12 +92,15 @@ def _path_from_product(scores: Instruction) -> list[Instruction] | None:
 
 
 def _unscaled(x: Instruction, build: Rewriter, most: int = 3) -> tuple[Instruction, float]:
-    """A matrix without the few constant factors that exporters put on it, and their product."""
+    """A matrix without the few constant factors that exporters put on it, and their product.
+
+    The sums of a product of bytes keep their scale, without which they would not fit 16 bits.
+    """
     base, views = view_chain(x)
     if most and base.op in (Pointwise("mul"), Pointwise("div")) and build.uses(base) == 1:
         divides = base.op == Pointwise("div")
         for value, factor in [base.inputs] if divides else [base.inputs, base.inputs[::-1]]:
-            if 1e-6 < abs(number := uniform_value(factor) or 0) < 1e6:
+            if 1e-6 < abs(number := uniform_value(factor) or 0) < 1e6 and not unscaled_product(value):
                 inner, scale = _unscaled(with_views(build, value, views), build, most - 1)
                 return inner, scale / number if divides else scale * number
     return x, 1.0

@@ -166,7 +166,7 @@ def _are_several_loads(reads: list[_Read]) -> bool:
 
 
 def _quantizes_reduction(ins: Instruction) -> bool:
-    if not (isinstance(ins.op, Cast) and ins.dtype.is_integer and ins.dtype.size == 1):
+    if not (isinstance(ins.op, Cast) and ins.dtype.is_byte):
         return False
     while isinstance((ins := ins.inputs[0]).op, Pointwise | Reshape):
         pass

@@ -59,7 +59,7 @@ def _fate_of_operand(ins: Instruction, at: int, result: _Fate) -> _Fate:
             passes = combiner != "min"
         case op:
             passes = isinstance(op, (ops.Dot, ops.Conv, ops.Cast, *_MOVING))
-    return result if passes and ins.dtype.is_float else _Fate.UNSEEN
+    return result if passes and ins.dtype.is_float and not ins.dtype.is_fp8 else _Fate.UNSEEN
 
 
 def _is_bounded(x: Instruction) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Program
-from anyshape.ops import Dequantize
+from anyshape.ops import Conv, Dequantize, Dot
 
 # For the coarsest float type in use: the relative error allowed in one element, and over a whole output.
 DEFAULTS = {DType.bf16: (2e-1, 6e-2), DType.f16: (5e-2, 1e-2), DType.f32: (1e-3, 1e-4), DType.f64: (1e-9, 1e-10)}
@@ -34,6 +34,8 @@ class Tolerance:
         used = {ins.dtype for ins in program.main.walk()} | {_PRECISIONS.get(precision or "", DType.f64)}
         if any(isinstance(ins.op, Dequantize) and ins.op.rounds_rows for ins in program.main.walk()):
             used.add(DType.bf16)  # which has eight bits too
+        if any(x.is_fp8 for x in used) and any(isinstance(ins.op, Dot | Conv) for ins in program.main.walk()):
+            used.add(DType.bf16)  # matrix cores cut their sums short, and a later rounding to fp8 magnifies that
         return Tolerance(
             self.atol, self.rtol, self.rms, next(dtype for dtype in DEFAULTS if dtype in used | {DType.f64})
         )

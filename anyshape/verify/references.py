@@ -52,7 +52,7 @@ def interpreted(program: Program) -> Callable[[Sequence[Array]], list[Array]]:
 
 def _in_float64(module: Module) -> Module:
     def wide(dtype: DType) -> DType:
-        return DType.f64 if dtype.is_float else dtype
+        return DType.f64 if dtype.is_float and not dtype.is_fp8 else dtype
 
     build, new = Builder(module.guards), dict[Instruction, Instruction]()
     for x in module.parameters:
@@ -62,7 +62,9 @@ def _in_float64(module: Module) -> Module:
         if isinstance(ins.op, ops.Constant | ops.Bitcast | ops.Suppress):  # these keep the types that they have
             inputs = [build(ops.Cast(old.dtype), x) for old, x in zip(ins.inputs, inputs)]
             exact = build(ins.op, *inputs)
-            new[ins] = build(ops.Cast(DType.f64), exact) if ins.dtype.is_float else exact
+            new[ins] = build(ops.Cast(DType.f64), exact) if wide(ins.dtype) == DType.f64 else exact
+        elif isinstance(ins.op, ops.Dot | ops.Conv) and inputs[0].dtype.is_fp8:
+            new[ins] = build(ins.op, *(build(ops.Cast(DType.f64), x) for x in inputs))
         else:
             new[ins] = build(ins.op.mapped(DType, wide).mapped(Module, _in_float64), *inputs)
     return build.finish(new[x] for x in module.outputs)

@@ -5,6 +5,7 @@ import pytest
 
 import anyshape
 from anyshape import ops
+from anyshape.api import quantization
 from anyshape.api.model import build_of
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Symbol
@@ -141,6 +142,33 @@ def test_weights_alone_are_quantised_with_no_calibration(to, dtype, storages, li
         m.run(inputs)[0].astype("f") for m in (anyshape.load(tmp_path / "m"), anyshape.compile(program, "ref"))
     )
     assert 0.01 < error(got, want) < limit
+
+
+@pytest.mark.needs("g++")
+def test_calibrated_fp8_codes_inputs_too_and_survives_saving(tmp_path):
+    program, inputs = network(), images(2, 7)
+    model = anyshape.compile(anyshape.quantize(program, [images(4, 16)], "fp8"), "emu:gfx1201")
+    products = [x for x in build_of(model).program.main.walk() if isinstance(x.op, ops.Dot | ops.Conv)]
+    assert {x.inputs[0].dtype for x in products} == {DType.e4m3}
+    model.save(tmp_path / "m")
+    got, want = (
+        m.run(inputs)[0].reshape(-1, 5) for m in (anyshape.load(tmp_path / "m"), anyshape.compile(program, "ref"))
+    )
+    errors = np.linalg.norm(got - want, axis=0) / np.linalg.norm(want, axis=0)
+    assert ((errors > 0.01) & (errors < 0.12)).all()
+
+
+def test_fp8_estimates_its_loss_and_bears_an_outlying_channel():
+    program, rows = with_outliers(1000)
+    (quantized, (loss,)), inputs = quantization.quantized(program, [rows()], "fp8"), rows()
+    measured = error(*(anyshape.compile(x, "ref").run(inputs)[0] for x in (quantized, program)))
+    assert loss.is_quantized and loss.error == pytest.approx(measured, rel=0.15) and measured < 0.05
+
+
+def test_a_tied_table_is_stored_once_in_calibrated_fp8():
+    quantized = anyshape.quantize(language_model(DType.f16), [[np.arange(0, 1024, 8)[None]]], "fp8")
+    assert sum(isinstance(x.op, ops.Dequantize) for x in quantized.main) == 2
+    assert sum(x.dtype.is_fp8 for x in quantized.main) == 1
 
 
 def test_an_unknown_format_is_refused():

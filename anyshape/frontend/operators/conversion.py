@@ -14,6 +14,8 @@ from anyshape.frontend.tensors import carrier_of, code_of, is_narrow, type_name,
 from anyshape.ops.pointwise import Bitcast
 from anyshape.ops.tracing import Tensor
 
+_FP8: dict[int, DType] = {onnx.TensorProto.FLOAT8E4M3FN: DType.e4m3, onnx.TensorProto.FLOAT8E5M2: DType.e5m2}
+
 
 def integer_range(code: int) -> tuple[int, int]:
     limits = ml_dtypes.iinfo(onnx.helper.tensor_dtype_to_np_dtype(code))  # type: ignore[no-untyped-call]
@@ -28,6 +30,8 @@ def convert(node: Node, x: Tensor, code: int) -> Tensor:
     if carrier.is_integer:
         lowest, highest = integer_range(code)
         return typed((((x.cast(DType.i64) - lowest) & (highest - lowest)) + lowest).cast(carrier), code)
+    if code in _FP8 and node.flag("saturate", True):
+        return typed(x.cast(_FP8[code]).cast(carrier), code)
     return typed(_rounded(node, x.cast(DType.f32), code).cast(carrier), code)
 
 

@@ -80,7 +80,7 @@ def quantize(node: Node, x: Tensor, scale: Tensor, zero_point: Tensor | None = N
         y = x.cast(precision) / scale.cast(precision)
         if carrier_of(code).is_integer:
             return saturated(y, offset, code)
-        return convert(node, y if offset is None else y + offset.cast(precision), code)
+        return convert(node, y if offset is None or is_zero(offset) else y + offset.cast(precision), code)
 
     return typed(_lined_up(node, quantized, *filter(None, (x, scale, zero_point))), code)
 

@@ -1,1 +1,1 @@
-"""What `anyshape.quantize` does to a program: `products` for int8, and `weights` for int4 and fp8."""
+"""What `anyshape.quantize` does to a program: `products` codes both operands of a layer, and `weights` only one."""

@@ -58,7 +58,7 @@ def _in_blocks(rows: Array, power: Array, bits: int, dtype: DType) -> Weights:
     return Weights((pack(codes.reshape(len(rows), -1), bits), scales, zeros), op)
 
 
-def _in_fp8(rows: Array, dtype: DType) -> Weights:
+def in_fp8(rows: Array, dtype: DType) -> Weights:
     op = Dequantize("float8e4m3fn", rows.shape[1], concrete(sym.round_up(rows.shape[1], WHOLE_CELLS)), dtype)
     wide, largest = np.ascontiguousarray(rows, np.float32), np.nanmax(op.type.values)
     scales = np.maximum(np.abs(wide).max(1, keepdims=True) / largest, _TINY)
@@ -97,13 +97,17 @@ class WeightQuantizer:
     def _matrix(ins: Instruction) -> Weights | None:
         return Weights.of(ins) if Layer.of(ins) else None
 
+    def is_tied(self, layer: Layer) -> bool:
+        """Whether its weights are a table too."""
+        return (plain := self._matrix(layer.ins)) is not None and Constant(plain.arrays[0]) in self._tables
+
     def _code(self, matrix: Constant) -> _Coded:
         """A table keeps 8 bits, since each of its errors reaches every layer, or is a logit's."""
         if matrix not in self._coded:
             rows, dtype, power = matrix.value, DType.of(matrix.value.dtype), self._powers.get(matrix)
             power = power if power is not None and power.any() else np.ones(rows.shape[1])
             bits = 8 if matrix in self._tables else 4
-            coded = _in_fp8(rows, dtype) if self._to == "fp8" else _in_blocks(rows, power, bits, dtype)
+            coded = in_fp8(rows, dtype) if self._to == "fp8" else _in_blocks(rows, power, bits, dtype)
             assert coded.decoding
             errors = replace(coded.decoding, dtype=DType.f32).evaluate(*coded.arrays) - rows
             noise, signal = (power @ np.square(x, dtype=np.float32).sum(0, np.float64) for x in (errors, rows))

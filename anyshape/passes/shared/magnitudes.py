@@ -12,11 +12,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from anyshape import ops
-from anyshape.compiler.dtype import Array
+from anyshape.compiler.dtype import FP8_LARGEST, Array
 from anyshape.compiler.ir import Constant, Instruction, Module, Result
 from anyshape.ops.control import Control
 from anyshape.ops.folding import constant_value
 from anyshape.ops.views import concrete, view_chain
+from anyshape.passes.shared.outline import unscaled_product
 
 _NEAR_ONE, _MODERATE = 4, 10  # binary orders of magnitude
 _SAMPLE = 1 << 14  # elements of a constant that are looked at
@@ -80,6 +81,11 @@ def _of_constant(value: Array) -> float:
     return 0 if found > 0 and value.max() <= 0 and value.min() <= _MASK else found
 
 
+def _of_codes(x: Instruction) -> float:
+    """A quantiser fits a tensor to its type's range, so a typical code is about a quarter of the largest."""
+    return _log(FP8_LARGEST.get(x.dtype, 128) / 4)
+
+
 class Magnitudes:
     """Those of a module's values, within its groups, branches and loops too."""
 
@@ -140,6 +146,8 @@ class Magnitudes:
                 return _of_constant(value)
             case Instruction(ops.Dequantize()):
                 return 0 if (some := self._decoded(ins)) is None else _of_constant(some)
+            case Instruction(ops.Cast(), [x]) if x.dtype.is_integer and (product := unscaled_product(x)):
+                return self._estimate(product)
             case Instruction(ops.Dot(), [a, _]):
                 return self._product(ins, a.dims[-1:], (-2, -1))
             case Instruction(ops.Conv(), [_, w]):
@@ -171,14 +179,14 @@ class Magnitudes:
         for at, (x, axis) in enumerate(zip(ins.inputs, columns)):
             decoded = self._decoded(view_chain(x)[0])
             if (value := self._value(x) if decoded is None else decoded) is None or value.ndim < 2:
-                incoming += self._found[x]
+                incoming += _of_codes(x) if x.dtype.is_byte else self._found[x]
                 continue
             mean, rms = _moments(value, axis if decoded is None else 0)
             self._weights[ins, at] = _log(rms) if rms else 0
             gain = math.hypot(math.sqrt(count) * rms, count * mean)
         if notable := _notable(_log(gain)):
             return incoming + notable
-        return incoming if abs(incoming) > _MODERATE else 0
+        return incoming if abs(incoming) > _MODERATE or ins.inputs[0].dtype.is_byte else 0
 
 
 def _is_plain(x: Instruction) -> bool:

@@ -54,7 +54,7 @@ class _Reader:
         match bias:
             case _ if uniform_value(bias) == 0:
                 return []
-            case Instruction(Cast(), [x]) if x.dtype.is_float:
+            case Instruction(Cast(), [x]) if x.dtype.is_float and not bias.dtype.is_fp8:
                 return self.is_zero(x, index)
             case Instruction(Pointwise("add"), [x, y]):
                 return self.is_zero(x, index) + self.is_zero(y, index)

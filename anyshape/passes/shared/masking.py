@@ -67,7 +67,7 @@ def _last_steps(score: Module, extras: dict[Instruction, Instruction]) -> list[_
                 pass
             case Pointwise("mul") if number is not None and 0 < number < math.inf:
                 pass
-            case Cast(dtype) if dtype.is_float and ins.inputs[0].dtype.is_float:
+            case Cast(dtype) if dtype.is_float and not dtype.is_fp8 and ins.inputs[0].dtype.is_float:
                 pass
             case _:
                 break

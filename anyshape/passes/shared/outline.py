@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from anyshape.compiler.builder import Builder
-from anyshape.compiler.dtype import Array, DType
+from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Constant, Instruction, Module, Op, Parameter, merged_nodes
 from anyshape.ops import Attention, Broadcast, Cast, Conv, Dequantize, Dot, Fused, Iota, Pointwise, Sizes, View
 from anyshape.ops.folding import uniform_value
@@ -25,7 +25,25 @@ def dequantizes(ins: Instruction) -> bool:
     for _ in range(4):  # more steps than any dequantisation takes; a longer chain is not walked again for each member
         if ins.op in (Pointwise("sub"), Pointwise("mul")) and uniform_value(ins.inputs[1]) is not None:
             ins = ins.inputs[0]
-    return isinstance(ins.op, Cast) and ins.dtype.is_float and ins.inputs[0].dtype in (DType.i8, DType.u8)
+    return isinstance(ins.op, Cast) and ins.dtype.is_float and ins.inputs[0].dtype.is_byte
+
+
+def rounds_to_codes(ins: Instruction) -> bool:
+    """Whether it is the step of a quantisation that rounds."""
+    return ins.op == Pointwise("round") or (isinstance(ins.op, Cast) and ins.dtype.is_fp8)
+
+
+def is_byte_product(ins: Instruction) -> bool:
+    return isinstance(ins.op, Dot | Conv) and ins.inputs[0].dtype.is_byte
+
+
+def unscaled_product(x: Instruction) -> Instruction | None:
+    """The product of bytes whose sums `x` is, with no more than a bias and zero points applied."""
+    if isinstance(x.op, Cast):
+        (x,) = x.inputs
+    while x.dtype.is_integer and x.op in (Pointwise("add"), Pointwise("sub")):
+        x = x.inputs[0]
+    return x if is_byte_product(x) else None
 
 
 def matrix_operands(ins: Instruction) -> tuple[Instruction, ...]:

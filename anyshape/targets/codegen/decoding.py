@@ -21,7 +21,7 @@ def decode(emit: Emitter, storage: Storage, cell: Value, position: Dim, zero: Va
         return emit("sub", emit("sub", number, excess), offset)
     code = emit("and", emit("shr", word, shift), (1 << storage.bits) - 1)
     assert isinstance(storage, Minifloat | Codebook)
-    number = _minifloat(emit, storage, code) if isinstance(storage, Minifloat) else _looked_up(emit, storage, code)
+    number = minifloat(emit, storage, code) if isinstance(storage, Minifloat) else _looked_up(emit, storage, code)
     return emit("sub", number, offset)
 
 
@@ -38,7 +38,7 @@ def _integer(emit: Emitter, storage: Integer, word: Value, shift: Dim) -> tuple[
     return emit.bitcast(number, DType.f32), emit.bitcast(base, DType.f32)
 
 
-def _minifloat(emit: Emitter, storage: Minifloat, code: Value) -> Value:
+def minifloat(emit: Emitter, storage: Minifloat, code: Value) -> Value:
     """No step is subnormal in fp32, since some CPUs take a hundred cycles over those."""
     sign = 1 << storage.bits - 1
     magnitude = emit("and", code, sign - 1)

@@ -71,9 +71,9 @@ class Emitter:
     def cast(self, x: Value, dtype: DType) -> Value:
         if x.dtype == dtype:
             return x
-        if isinstance(x, Literal) and (dtype.is_float or not x.dtype.is_float):
+        if isinstance(x, Literal) and (dtype.is_float or not x.dtype.is_float) and not dtype.is_fp8:
             return self.value(x.number, dtype)
-        if (x.dtype.is_half and dtype != DType.f32) or (dtype.is_half and x.dtype != DType.f32):
+        if (x.dtype.is_short_float and dtype != DType.f32) or (dtype.is_short_float and x.dtype != DType.f32):
             x = self.cast(x, DType.f32)
         return self._pure(ir.Compute, dtype, x.lanes, "cast", (x,))
 

@@ -102,7 +102,9 @@ class _Printer(Writer):
     def _get(self, x: ir.Value | ir.Pointer) -> Typed:
         if not isinstance(x, ir.Literal):
             return self._operands[x]
-        bits = np.asarray(x.number, x.dtype.numpy).view(np.int16).item() if x.dtype.is_half else x.number
+        bits = (
+            np.asarray(x.number, x.dtype.numpy).view(f"i{x.dtype.size}").item() if x.dtype.is_short_float else x.number
+        )
         return self.splat(constant(bits, element_type(x.dtype)), x.lanes)
 
     def _set(self, result: ir.Value, x: Typed) -> None:
@@ -245,7 +247,7 @@ class _Printer(Writer):
                 if old == DType.f16:
                     return self.convert("fpext", self.convert("bitcast", xs[0], "half"), "float")
                 return self.convert("bitcast", self.convert("fptrunc", xs[0], "half"), "i16")
-            if old.is_half or new.is_half:
+            if old.is_short_float or new.is_short_float:
                 return self._expand(f"{old}_to_{new}", old, xs[0])
             return self.cast(xs[0], old, new)
         if name in EXPANSIONS and old == DType.f32:

@@ -1,4 +1,4 @@
-"""The fp32 functions and the 16-bit conversions that the LLVM printer expands in line, written in kernel IR.
+"""The fp32 functions and the 8- and 16-bit conversions that the LLVM printer expands in line, written in kernel IR.
 
 They work on any vector, and only rare operands need the C library. The tables are minimax fits of relative error,
 listed from the constant term up.
@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from anyshape.compiler.dtype import DType
+from anyshape.compiler.dtype import FP8_LARGEST, DType
+from anyshape.ops.storage import FP8
+from anyshape.targets.codegen.decoding import minifloat
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.ir import Value
 
@@ -196,11 +199,27 @@ def f32_to_bf16(f: Emitter, x: Value) -> Value:
     return f.bitcast(f.cast(bits, DType.u16), DType.bf16)
 
 
+def _from_fp8(f: Emitter, x: Value) -> Value:
+    return minifloat(f, FP8[x.dtype], f.cast(f.bitcast(x, DType.u8), DType.i32))
+
+
+def _to_fp8(f: Emitter, x: Value, dtype: DType) -> Value:
+    storage, size = FP8[dtype], f("min", f("abs", x), FP8_LARGEST[dtype])
+    rebiased = f("sub", f.bitcast(size, DType.u32), 127 - storage.bias << 23)
+    normal = _without_low_bits(f, rebiased, 23 - storage.mantissa)
+    subnormal = f("and", f.bitcast(f("add", size, storage.least * 2**23), DType.u32), 0xF)
+    bits = f("where", f("isnan", x), 0x7F, f("where", f("lt", size, 2.0 ** (1 - storage.bias)), subnormal, normal))
+    sign = f("and", f("shr", f.bitcast(x, DType.u32), 24), 0x80)
+    return f.bitcast(f.cast(f("or", bits, sign), DType.u8), dtype)
+
+
 EXPANSIONS: dict[str, Callable[..., Value]] = {
     "sin": lambda f, x: _wave(f, x, "sin"),
     "cos": lambda f, x: _wave(f, x, "cos"),
     "erf": lambda f, x: _odd_ratio(f, x, _ERF, 4.5),
     "tanh": lambda f, x: _odd_ratio(f, x, _TANH, 12.0),
     "pow": power,
+    **{f"{dtype}_to_f32": _from_fp8 for dtype in FP8},
+    **{f"f32_to_{dtype}": partial(_to_fp8, dtype=dtype) for dtype in FP8},
     **{x.__name__: x for x in (exp, expm1, log, log1p, atan, f16_to_f32, f32_to_f16, bf16_to_f32, f32_to_bf16)},
 }

@@ -1,4 +1,4 @@
-"""The spelling of LLVM IR, and arithmetic in it. A 16-bit float is held as its bits, in an i16."""
+"""The spelling of LLVM IR, and arithmetic in it. An 8- or 16-bit float is held as its bits, in an integer."""
 
 from __future__ import annotations
 
@@ -278,7 +278,7 @@ class Writer:
         return self.select(self.binary("fcmp uno", a, a), a, chosen)
 
     def cast(self, x: Typed, old: DType, new: DType) -> Typed:
-        """Convert between types other than the 16-bit floats."""
+        """Convert between types other than the 8- and 16-bit floats."""
         element = element_type(new)
         if new == DType.bool:
             return self.binary("fcmp une" if old.is_float else "icmp ne", x, 0)

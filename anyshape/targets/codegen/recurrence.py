@@ -10,6 +10,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.shape import Index
 from anyshape.compiler.symbolic import Dim
+from anyshape.ops.scalar import FLOATS
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
@@ -43,7 +44,7 @@ class Recurrence:
             return None
         (product,) = others
         operand, weights = product.inputs
-        while isinstance(operand.op, ops.Cast) and operand.dtype.is_float:
+        while isinstance(operand.op, ops.Cast) and operand.dtype in FLOATS:
             (operand,) = operand.inputs
         if operand not in states or operand.shape.rank != 2 or any(x.dims != operand.dims for x in body.outputs):
             return None

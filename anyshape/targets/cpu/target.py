@@ -26,7 +26,7 @@ class CpuTarget(Target):
 
         steps: list[passes.Step] = [
             passes.simplify,
-            passes.integer_products,
+            passes.byte_products,
             passes.widen_weights,
             passes.everywhere(partial(passes.flip_signs, mixed=self.machine.is_x86), "flip_signs"),
             passes.fuse_attention,

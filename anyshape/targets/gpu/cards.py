@@ -22,6 +22,7 @@ class Card:
     matrix_types: tuple[DType, ...] = ()  # the operands that they take as they are
     tf32: bool = False  # whether they take fp32 rounded to tf32
     int8: bool = False  # whether they take bytes, in any mix of signs, and give exact i32 sums
+    fp8: bool = False  # whether they take e4m3 and e5m2, in any mix
     dot4: str = "plain_dot4"  # its instruction for the sum of four products of bytes, as its bytes.hpp names it
     deep_unrolling: bool = False  # whether many masked loads can be under way without spilling their masks
     wgmma: bool = False  # whether it has warpgroup matrix instructions, TMA and clusters
@@ -29,6 +30,11 @@ class Card:
     dies: int = 1  # to which adjacent blocks are dealt in turn, each with an L2 cache of its own
     lookahead: int = 0  # how far ahead in the weights, in bytes, products fetch into the L2 cache
     cost_error: float = 0.3  # the fraction by which `anyshape tune` may change a cost; 0 if they were fitted on it
+
+    @property
+    def matrix_bytes(self) -> tuple[DType, ...]:
+        """The 8-bit operands that its matrix instructions take."""
+        return BYTES * self.int8 + (DType.e4m3, DType.e5m2) * self.fp8
 
 
 BYTES = (DType.i8, DType.u8)
@@ -40,21 +46,21 @@ _CDNA = replace(
 )
 _RDNA = Card("RDNA", "amd", wave=32, shared=64 * _KIB, units=80)
 _RDNA3 = replace(_RDNA, name="RDNA 3", matrix="wmma", matrix_types=_HALVES, int8=True, dot4="sudot4")
-_RDNA4 = replace(_RDNA3, name="RDNA 4", matrix="wmma12")
+_RDNA4 = replace(_RDNA3, name="RDNA 4", matrix="wmma12", fp8=True)
 _TURING = Card(
     "Turing", "nvidia", 32, 64 * _KIB, 40, 1024, "mma", (DType.f16,), int8=True, dot4="dp4a", deep_unrolling=True
 )
 _AMPERE = replace(_TURING, name="Ampere", shared=99 * _KIB, units=84, matrix_types=_HALVES, tf32=True)
-_HOPPER = replace(_AMPERE, name="Hopper", wgmma=True, dependent_launch=True, lookahead=8 << 20)
-_BLACKWELL = replace(_AMPERE, name="Blackwell", units=170, dependent_launch=True)
+_HOPPER = replace(_AMPERE, name="Hopper", fp8=True, wgmma=True, dependent_launch=True, lookahead=8 << 20)
+_BLACKWELL = replace(_AMPERE, name="Blackwell", units=170, fp8=True, dependent_launch=True)
 
 CARDS = {
     card.name: card
     for card in [
         replace(_CDNA, name="gfx908", units=120),
         replace(_CDNA, name="gfx90a"),
-        replace(_CDNA, name="gfx942", units=304, dies=8),
-        replace(_CDNA, name="gfx950", shared=160 * _KIB, units=256, dies=8),
+        replace(_CDNA, name="gfx942", units=304, dies=8, fp8=True),
+        replace(_CDNA, name="gfx950", shared=160 * _KIB, units=256, dies=8, fp8=True),
         replace(_RDNA, name="gfx1030", dot4="sdot4"),
         replace(_RDNA3, name="gfx1100", units=96),
         replace(_RDNA3, name="gfx1101", units=60),
@@ -70,7 +76,7 @@ CARDS = {
         replace(_AMPERE, name="sm_80", shared=163 * _KIB, units=108),
         replace(_AMPERE, name="sm_86"),
         replace(_AMPERE, name="sm_87", shared=163 * _KIB, units=16),
-        replace(_AMPERE, name="sm_89", units=128),
+        replace(_AMPERE, name="sm_89", units=128, fp8=True),
         replace(_HOPPER, name="sm_90", shared=227 * _KIB, units=132, cost_error=0),
         replace(_BLACKWELL, name="sm_100", shared=227 * _KIB, units=148),
         replace(_BLACKWELL, name="sm_103", shared=227 * _KIB, units=148),

@@ -54,12 +54,12 @@ class GpuTarget(Target):
         from anyshape.targets.gpu.passes.persist_loops import persist_loops
         from anyshape.targets.gpu.passes.widen_channels import widen_channels
 
-        no_bytes = "" if self.card.int8 else f"{self.card.name} has no matrix instructions for bytes"
+        in_bytes = partial(passes.byte_products, types=self.card.matrix_bytes, machine=self.card.name)
         persist = partial(persist_loops, card=self.card, precision=options.precision, wide=options.wide)
         widen = partial(widen_channels, card=self.card, precision=options.precision)
         steps: list[passes.Step] = [
             passes.simplify,
-            passes.everywhere(partial(passes.integer_products, unable=no_bytes), "integer_products"),
+            passes.everywhere(in_bytes, "byte_products"),
             passes.widen_weights,
             passes.flip_signs,
             passes.everywhere(persist, "persist_loops"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anyshape.compiler.dtype import DType
-from anyshape.verify.programs.matmul import quantized
+from anyshape.verify.programs.matmul import in_fp8, quantized, small_integers
 from anyshape.verify.programs.sample import Outputs, sample
 from anyshape.verify.sketch import Sketch, Term
 
@@ -70,6 +70,14 @@ def quantized_conv(g: Sketch) -> Outputs:
     x = g.input("batch", "h", "w", 32) * 28
     y = g.ConvInteger(x.transpose(0, 3, 1, 2), g.weight(32, 32, 3, 3, dtype=DType.i8) * 14, pads=[1] * 4)
     return quantized(g, y.cast(DType.f32).transpose(0, 2, 3, 1), 2**10, DType.u8)
+
+
+@sample()
+def quantized_fp8_conv(g: Sketch) -> Outputs:
+    x = in_fp8(g, small_integers(g, g.input("batch", "h", "w", 32)), g.constant(0.5)).transpose(0, 3, 1, 2)
+    w = in_fp8(g, small_integers(g, g.weight(32, 32, 3, 3)), g.constant([0.25, 1] * 16), axis=0)
+    y = g.Conv(x, w, pads=[1] * 4) + 0.3  # which keeps it off the ties, since Winograd's sums are not exact
+    return in_fp8(g, g.Relu(y).transpose(0, 2, 3, 1), g.constant(1)).cast(DType.i32)
 
 
 @sample("f32", "to_fp16")

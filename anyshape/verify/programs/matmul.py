@@ -130,6 +130,24 @@ def quantized_linear(g: Sketch) -> Outputs:
     return quantized(g, y, 1, DType.i8)
 
 
+def in_fp8(g: Sketch, x: Term, scale: Term, to: str = "e4m3", axis: int = 1) -> Term:
+    code = {"e4m3": TensorProto.FLOAT8E4M3FN, "e5m2": TensorProto.FLOAT8E5M2}[to]
+    return g.DequantizeLinear(g.QuantizeLinear(x, scale, output_dtype=code, axis=axis), scale, axis=axis)
+
+
+def small_integers(g: Sketch, x: Term) -> Term:
+    """Their sums are exact even in the short accumulators that fp8 has, so that results must be equal."""
+    return g.Clip(g.Round(x * 2), -4, 4)
+
+
+@sample()
+def quantized_fp8_linear(g: Sketch) -> Outputs:
+    """Its operands differ in format, and its K is long enough that sums are promoted."""
+    x = in_fp8(g, small_integers(g, g.input("rows", 2304)), g.constant(0.25), "e5m2")
+    w = in_fp8(g, small_integers(g, g.weight(2304, 224)), g.constant([0.25, 1] * 112))
+    return (x @ w).cast(DType.i32)
+
+
 @sample("to_fp16", k=160)
 def gated_with_4_bits(g: Sketch, k: int) -> Outputs:
     def product(x: Term) -> Term:

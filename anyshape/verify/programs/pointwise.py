@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from onnx import TensorProto
+
 from anyshape.compiler.dtype import DType
 from anyshape.verify.programs.sample import Outputs, sample
 from anyshape.verify.sketch import Sketch
@@ -90,7 +92,15 @@ def logic(g: Sketch) -> Outputs:
 def casts(g: Sketch) -> Outputs:
     x = g.input("n")
     x = g.Abs(x) if x.dtype.is_float else x
-    return [x.cast(dtype) for dtype in DType if dtype != x.dtype]
+    return [x.cast(dtype) for dtype in DType if dtype != x.dtype and not dtype.is_fp8]
+
+
+@sample()
+def casts_through_fp8(g: Sketch) -> Outputs:
+    """Some values are subnormal, and some saturate. The results are integers, so they must be equal."""
+    x = g.input("rows", 24) * g.constant([2.0**power for power in (-14, -8, -6, 0, 8, 15)] * 4)
+    codes = (TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2)
+    return [(g.Cast(g.Cast(x, to=code), to=TensorProto.FLOAT) * 2.0**16).cast(DType.i64) for code in codes]
 
 
 @sample("f32", "f16", launches=1)

@@ -73,7 +73,9 @@ def test_casts_saturate_wrap_and_round(old):
     x = samples(old)
     for new, result in zip(DType, mapped([lambda f, v, new=new: f.cast(v, new) for new in DType], x, lanes=4)):
         expected = ops.Cast(new).evaluate(x)
-        np.testing.assert_array_equal(*(y.astype(float) if new.is_half else y for y in (result, expected)), str(new))
+        np.testing.assert_array_equal(
+            *(y.astype(float) if new.is_short_float else y for y in (result, expected)), str(new)
+        )
 
 
 @pytest.mark.parametrize("dtype", [DType.f16, DType.bf16], ids=str)

@@ -61,7 +61,7 @@ class Panel:
         registers = Registers.of(machine)
         lanes = registers.lanes(b.accumulator)
         vectors = vectors_for(columns, lanes, registers.count // 8)
-        if b.size > 1:
+        if b.size > 1 or b.is_float:
             return Panel(b, b.accumulator, lanes, vectors)
         exact = intrinsics.multiplies_bytes(machine) or (small and intrinsics.multiplies_small_bytes(machine))
         return Panel(b, a if a != b and exact else DType.i16, lanes, vectors)

@@ -1,4 +1,4 @@
-// CDNA's MFMA at wave 64, for fp16, bf16, fp32 and signed bytes. tiles.hpp says what an atom offers.
+// CDNA's MFMA at wave 64, for fp16, bf16, fp32, signed bytes and fp8. tiles.hpp says what an atom offers.
 //
 // B goes in as the instruction's first operand, so that a lane's accumulators lie along a row. A lane feeds in one
 // whole chunk, a piece at a time: the order of K does not matter, as long as both operands use the same.
@@ -72,6 +72,34 @@ DEVICE Int4 mfma(Words4 a, Words4 b, int piece, Int4 c, i8) {
 }
 #endif
 
+template <class T> DEVICE constexpr int pieces(T) { return 2; }  // of fp8
+
+#if defined(__gfx942__) || defined(__gfx950__)
+#define DEFINE_FP8_MFMA(X, Y, types)                                                         \
+  DEVICE Float4 mfma(Words4 a, Words4 b, int piece, Float4 c, X, Y) {                        \
+    const Words2 x = {a[2 * piece], a[2 * piece + 1]}, y = {b[2 * piece], b[2 * piece + 1]}; \
+    return __builtin_amdgcn_mfma_f32_16x16x32_##types(i64(x), i64(y), c, 0, 0, 0);           \
+  }
+DEFINE_FP8_MFMA(e4m3, e4m3, fp8_fp8)
+DEFINE_FP8_MFMA(e4m3, e5m2, fp8_bf8)
+DEFINE_FP8_MFMA(e5m2, e4m3, bf8_fp8)
+DEFINE_FP8_MFMA(e5m2, e5m2, bf8_bf8)
+#endif
+
+// gfx942 reads fp8 in the FNUZ formats, where the same bits are worth half as much. They have no infinity, and their
+// only NaN is the code of minus zero. halved_as_fnuz puts those cases right in four codes; an infinity becomes NaN.
+#ifdef __gfx942__
+template <class T> DEVICE constexpr bool is_read_as_fnuz() { return is_fp8<T>(); }
+#else
+template <class T> DEVICE constexpr bool is_read_as_fnuz() { return false; }
+#endif
+template <class T>
+DEVICE u32 halved_as_fnuz(u32 word) {
+  constexpr u32 EACH = 0x01010101, SIGNS = 0x80 * EACH, FIRST_SPECIAL = is_e4m3<T>() ? 0x7f : 0x7c;
+  const u32 sizes = word & ~SIGNS, nonzero = sizes + ~SIGNS, special = (sizes + (0x80 - FIRST_SPECIAL) * EACH) & SIGNS;
+  return (word & nonzero & SIGNS) | special | (sizes & ~(special - (special >> 7)));
+}
+
 template <class T, class U = T>
 struct Atom : AtomShape<T> {
   typedef AtomShape<T> Shape;
@@ -100,11 +128,18 @@ struct Atom : AtomShape<T> {
   DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[PARTS]) {
     UNROLL for (int piece = 0; piece < PIECES; ++piece)
       UNROLL for (int part = 0; part < PARTS; ++part)
-        acc.parts[part] = mfma(b[part], a, piece, acc.parts[part], Fed());
+        if constexpr (is_fp8<T>()) acc.parts[part] = mfma(b[part], a, piece, acc.parts[part], U(), T());
+        else acc.parts[part] = mfma(b[part], a, piece, acc.parts[part], Fed());
   }
 
-  DEVICE static u32 prepared(u32 word) { return OFFSET ? word ^ 0x80808080u : word; }
-  DEVICE static Run run(const Accumulators& acc, int) { return bit_cast<Run>(acc); }
+  DEVICE static u32 prepared(u32 word) {
+    return is_read_as_fnuz<T>() ? halved_as_fnuz<T>(word) : OFFSET ? word ^ 0x80808080u : word;
+  }
+  DEVICE static Run run(const Accumulators& acc, int) {
+    Run sums = bit_cast<Run>(acc);
+    if constexpr (is_read_as_fnuz<T>()) LANES(Shape::RUN) sums[lane] *= 4;
+    return sums;
+  }
   DEVICE static int row(int) { return Shape::lane() % 16; }
   DEVICE static int chunk(int) { return Shape::lane() / 16; }
   DEVICE static int column(u32 i) { return PARTS == 1 ? i : i / 32 * 32 + i % 16 / 4 * 8 + i % 32 / 16 * 4 + i % 4; }

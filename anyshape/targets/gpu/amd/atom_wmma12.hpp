@@ -1,4 +1,4 @@
-// RDNA 4's WMMA at wave 32, for fp16, bf16 and bytes. tiles.hpp says what an atom offers.
+// RDNA 4's WMMA at wave 32, for fp16, bf16, bytes and fp8. tiles.hpp says what an atom offers.
 //
 // B goes in as the instruction's first operand, so that a lane's accumulators lie along a row. A lane feeds in one
 // whole chunk: the order of K does not matter, as long as both operands use the same.
@@ -29,6 +29,18 @@ DEVICE Int8 wmma(Words4 a, Words4 b, Int8 c, X, Y) {
   }
   return c;
 }
+#define DEFINE_FP8_WMMA(X, Y, types)                                                  \
+  DEVICE Float8 wmma(Words4 a, Words4 b, Float8 c, X, Y) {                            \
+    UNROLL for (int at = 0; at < 4; at += 2) {                                        \
+      const Int2 x = {i32(a[at]), i32(a[at + 1])}, y = {i32(b[at]), i32(b[at + 1])};  \
+      c = __builtin_amdgcn_wmma_f32_16x16x16_##types##_w32_gfx12(x, y, c);            \
+    }                                                                                 \
+    return c;                                                                         \
+  }
+DEFINE_FP8_WMMA(e4m3, e4m3, fp8_fp8)
+DEFINE_FP8_WMMA(e4m3, e5m2, fp8_bf8)
+DEFINE_FP8_WMMA(e5m2, e4m3, bf8_fp8)
+DEFINE_FP8_WMMA(e5m2, e5m2, bf8_bf8)
 
 template <class T, class U = T>
 struct Atom : AtomShape<T>, InOrder {

@@ -29,6 +29,11 @@ template <class T> DEVICE constexpr bool is_u8() { return false; }
 template <> DEVICE constexpr bool is_i8<i8>() { return true; }
 template <> DEVICE constexpr bool is_u8<u8>() { return true; }
 template <class T> DEVICE constexpr bool is_byte() { return is_i8<T>() || is_u8<T>(); }
+template <class T> DEVICE constexpr bool is_e4m3() { return false; }
+template <class T> DEVICE constexpr bool is_e5m2() { return false; }
+template <> DEVICE constexpr bool is_e4m3<e4m3>() { return true; }
+template <> DEVICE constexpr bool is_e5m2<e5m2>() { return true; }
+template <class T> DEVICE constexpr bool is_fp8() { return is_e4m3<T>() || is_e5m2<T>(); }
 
 DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
 DEVICE float to_f32(float x) { return x; }
@@ -45,14 +50,41 @@ DEVICE u32 pair_bits(float low, float high, f16) { return to_f16(low).bits | u32
 DEVICE u32 pair_bits(float low, float high, bf16) { return to_bf16(low).bits | u32(to_bf16(high).bits) << 16; }
 #endif
 
-template <class Half, int N>
-DEVICE Vec<Half, N> narrowed(const Vec<float, N>& x) {
-  Vec<u32, N / 2> pairs;
-  LANES(N / 2) pairs[lane] = pair_bits(x[2 * lane], x[2 * lane + 1], Half());
-  return bit_cast<Vec<Half, N>>(pairs);
+// A float becomes fp8 by rounding to the nearest, and it saturates. e5m2 is the upper half of fp16.
+DEVICE float to_f32(e5m2 x) { return to_f32(f16{u16(x.bits << 8)}); }
+#ifndef NATIVE_FP8
+DEVICE float to_f32(e4m3 x) {
+  const u16 rest = x.bits & 127;
+  return 256 * to_f32(f16{u16(x.bits >> 7 << 15 | (rest == 127 ? 0x7e00 : rest << 7))});
+}
+template <int MANTISSA, int BIAS, int LARGEST>
+DEVICE u32 fp8_bits(float x) {
+  constexpr int DROPPED = 23 - MANTISSA;
+  constexpr float ROUNDER = 1 << (DROPPED + 1 - BIAS);  // whose last bit is the step between subnormals
+  const u32 sign = bit_cast<u32>(x) >> 31 << 7, size = bit_cast<u32>(x) << 1 >> 1,
+            rebiased = size - ((127 - BIAS) << 23);
+  const u32 normal = (rebiased + (1 << (DROPPED - 1)) - 1 + (rebiased >> DROPPED & 1)) >> DROPPED;
+  const u32 subnormal = bit_cast<u32>(bit_cast<float>(size) + ROUNDER) & 15;
+  return sign | (x != x ? 127 : size < (128 - BIAS) << 23 ? subnormal : normal < LARGEST ? normal : LARGEST);
+}
+DEVICE u16 pair_bits(float low, float high, e4m3) { return fp8_bits<3, 7, 126>(low) | fp8_bits<3, 7, 126>(high) << 8; }
+DEVICE u16 pair_bits(float low, float high, e5m2) {
+  return fp8_bits<2, 15, 123>(low) | fp8_bits<2, 15, 123>(high) << 8;
+}
+#endif
+DEVICE e4m3 to_e4m3(float x) { return {u8(pair_bits(x, 0, e4m3()))}; }
+DEVICE e5m2 to_e5m2(float x) { return {u8(pair_bits(x, 0, e5m2()))}; }
+
+template <class Short, int N>
+DEVICE Vec<Short, N> narrowed(const Vec<float, N>& x) {
+  Vec<decltype(pair_bits(0, 0, Short())), N / 2> pairs;
+  LANES(N / 2) pairs[lane] = pair_bits(x[2 * lane], x[2 * lane + 1], Short());
+  return bit_cast<Vec<Short, N>>(pairs);
 }
 
 template <class Sum, class T> DEVICE Sum summand(T x) { return Sum(x); }
+template <class Sum> DEVICE Sum summand(e4m3 x) { return to_f32(x); }
+template <class Sum> DEVICE Sum summand(e5m2 x) { return to_f32(x); }
 template <class Sum> DEVICE Sum summand(f16 x) { return to_f32(x); }
 template <class Sum> DEVICE Sum summand(bf16 x) { return to_f32(x); }
 
@@ -103,7 +135,7 @@ template <int N, class T>
 DEVICE Vec<T, N> load(const T* p, bool live = true) {
   typename Word<N * sizeof(T)>::Type bits = {};
   if (live) bits = *reinterpret_cast<const decltype(bits)*>(p);
-  if constexpr ((sizeof(T) == 2 || is_byte<T>()) && sizeof bits >= 8)
+  if constexpr ((sizeof(T) == 2 || is_byte<T>() || is_fp8<T>()) && sizeof bits >= 8)
     LANES(int(sizeof bits / 4)) keep_whole(bits[lane]);
   return bit_cast<Vec<T, N>>(bits);
 }

@@ -163,6 +163,8 @@ class Printer:
                 if dtype == DType.i32 and small
                 else f"{dtype}({number if small else f'{number % (1 << 64)}ull'})"
             )
+        if dtype.is_fp8:
+            return f"{dtype}{{{dtype.numpy.type(number).tobytes()[0]}}}"
         if math.isfinite(number):
             text = repr(float(number)) if dtype == DType.f64 else f"{dtype.arithmetic.numpy.type(number)!s}f"
         else:
@@ -179,7 +181,7 @@ class Printer:
     def _compute(self, name: str, result: DType, operands: tuple[Value, ...]) -> str:
         args, dtype = [self._lane(x) for x in operands], operands[-1].dtype
         if name == "cast":
-            if dtype.is_half or result.is_half:
+            if dtype.is_short_float or result.is_short_float:
                 return f"to_{result}({args[0]})"
             if dtype.is_float and result.is_integer:
                 ends = (self._literal(Literal(result, number=end)) for end in (result.lowest, result.highest))
@@ -254,7 +256,7 @@ class Printer:
 
     def _statement(self, statement: ir.Statement) -> Iterable[str]:
         match statement:
-            case ir.Compute(result, "cast", (x,)) if result.dtype.is_half and result.lanes > 1:
+            case ir.Compute(result, "cast", (x,)) if result.dtype.is_short_float and result.lanes > 1:
                 return [f"const auto {self.name(result)} = narrowed<{result.dtype}>({self.name(x)});"]
             case ir.Compute(result, "cast", (x,)) if x.dtype == DType.f32 and _is_words(result):
                 return [f"const auto {self.name(result)} = {self._to_bytes(x, result.dtype)};"]

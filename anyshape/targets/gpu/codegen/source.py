@@ -81,12 +81,17 @@ def prelude(card: Card, *headers: str) -> str:
 
 
 def _tolerates_approximation(group: Group) -> bool:
-    """Whether all results are rounded to 16 bits, with nothing on the way that could magnify a small error."""
+    """Whether all results are rounded to 16 bits or fewer, with nothing on the way that could magnify a small error.
+
+    Rounding to fp8 does, at a tie. That counts for nothing after a product of short floats, which errs by as much.
+    """
+    products = (x for x in group.body.instructions if isinstance(x.op, ops.Dot | ops.Conv | ops.Attention))
+    is_rough = any(x.inputs[0].dtype.is_short_float for x in products)
     for ins in group.body.walk():
         on_floats = isinstance(ins.op, ops.Elementwise) and ins.inputs[-1].dtype.is_float
-        if on_floats and (not ins.dtype.is_float or ins.op in _DISCONTINUOUS):
+        if on_floats and (not ins.dtype.is_float or ins.op in _DISCONTINUOUS or (ins.dtype.is_fp8 and not is_rough)):
             return False
-    return all(x.dtype.is_half for x in group.body.outputs)
+    return all(x.dtype.is_short_float for x in group.body.outputs)
 
 
 class Source:

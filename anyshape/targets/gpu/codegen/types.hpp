@@ -1,4 +1,4 @@
-// The element types. The 16-bit floats are only a storage format.
+// The element types. The 8- and 16-bit floats are only a storage format.
 #ifndef ANYSHAPE_TYPES
 #define ANYSHAPE_TYPES
 
@@ -12,6 +12,12 @@ typedef unsigned u32;
 typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
 struct f16 {
   u16 bits;
 };

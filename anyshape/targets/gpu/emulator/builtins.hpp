@@ -55,6 +55,40 @@ inline FlaggedBytes flagged(bool is_signed, Registers x) {
 #define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(a_signed, a, b_signed, b, c, clamp) \
   meet(WaveOp::wmma12_iu8, flagged(a_signed, a), flagged(b_signed, b), c)
 
+// The instructions for fp8 lay a lane's eight codes out as those for fp16 do its eight halves, which hold them exactly.
+// The formats are OCP's, but on gfx942 they are FNUZ: a bias of one more, no infinity, and NaN in place of minus zero.
+struct Decoded {
+  _Float16 halves[8];
+};
+template <int MANTISSA, class Registers>
+inline Decoded decoded(Registers codes) {
+#ifdef __gfx942__
+  constexpr bool fnuz = true;
+#else
+  constexpr bool fnuz = false;
+#endif
+  Decoded x;
+  for (int i = 0; i < 8; ++i) {
+    const int code = __builtin_bit_cast(unsigned long long, codes) >> 8 * i & 255, size = code & 127;
+    const int exponent = size >> MANTISSA, fraction = size % (1 << MANTISSA), bias = (64 >> MANTISSA) - !fnuz;
+    float value = __builtin_ldexpf(fraction + (exponent ? 1 << MANTISSA : 0), (exponent ?: 1) - bias - MANTISSA);
+    if (fnuz ? code == 128 : size > (MANTISSA == 3 ? 126 : 124)) value = __builtin_nanf("");
+    x.halves[i] = code & 128 ? -value : value;  // OCP's infinity comes to 2^16, and so overflows
+  }
+  return x;
+}
+#define FP8_BUILTINS(types, A, B)                                                                          \
+  template <class X, class C> C __builtin_amdgcn_mfma_f32_16x16x32_##types(X a, X b, C c, int, int, int) { \
+    return meet(WaveOp::mfma_f16_k32, decoded<A>(a), decoded<B>(b), c);                                    \
+  }                                                                                                        \
+  template <class X, class C> C __builtin_amdgcn_wmma_f32_16x16x16_##types##_w32_gfx12(X a, X b, C c) {    \
+    return meet(WaveOp::wmma12_f16, decoded<A>(a), decoded<B>(b), c);                                      \
+  }
+FP8_BUILTINS(fp8_fp8, 3, 3)
+FP8_BUILTINS(fp8_bf8, 3, 2)
+FP8_BUILTINS(bf8_fp8, 2, 3)
+FP8_BUILTINS(bf8_bf8, 2, 2)
+
 // V_DOT4_I32_IU8, V_DOT4_I32_I8 and V_DOT4_U32_U8, which wrap unless they are told to clamp.
 inline int dot4(bool a_signed, unsigned a, bool b_signed, unsigned b, unsigned c) {
   for (int i = 0; i < 4; ++i, a >>= 8, b >>= 8)

@@ -2,7 +2,7 @@
 //
 // A chunk is 16 bytes of a row along K, and a slab is four chunks. Each family of matrix instructions has a header that
 // defines Atom<T, U>: one wave's product of 16 rows of A and COLUMNS rows of B, over one slab, in STEPS steps. A holds
-// T and B holds U, which is T unless they are bytes of different signs.
+// T and B holds U, which is T unless they are bytes of different signs, or fp8 of different formats.
 //
 //   left(read, step)      the fragment of A, where read(row, chunk) gives a chunk of the slab
 //   right(read, step)     the same for B, for 16 of its rows

@@ -1,5 +1,5 @@
-// NVIDIA's mma.sync, as m16n8k16 for fp16 and bf16, m16n8k8 for tf32, and m16n8k32 for bytes. sm_75 has only m16n8k8
-// for fp16, and m8n8k16 for bytes. tiles.hpp says what an atom offers.
+// NVIDIA's mma.sync, as m16n8k16 for fp16 and bf16, m16n8k8 for tf32, and m16n8k32 for bytes and fp8. sm_75 has only
+// m16n8k8 for fp16, and m8n8k16 for bytes. tiles.hpp says what an atom offers.
 #ifndef ANYSHAPE_ATOM
 #define ANYSHAPE_ATOM
 
@@ -37,6 +37,23 @@ DEFINE_MMA(float, "m16n8k8.row.col.f32.tf32.tf32.f32")
         : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                       \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));       \
   }
+#endif
+
+#if __CUDA_ARCH__ >= 890
+// sm_89 sums these with only 13 bits of fraction, so each instruction starts from 0, and its result is added in fp32.
+#define DEFINE_FP8_MMA(T, U)                                                   \
+  DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, T, U) {    \
+    Vec<float, 4> d = {};                                                      \
+    asm("mma.sync.aligned.m16n8k32.row.col.f32." #T "." #U                     \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));       \
+    LANES(4) c[lane] += d[lane];                                               \
+  }
+DEFINE_FP8_MMA(e4m3, e4m3)
+DEFINE_FP8_MMA(e4m3, e5m2)
+DEFINE_FP8_MMA(e5m2, e4m3)
+DEFINE_FP8_MMA(e5m2, e5m2)
 #endif
 DEFINE_BYTE_MMA(i8, i8, "s8.s8")
 DEFINE_BYTE_MMA(i8, u8, "s8.u8")

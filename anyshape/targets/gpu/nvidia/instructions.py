@@ -5,10 +5,15 @@ from __future__ import annotations
 from anyshape.compiler.dtype import DType
 
 _KINDS = {DType.f16: "f16", DType.bf16: "bf16", DType.f32: "tf32", DType.i8: "s8", DType.u8: "u8"}
+_KINDS |= {DType.e4m3: "e4m3", DType.e5m2: "e5m2"}
+
+# Products of fp8 are summed with 13 bits of fraction, cut towards zero, so the error grows with the count of terms. At
+# this many it is 0.05% of the sum for terms of random signs, and 1.5% for terms of one sign.
+LONGEST_FP8_SUM = 1024
 
 
 def width(dtype: DType, columns: int) -> int:
-    """The least N of an instruction that covers so many columns. Past 32, those for bytes go in steps of 16."""
+    """The least N of an instruction that covers so many columns. Past 32, those for integers go in steps of 16."""
     step = 16 if dtype.is_integer and columns > 32 else 8
     return -(-columns // step) * step
 

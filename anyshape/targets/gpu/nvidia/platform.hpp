@@ -78,6 +78,10 @@ DEVICE float maximum(float a, float b) {
 }
 #endif
 
+#if __CUDA_ARCH__ >= 890
+#include "nvidia/fp8.hpp"
+#endif
+
 #if __CUDA_ARCH__ == 750
 // Turing's deepest matrix instruction, which is the half of m16n8k16 that one register of B feeds.
 DEVICE void mma_k8(float (&d)[4], u32 a0, u32 a1, u32 b) {

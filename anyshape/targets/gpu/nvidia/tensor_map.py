@@ -27,6 +27,8 @@ IM2COL, INPUT, OFFSET, TYPE, RANK, DIMS, STRIDES, BOX, STEPS, LOWER, UPPER, WORD
 _TYPE_CODES = {
     DType.u8: 0,
     DType.i8: 0,
+    DType.e4m3: 0,
+    DType.e5m2: 0,
     DType.f16: 6,
     DType.bf16: 9,
     DType.f32: 11,

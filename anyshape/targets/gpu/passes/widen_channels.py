@@ -6,7 +6,8 @@ convolution of 3 channels with stride 2 becomes a 4×1 convolution of 56.
 
 Where the stride does not divide the window's height, the last taps have zero weights, so an infinity or a NaN in the
 input also reaches the outputs just above those that read it. Floats are therefore widened only under a `precision`.
-Bytes stay exact. Any other convolution of bytes gets channels of zeros, until its pixels are whole words.
+Integers stay exact, and a cast to fp8 leaves no infinity, so bytes of both kinds always are. Any other convolution of
+bytes gets channels of zeros, until its pixels are whole words.
 """
 
 from __future__ import annotations
@@ -17,12 +18,12 @@ from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
 from anyshape.ops import Conv, Pad, Reshape, Transpose, Window
 from anyshape.ops.folding import fold
-from anyshape.targets.gpu.cards import BYTES, Card
+from anyshape.targets.gpu.cards import Card
 
 
 def _few(dtype: DType) -> int:
     """The channels in 16 bytes of the type that the matrix units are most often fed."""
-    return 8 if dtype.is_float else 16
+    return 16 if dtype.is_byte else 8
 
 
 def _fold_rows(build: Rewriter, x: Instruction, rows: int) -> Instruction:
@@ -65,10 +66,10 @@ def widen_channels(module: Module, card: Card, precision: str | None) -> Module:
     @rule(Conv)
     def widen(ins: Instruction, build: Rewriter) -> Instruction | None:
         dtype = ins.inputs[0].dtype
-        if card.int8 and dtype in BYTES:
+        if dtype in card.matrix_bytes:
             return _widen(ins, build) or _whole_words(ins, build)
         return _widen(ins, build) if precision and dtype.is_float else None
 
-    if not (precision or any(isinstance(x.op, Conv) and x.inputs[0].dtype in BYTES for x in module.instructions)):
+    if not (precision or any(isinstance(x.op, Conv) and x.inputs[0].dtype.is_byte for x in module.instructions)):
         return module
     return rewrite(module, [widen, rule(Pad, Reshape, Transpose)(fold)])

@@ -41,8 +41,8 @@ _keep = _python("Py_IncRef", None, ctypes.py_object)
 
 def _type_code(dtype: DType) -> int:
     """A DLDataType, as its 32 bits."""
-    kind = 4 if dtype == DType.bf16 else 2 if dtype.is_float else 0 if dtype.is_signed else 1 if dtype.is_integer else 6
-    return kind | 8 * dtype.size << 8 | 1 << 16
+    kind = 2 if dtype.is_float else 0 if dtype.is_signed else 1 if dtype.is_integer else 6
+    return {DType.bf16: 4, DType.e4m3: 10, DType.e5m2: 12}.get(dtype, kind) | 8 * dtype.size << 8 | 1 << 16
 
 
 TYPES = {_type_code(dtype): dtype for dtype in DType}

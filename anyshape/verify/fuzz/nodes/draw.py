@@ -24,6 +24,7 @@ DRAWERS: dict[str, Drawer] = {}
 _TYPES = {
     f"tensor({helper.tensor_dtype_to_string(helper.np_dtype_to_tensor_dtype(x.numpy)).split('.')[1].lower()})": x
     for x in DType
+    if not x.is_fp8
 }
 _LIKELIER = {DType.f32: 12, DType.f16: 2, DType.f64: 2, DType.i32: 2, DType.i64: 2, DType.i8: 2, DType.u8: 2}
 _NUMBERS = (0.5, 2.0, 0.25, 1.0, 1.5, 0.1)

@@ -88,7 +88,7 @@ def cast(d: Draw) -> None:
 @draws("BitCast")
 def bit_cast(d: Draw) -> None:
     d.data(*d.dims())
-    d.set(to=d.code(*(x for x in DType if x.size == d.dtype.size and x != DType.bool)))
+    d.set(to=d.code(*(x for x in DType if x.size == d.dtype.size and x != DType.bool and not x.is_fp8)))
 
 
 @draws("Dropout")

@@ -107,7 +107,28 @@ inline u32 shuffle_xor_bits(u32 x, int mask) {
   return exchange(&x, 4, [&](auto all, int l) { x = all[l ^ mask][0]; }), x;
 }
 
+template <class... Operands> void ptx(const char* text, const Operands&...);
+
 #include "common.hpp"
+
+// An 8-bit float, by the definition of its format.
+inline float fp8_value(u8 code, bool is_e4m3) {
+  const int bits = is_e4m3 ? 3 : 2, size = code & 127, exponent = size >> bits, fraction = size % (1 << bits);
+  float value = ldexpf(fraction + (exponent ? 1 << bits : 0), (exponent ?: 1) - (is_e4m3 ? 7 : 15) - bits);
+  if (is_e4m3 ? size == 127 : exponent == 31) value = fraction ? NAN : INFINITY;
+  return code & 128 ? -value : value;
+}
+
+// c and 32 products of fp8. As measured on sm_89 and sm_90 by the authors of MMA-Sim, each term is cut to 13 bits below
+// the largest exponent, and the sum to 13 bits of fraction.
+inline float short_sum(float c, const float* a, const float* b) {
+  int top = c ? ilogbf(c) : -126;
+  for (int k = 0; k < 32; ++k) top = a[k] * b[k] ? maximum(top, ilogbf(a[k]) + ilogbf(b[k])) : top;
+  const double scale = ldexp(1, 13 - top);
+  double sum = trunc(c * scale);
+  for (int k = 0; k < 32; ++k) sum += trunc(a[k] * b[k] * scale);
+  return bit_cast<float>(bit_cast<u32>(float(sum / scale)) >> 10 << 10);
+}
 
 // ampere.hpp
 
@@ -242,7 +263,16 @@ template <class T, class Sum> Sum described(u64 matrix, int line, int k, bool tr
             stride = (matrix >> 32 & 0x3fff) << 4;
   const u32 span = 256 >> (matrix >> 62), outer = transposed ? k : line, inner = (transposed ? line : k) * sizeof(T);
   const u32 at = start + outer / 8 * stride + outer % 8 * span + inner / span * leading + inner % span;
-  return summand<Sum>(*(T*)&block().shared.at(at ^ (at >> 7 & (span / 16 - 1)) << 4));
+  const T x = *(T*)&block().shared.at(at ^ (at >> 7 & (span / 16 - 1)) << 4);
+  if constexpr (is_fp8<T>()) {
+    static const auto values = [] {
+      Vec<float, 256> all;
+      LANES(256) all[lane] = fp8_value(lane, is_e4m3<T>());
+      return all;
+    }();
+    return values[x.bits];
+  }
+  return summand<Sum>(x);
 }
 
 // `a(h, k)` is the element of A in the upper or lower of this thread's two rows.
@@ -250,6 +280,15 @@ template <class T, class Sum, int N, class A> void start_product(Sum (&d)[N][4],
                                                                  bool transposed) {
   sim.me->open.push_back([=, &d] {
     if (!accumulate) memset(d, 0, sizeof d);
+    if constexpr (is_fp8<T>()) {
+      float rows[2][32], column[32];
+      LANES(64) rows[lane / 32][lane % 32] = a(lane / 32, lane % 32);
+      for (int j = 0; j < 2 * N; ++j) {
+        LANES(32) column[lane] = described<T, Sum>(b, j / 2 * 8 + thread_id() % 4 * 2 + j % 2, lane);
+        LANES(2) d[j / 2][2 * lane + j % 2] = short_sum(d[j / 2][2 * lane + j % 2], rows[lane], column);
+      }
+      return;
+    }
     for (int k = 0; k < 32 / sizeof(T); ++k) {
       const Sum upper = a(0, k), lower = a(1, k);
       for (int j = 0; j < N; ++j)
@@ -263,7 +302,7 @@ template <class T, class Sum, int N, class A> void start_product(Sum (&d)[N][4],
 
 // A holds T and B holds U. Integer accumulators lie as float ones do, but past N = 32 there are only multiples of 16.
 template <class T, class U, class Sum, int N> void wgmma(Sum (&d)[N][4], u64 a, u64 b, int accumulate, bool) {
-  static_assert(sizeof(T) > 1 || N <= 4 || N % 2 == 0);
+  static_assert(!is_byte<T>() || N <= 4 || N % 2 == 0);
   const int row = thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4;
   start_product<U>(d, [=](int h, int k) { return described<T, Sum>(a, row + 8 * h, k); }, b, accumulate, false);
 }

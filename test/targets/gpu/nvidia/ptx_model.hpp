@@ -1,5 +1,6 @@
-// An interpreter for the PTX that atom_mma.hpp and bytes.hpp hold, so that their own text is what runs. A test turns
-// each asm statement into a call of ptx(). The layouts and meanings follow the PTX manual. It follows hopper_model.hpp.
+// An interpreter for the PTX that atom_mma.hpp, bytes.hpp and fp8.hpp hold, so that their own text is what runs. A test
+// turns each asm statement into a call of ptx(). The layouts and meanings follow the PTX manual. It follows
+// hopper_model.hpp.
 #include <stdlib.h>
 
 #include <algorithm>
@@ -28,32 +29,49 @@ inline i32 byte_of(const u32* words, int i, const std::string& type) {
   return type[0] == 's' ? i32(i8(byte)) : i32(byte);
 }
 
-// mma.sync.aligned.SHAPE.row.col.s32.A.B.s32 d, a, b, c. The manual says which row and column each lane's i-th item is.
+inline float number_of(const u32* words, int i, const std::string& type) {
+  return type[0] == 'e' ? fp8_value(byte_of(words, i, "u8"), type == "e4m3") : byte_of(words, i, type);
+}
+
+// The nearest finite code, or the even one of two.
+inline u32 nearest_fp8(float x, bool is_e4m3) {
+  if (x != x) return 127;
+  u32 code = 0;
+  for (; isfinite(fp8_value(code + 1, is_e4m3)); ++code) {
+    const float middle = (fp8_value(code, is_e4m3) + fp8_value(code + 1, is_e4m3)) / 2;
+    if (fabsf(x) < middle || (fabsf(x) == middle && code % 2 == 0)) break;
+  }
+  return code | (signbit(x) ? 128 : 0);
+}
+
+// mma.sync.aligned.SHAPE.row.col.D.A.B.C d, a, b, c. The manual says which row and column each lane's i-th item is.
 // m8n8k16 has the first items of m16n8k32.
-inline void integer_mma(const Ptx& ins, u32** x) {
+inline void byte_mma(const Ptx& ins, u32** x) {
   const bool large = ins.name[3] == "m16n8k32";
-  if ((!large && ins.name[3] != "m8n8k16") || ins.name[6] != "s32") abort();
+  const bool of_fp8 = ins.name[7][0] == 'e';
+  if ((!large && ins.name[3] != "m8n8k16") || ins.name[6] != (of_fp8 ? "f32" : "s32")) abort();
   const int a_words = large ? 4 : 1, b_words = large ? 2 : 1, sums = large ? 4 : 2;
   u32 mine[6], d[4];
   for (int i = 0; i < a_words + b_words; ++i) mine[i] = *x[sums + i];
   exchange(mine, sizeof mine, [&](auto all, int lane) {
-    static i32 a[32][16][32], b[32][32][8];  // for each warp; its first lane to get here fills them
+    static float a[32][16][32], b[32][8][32];  // for each warp; its first lane to get here fills them
     static int rounds[32];
     const int warp = thread_id() / 32;
     for (int l = 0; l < 32 && rounds[warp] == 0; ++l) {
       const int group = l >> 2, member = l % 4;
       for (int i = 0; i < 4 * a_words; ++i) {
         const int row = i < 4 || (8 <= i && i < 12) ? group : group + 8;
-        a[warp][row][member * 4 + (i & 3) + (i >= 8 ? 16 : 0)] = byte_of(all[l], i, ins.name[7]);
+        a[warp][row][member * 4 + (i & 3) + (i >= 8 ? 16 : 0)] = number_of(all[l], i, ins.name[7]);
       }
       for (int i = 0; i < 4 * b_words; ++i)
-        b[warp][member * 4 + (i & 3) + (i >= 4 ? 16 : 0)][group] = byte_of(all[l] + a_words, i, ins.name[8]);
+        b[warp][group][member * 4 + (i & 3) + (i >= 4 ? 16 : 0)] = number_of(all[l] + a_words, i, ins.name[8]);
     }
     rounds[warp] = (rounds[warp] + 1) % 32;
     for (int i = 0; i < sums; ++i) {
       d[i] = *x[sums + a_words + b_words + i];
-      for (int k = 0; k < (large ? 32 : 16); ++k)
-        d[i] += a[warp][(lane >> 2) + (i >= 2 ? 8 : 0)][k] * b[warp][k][lane % 4 * 2 + (i & 1)];
+      const float *row = a[warp][(lane >> 2) + (i >= 2 ? 8 : 0)], *column = b[warp][lane % 4 * 2 + (i & 1)];
+      if (of_fp8) d[i] = bit_cast<u32>(short_sum(bit_cast<float>(d[i]), row, column));
+      for (int k = 0; k < (large ? 32 : 16) && !of_fp8; ++k) d[i] += i32(row[k] * column[k]);
     }
   });
   for (int i = 0; i < sums; ++i) *x[i] = d[i];
@@ -62,7 +80,7 @@ inline void integer_mma(const Ptx& ins, u32** x) {
 inline void perform(const Ptx& ins, u32** x) {
   const auto& name = ins.name;
   if (name[0] == "mma") {
-    integer_mma(ins, x);
+    byte_mma(ins, x);
   } else if (name[0] == "ldmatrix") {
     const Vec<u32, 4> words = ldmatrix<false>(&shared_window + i32(*x[4]));
     LANES(4) *x[lane] = words[lane];
@@ -87,6 +105,12 @@ inline void perform(const Ptx& ins, u32** x) {
   } else if (name[0] == "cvt" && name[2] == "s32" && (name[1] == "rni" || name[1] == "rzi")) {
     const double value = bit_cast<float>(*x[1]), whole = name[1] == "rni" ? rint(value) : trunc(value);
     *x[0] = value != value ? 0 : i32(std::clamp(whole, -0x1p31, 0x1p31 - 1));
+  } else if (name[0] == "cvt" && name[1] == "rn" && name[2] == "satfinite") {  // d, a, b: a gives the upper byte
+    const auto code = [&](int i) { return nearest_fp8(bit_cast<float>(*x[i]), name[3] == "e4m3x2"); };
+    *(u16*)x[0] = code(1) << 8 | code(2);
+  } else if (name[0] == "cvt" && name[2] == "f16x2" && name[3] == "e4m3x2") {
+    const auto half = [&](int i) { return u32(to_f16(fp8_value(*(u16*)x[1] >> 8 * i, true)).bits); };
+    *x[0] = half(1) << 16 | half(0);
   } else {
     abort();
   }

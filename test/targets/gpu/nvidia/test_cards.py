@@ -24,6 +24,7 @@ CASES = {"sm_75": WIDEST}
 if os.environ.get("CI") == "true":  # the others differ from these only in having more room
     CASES = {"sm_75": WIDEST + FAMILIES, "sm_86": WIDEST + FAMILIES[:2], "sm_100": WIDEST, "sm_120": WIDEST + FAMILIES}
 BYTES = [("sm_75", "quantized_conv_u8"), ("sm_86", "quantized_conv_u8"), ("sm_90", "quantized_linear_f32")]
+BYTES += [("sm_89", "quantized_fp8_conv_f32"), ("sm_90", "quantized_fp8_linear_f32")]
 
 
 def resources(card, source):

@@ -41,7 +41,7 @@ def interpreted(text):
 
     def call(statement):
         instruction, operands = re.split(r":", statement[1].replace("\\\n", " "), maxsplit=1)
-        operands = re.sub(r'"[=+]?[rf]"|:\s*"memory"', "", operands).replace(":", ",")
+        operands = re.sub(r'"[=+]?[rfh]"|:\s*"memory"', "", operands).replace(":", ",")
         return f"ptx({instruction}, {operands});"
 
     return re.sub(r"\basm(?: volatile)?\((.*?)\);", call, text, flags=re.DOTALL)
@@ -55,7 +55,8 @@ def modelled(drafts, tmp_path, card):
         f"#define WAVE 32\n#define __CUDA_ARCH__ {card[3:]}0",
         source.header("codegen/types"),
     ]
-    parts.append(model.replace('#include "common.hpp"', source.header("codegen/common")))
+    native = interpreted(source.header("nvidia/fp8")) * CARDS[card].fp8
+    parts.append(model.replace('#include "common.hpp"', native + source.header("codegen/common")))
     for draft in drafts:
         maps, count = draft.geometry[abi.MAPS], re.search(rf"^{draft.name}\((.*)\) {{", draft.source, re.M)[1]
         first = abi.GEOMETRY_WORDS + maps * tensor_map.WORDS
@@ -80,10 +81,11 @@ def check(
     every=False,
     precision="tf32",
     card="sm_90",
+    draw=None,
 ):
     """Run the variants that match `kind`, of the program's loop or else its last launch, beside the interpreter.
 
-    For a list of results, those of as many last launches run.
+    For a list of results, those of as many last launches run. `draw` makes an input, in place of `random`.
     """
     target, options = targets.resolve(f"gpu:{card}"), Options(precision, all_variants=every)
     results = y if isinstance(y, list) else [y]
@@ -99,14 +101,17 @@ def check(
     for shape in shapes:
         sizes = dict(zip((B, M, N), shape))
         dims = [[sym.evaluate(dim, sizes) for dim in port.dims] for port in program.inputs]
-        inputs = [random(port.dtype, d) for d, port in zip(dims, program.inputs)]
+        inputs = [(draw or random)(port.dtype, d) for d, port in zip(dims, program.inputs)]
         values, sizes = dict(zip(program.main.parameters, inputs)), signature.bind(program.inputs, dims)
         values = {x: [value] for x, value in values.items()}
         evaluate_module(program.main, inputs, sizes, lambda ins, _, results, seen=values: seen.update({ins: results}))
         sizes = sizes | {UNITS: 2, SITE: 0}
         for site, group, draft in (case for case in cases if sym.evaluate(case[2].valid, sizes) >= 0):
             buffers = [np.ascontiguousarray(values[view_chain(x)[0]][0]) for x in site.inputs]
-            got = [np.array(~x if x.dtype.kind in "iu" else x * np.nan, x.dtype, order="C") for x in values[site]]
+            got = [
+                np.array(~x if x.dtype.kind in "iu" else x.astype("f") * np.nan, x.dtype, order="C")
+                for x in values[site]
+            ]
             workspace = np.empty(sym.evaluate(draft.workspace, sizes), np.uint8)
             for phase in draft.phases:
                 words = [*phase, *(x.ctypes.data for x in (*buffers, *got)), 0, workspace.ctypes.data, *group.sizes]

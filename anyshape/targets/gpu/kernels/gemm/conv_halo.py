@@ -11,7 +11,6 @@ from anyshape.compiler.shape import Dims
 from anyshape.targets.base import Cost, Kernel
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.cards import BYTES
 from anyshape.targets.gpu.codegen import hooks
 from anyshape.targets.gpu.codegen.source import Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
@@ -85,9 +84,11 @@ def _pixel_map(problem: Matmul, halo: _Halo) -> TensorMap:
 def conv_halo(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     (_, m, n, k), dtype, anchor = problem.sizes, problem.a.dtype, request.group.anchor
-    small = dtype.is_half or dtype in BYTES
+    small = dtype.is_half or dtype.is_byte
     if not (card.wgmma and small and isinstance(k, int) and isinstance(n, int) and 0 < n <= _MOST_OUTPUTS):
         raise Declined(f"needs wgmma, 16-bit floats or bytes, and up to {_MOST_OUTPUTS} outputs")
+    if dtype.is_fp8 and k > instructions.LONGEST_FP8_SUM:
+        raise Declined("has no registers to promote long sums of fp8")
     halo, weights = _Halo.of(problem), TmaMatrices.of(problem.b)
     if not (weights and request.group.constant[weights.input]):
         raise Declined("needs constant weights")

@@ -13,7 +13,7 @@ from anyshape.ops.scalar import SCALARS
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.problems import Matmul, MatrixBatch
-from anyshape.targets.gpu.cards import BYTES, Card
+from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
@@ -90,7 +90,7 @@ def atom_header(request: Request, dtype: DType) -> str:
     """The header that defines `Atom`, if the card's matrix cores keep the type's arithmetic."""
     card = request.card
     as_tf32 = dtype == DType.f32 and card.tf32 and request.options.precision == "tf32"
-    if not (dtype in card.matrix_types or as_tf32 or (dtype in BYTES and card.int8)):
+    if not (dtype in card.matrix_types or as_tf32 or dtype in card.matrix_bytes):
         unasked = "; a precision of tf32, fp16 or bf16 would use them" * (dtype == DType.f32 and card.tf32)
         raise Declined(f"has none for {dtype} on {card.name}{unasked}")
     return f"{card.platform}/atom_{card.matrix}"
@@ -98,7 +98,7 @@ def atom_header(request: Request, dtype: DType) -> str:
 
 def _piece(problem: Matmul, operand: MatrixBatch, transposed: bool) -> int:
     """The lanes of a load. A chunk of bytes comes in pieces where it would need a mask or an index for each lane."""
-    if operand.dtype not in BYTES:
+    if not operand.dtype.is_byte:
         return CHUNK // operand.dtype.size
     unfolded = problem.group.kind == "conv" and not operand.layout
     run = problem.group.anchor.inputs[1].dims[-1] if unfolded else operand.rows if transposed else operand.columns
@@ -140,7 +140,8 @@ def gemm_matrix(request: Request) -> list[Kernel]:
     transposed = [hooks.lies_along_rows(x) for x in (problem.a, problem.b)]
     pieces = [_piece(problem, x, flag) for x, flag in zip((problem.a, problem.b), transposed)]
     plain = all(x.layout and x.layout.column_stride == 1 for x in (problem.a, problem.b)) and sym.divides(lanes, k)
-    tilings, drafts = [x for x in _tilings(card.wave, plain) if _suits(x, work, problem.group)], []
+    roomy = plain and not (dtype.is_fp8 and card.matrix == "mma")  # that atom holds each result until it is added
+    tilings, drafts = [x for x in _tilings(card.wave, roomy) if _suits(x, work, problem.group)], []
     if min(pieces) < lanes:  # the largest tiles have no registers to spare for that
         tilings = [x for x in tilings if x.columns <= 64]
     for tiling in tilings if request.options.all_variants else _shortlist(tilings, work, card):
@@ -157,7 +158,7 @@ def gemm_matrix(request: Request) -> list[Kernel]:
         hooks.add_product_epilogue(source, problem, min(lanes, _LONGEST_RUN))
         tiles, shares = tiling.tiles(work), tiling.shares(work, UNITS)
         waves = math.prod(tiling.waves)
-        alone = tiling.rows > 128 or (waves > 4 and dtype in BYTES)  # two such blocks on a unit would spill
+        alone = tiling.rows > 128 or (waves > 4 and dtype.is_byte)  # two such blocks on a unit would spill
         grids = [Grid(tiles, waves * card.wave, resident=1 if alone else 2)]
         if tiling.split:
             phases = enumerate((shares, 1))

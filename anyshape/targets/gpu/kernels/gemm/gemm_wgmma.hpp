@@ -6,6 +6,7 @@
 //   ROWS, COLUMNS  one warpgroup's share of a tile
 //   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
 //   SPLIT          blocks of a cluster that share the K of one tile, and exchange their accumulators
+//   SPAN           steps after which the matrix cores' sums are promoted: added to others, in full fp32
 //   BAND           rows of tiles that are taken column by column, so that a B too large for the cache is read less
 //   PAIRED         two blocks of a cluster take tiles one above the other, and each loads half of B for both
 //
@@ -28,7 +29,7 @@ struct WgmmaGemm {
   static constexpr int SLABS = P::ROWS / 64, V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V),
                        VECTORS = SLABS * 2 * ACROSS;
   static constexpr int INBOX_BYTES = P::SPLIT > 1 ? TILE_M * P::COLUMNS * 4 : 0, OWN_STEPS = P::STEPS / P::SPLIT;
-  static constexpr int CONSUMERS = 128 * P::GROUPS, OWN = VECTORS / P::SPLIT;
+  static constexpr int CONSUMERS = 128 * P::GROUPS, OWN = VECTORS / P::SPLIT, PROMOTIONS = (OWN_STEPS - 1) / P::SPAN;
 
   struct Tile {
     int batch, m, n;
@@ -109,9 +110,10 @@ struct WgmmaGemm {
   typedef Sum Accumulators[SLABS][P::COLUMNS / 8][4];
 
   // The last step's products are still under way when this returns.
+  template <int STEPS>
   DEVICE void main_loop(Accumulators& acc, Cursor& at, int row0) const {
     int previous = 0;
-    ROLLED for (int step = 0; step < OWN_STEPS; ++step, at.advance()) {
+    ROLLED for (int step = 0; step < STEPS; ++step, at.advance()) {
       const u32 stage = ring + at.stage * STAGE_BYTES;
       const u64 a = Swizzle<128>::descriptor(stage + row0 * 128), b = Swizzle<128>::descriptor(stage + A_BYTES);
       full[at.stage].wait(at.phase);
@@ -123,6 +125,17 @@ struct WgmmaGemm {
       if (step) release(previous);
       previous = at.stage;
     }
+  }
+
+  DEVICE void drain(Accumulators& acc, const Cursor& at) const {
+    wgmma_wait<0>();
+    pin(acc);
+    release(at.stage ? at.stage - 1 : P::STAGES - 1);
+  }
+
+  static DEVICE void add(Accumulators& to, const Accumulators& from) {
+    UNROLL for (int s = 0; s < SLABS; ++s)
+      UNROLL for (int j = 0; j < P::COLUMNS / 8; ++j) LANES(4) to[s][j][lane] += from[s][j][lane];
   }
 
   // One of a thread's VECTORS vectors. They are numbered down each column first.
@@ -171,7 +184,9 @@ struct WgmmaGemm {
     typename P::PerColumn columns[COLUMNS_AHEAD];
     typename P::PerElement elements[AHEAD];
 
-    DEVICE Epilogue(const P& p, Tile t, int own_row, int rank) : p(p), t(t), own_row(own_row), rank(rank) {
+    DEVICE Epilogue(const P& p, Tile t, int own_row, int rank) : p(p), t(t), own_row(own_row), rank(rank) {}
+
+    DEVICE void start() {
       UNROLL for (int c = 0; c < COLUMNS_AHEAD; ++c) fetch_column(c);
       UNROLL for (int i = 0; i < AHEAD; ++i) fetch_element(i);
     }
@@ -201,13 +216,22 @@ struct WgmmaGemm {
     wait_for_inputs();
     for (int number = first + group % TEAMS * stride; number < tiles; number += TEAMS * stride) {
       Epilogue epilogue(p, tile(number), own_row, rank);
-      Accumulators acc;
+      if constexpr (PROMOTIONS == 0) epilogue.start();  // otherwise its registers hold the promoted sums
+      Accumulators acc, promoted = {};
       if (P::PING_PONG && number != first) named_barrier_sync(group);
-      main_loop(acc, at, row0);
+      ROLLED for (int span = 0; span < PROMOTIONS; ++span) {
+        main_loop<P::SPAN>(acc, at, row0);
+        drain(acc, at);
+        add(promoted, acc);
+      }
+      main_loop<OWN_STEPS - PROMOTIONS * P::SPAN>(acc, at, row0);
       if (P::PING_PONG && number + stride < tiles) named_barrier_arrive(1 - group);
-      wgmma_wait<0>();
-      pin(acc);
-      release(at.stage ? at.stage - 1 : P::STAGES - 1);
+      drain(acc, at);
+      if constexpr (PROMOTIONS > 0) {
+        add(acc, promoted);
+        pin(acc);
+        epilogue.start();
+      }
       if (P::PING_PONG) at.advance(OWN_STEPS);
 
       if constexpr (P::SPLIT > 1) exchange_parts(acc);

@@ -10,7 +10,6 @@ from anyshape.compiler.shape import Dims
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS, holds_unless_empty
 from anyshape.targets.codegen.problems import Matmul
-from anyshape.targets.gpu.cards import BYTES
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import Grid, Source
 from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
@@ -53,7 +52,7 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     (batch, m, n, k), dtype = problem.sizes, problem.a.dtype
     as_tf32 = dtype == DType.f32 and request.options.precision == "tf32"
-    if not (card.wgmma and (dtype.is_half or dtype in BYTES or as_tf32)):
+    if not (card.wgmma and (dtype.is_half or dtype.is_byte or as_tf32)):
         raise Foreign(f"needs wgmma for {dtype}")
     if not (isinstance(k, int) and k > 0):
         raise Declined("needs a static K")
@@ -70,8 +69,8 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
         source.define(Sum=dtype.accumulator)
         source.define(ROWS=tile.rows, COLUMNS=tile.columns, GROUPS=tile.groups, PING_PONG=tile.ping_pong)
         source.define(STAGES=tile.stages(work, card), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=8 if wide else 2)
-        source.define(MOVES_REGISTERS=tile.moves_registers, SPARE_BYTES=4 * tile.spare_registers)
-        source.define(STEPS=work.steps, STEP_K=step, TAP_STEPS=tap_steps, CHANNELS=channels)
+        source.define(MOVES_REGISTERS=tile.moves_registers, SPARE_BYTES=tile.prefetch_bytes(work))
+        source.define(STEPS=work.steps, SPAN=tile.span(work), STEP_K=step, TAP_STEPS=tap_steps, CHANNELS=channels)
         source.define(BATCHED=batch != 1, B_BATCHED=b.batch_stride != 0, B_IS_WEIGHT=problem.group.constant[b.input])
         source.define(WINDOWS=isinstance(a, TmaWindows), WHOLE_TILES_N=sym.divides(tile.columns, n))
         source.define(BAND=max(_BAND_ROWS // (tile.height * (1 + tile.paired)), 1) if large else 1)

@@ -10,6 +10,8 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs
+from anyshape.targets.gpu.kernels.gemm.tma_operands import STEP_BYTES
+from anyshape.targets.gpu.nvidia.instructions import LONGEST_FP8_SUM
 from anyshape.targets.gpu.nvidia.rates import RATES
 
 _RESERVED_BYTES = 1024  # of shared memory, by each block on a multiprocessor
@@ -27,12 +29,14 @@ class GemmWork:
     wide: bool  # the epilogue takes eight columns at a time
     epilogue: int  # instructions an element, roughly
     reads: int  # the epilogue's operands that are not weights
+    longest_span: int | None = None  # of steps that the matrix cores may sum by themselves
 
     @staticmethod
     def of(problem: Matmul, steps: int, wide: bool) -> GemmWork:
         rows = [ins.op.scalar for ins in problem.group.body.instructions if isinstance(ins.op, ops.Pointwise)]
         epilogue, reads = 2 + sum(6 if row.is_costly else 1 for row in rows), problem.group.reads - 1
-        return GemmWork(*problem.sizes[:3], steps, wide, epilogue, max(reads, 0))
+        longest_span = LONGEST_FP8_SUM // STEP_BYTES if problem.a.dtype.is_fp8 else None
+        return GemmWork(*problem.sizes[:3], steps, wide, epilogue, max(reads, 0), longest_span)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,18 @@ class Tile:
     def threads(self) -> int:
         return 128 * self.groups + (128 if self.moves_registers else 32)
 
+    def span(self, work: GemmWork) -> int:
+        """The steps between promotions, in spans as equal as they can be."""
+        steps = work.steps // self.split
+        return -(-steps // -(-steps // work.longest_span)) if steps and work.longest_span else steps
+
+    def promotes(self, work: GemmWork) -> bool:
+        return self.span(work) < work.steps // self.split
+
+    def prefetch_bytes(self, work: GemmWork) -> int:
+        """For the epilogue's operands. After promoting they all start at once, and their addresses take room too."""
+        return 4 * self.spare_registers * (2 if self.promotes(work) else 3) // 3
+
     @property
     def spare_registers(self) -> int:
         warps = -(-self.threads // 32 * self.resident // 4)  # on the fullest of the four schedulers
@@ -95,6 +111,8 @@ class Tile:
         return self.stages(work, card) * 128 * (self.height + self.columns) + self._inbox_bytes + 256
 
     def suits(self, work: GemmWork) -> bool:
+        if self.promotes(work) and self.spare_registers < self.accumulators:
+            return False  # promoting takes a second set of accumulators
         fits = sym.upper(work.n) > self.columns // 2 or self.columns <= 64
         splits = work.steps % self.split == 0 and work.steps >= 3 * self.split
         return fits and (self.cluster == 1 or (work.wide and (self.paired or splits)))

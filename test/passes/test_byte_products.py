@@ -1,12 +1,17 @@
-"""QDQ graphs become products of integers, whose tensors stay bytes."""
+"""QDQ graphs become products of integers or of fp8, whose tensors stay bytes."""
 
 import numpy as np
 import pytest
 from frontend.onnx_cases import Case, feeds, parse, peer, sizes
 
 import anyshape
-from anyshape import ops
+from anyshape import ops, targets
 from anyshape.api.model import build_of
+from anyshape.compiler.dtype import DType
+from anyshape.compiler.pipeline import run_passes
+from anyshape.ops.views import view_chain
+from anyshape.targets.base import Options
+from anyshape.verify.references import interpreted
 
 
 def constants(byte, zero):
@@ -110,3 +115,64 @@ def test_a_card_with_no_use_for_bytes_keeps_floats(require):
     require("g++")
     model = Case(FLOAT % "a = DequantizeLinear(x, s) b = DequantizeLinear(w, s)", sizes("n", 3)).check("emu:gfx1030")
     assert all(x.dtype.is_float for x in products(model))
+
+
+def lowered(program, where, precision=None):
+    """The program after a target's passes, and its launches."""
+    program = run_passes(program, targets.resolve(where).passes(Options(precision)))
+    return program, [ins for ins in program.main if isinstance(ins.op, ops.Fused)]
+
+
+def coded(name, scale, code, axis=1):
+    """17 is e4m3, 18 its FNUZ form and 19 e5m2."""
+    return f"""q{name} = QuantizeLinear<output_dtype = {code}, axis = {axis}>({name}, {scale})
+        d{name} = DequantizeLinear<axis = {axis}>(q{name}, {scale})"""
+
+
+def fp8_block(inputs=17, weights=17):
+    graph = f"""(float[n,16,h,5] x, float[16,16,3,3] w, float[16,16,1,1] wp, float[16] wb, float[16] wn) => (y)
+        <float s = {{0.023}}, float t = {{0.31}}, float least = {{0.01}}> {{
+        sizes = Abs(wn) ws = Add(sizes, least) {coded("x", "s", inputs)} {coded("w", "ws", weights, 0)}
+        a = Conv<pads = [1, 1, 1, 1]>(dx, dw, wb) r = Relu(a) {coded("r", "t", inputs)} {coded("wp", "s", weights)}
+        b = Conv(dr, dwp) c = Add(b, dr) {coded("c", "t", inputs)} y = Conv(dc, dwp)}}"""
+    return parse(graph)
+
+
+@pytest.mark.parametrize(("inputs", "weights"), [(17, 17), (19, 17)])
+def test_fp8_stays_fp8_between_products(inputs, weights):
+    source = fp8_block(inputs, weights)
+    (program, launches), given = lowered(anyshape.parse_onnx(source), "gpu:sm_90"), feeds(source, {"n": 2, "h": 9})
+    assert [x.inputs[1].dtype for x in program.main.walk() if isinstance(x.op, ops.Dot | ops.Conv)] == [DType.e4m3] * 3
+    assert [x.dtype.is_fp8 for x in launches] == [True, True, True, False]
+    assert not [x for ins in launches[1:] for x in ins.op.body if x.op == ops.Pointwise("div")]
+    (got,), (want,) = interpreted(program)(list(given.values())), peer(source).run(None, given)
+    assert np.isclose(got, want, 1e-4, 1e-3).mean() > 0.97  # the rest follow a code that lay at a tie
+
+
+@pytest.mark.parametrize(
+    ("where", "weights", "reason"),
+    [
+        ("cpu", 17, "the CPU has no matrix instructions for fp8"),
+        ("gpu:sm_80", 17, "sm_80 has no matrix instructions for fp8"),
+        ("gpu:sm_90", 18, "its weights are float8e4m3fnuz, and its input is e4m3"),
+        ("gpu:sm_90", 3, "its weights are int8, and its input is e4m3"),
+    ],
+)
+def test_fp8_that_is_multiplied_as_floats_says_why(where, weights, reason):
+    program, _ = lowered(anyshape.parse_onnx(fp8_block(17, weights)), where)
+    assert not any(x.inputs[0].dtype.is_fp8 for x in program.main.walk() if isinstance(x.op, ops.Dot | ops.Conv))
+    assert any(f"computed in floats: {reason}" in ins.notes for ins in program.main)
+
+
+@pytest.mark.parametrize(("code", "scale"), [(3, 0.02), (17, 0.006)])
+def test_attention_gets_scaled_sums_in_fp16_from_one_product(code, scale):
+    """Before their scale, which is one number, the sums would overflow."""
+    projections = " ".join(f"{coded(f'w{x}', 's', code)} {x} = MatMul(dx, dw{x})" for x in "qkv")
+    source = parse(f"""(float[2,n,256] x, float[256,256] wq, float[256,256] wk, float[256,256] wv) => (y)
+        <float s = {{{scale}}}, float small = {{0.0001}}> {{{coded("x", "s", code)} {projections}
+        t = Transpose<perm = [0, 2, 1]>(k) r = MatMul(q, t) m = Mul(r, small) p = Softmax(m) y = MatMul(p, v)}}""")
+    program, launches = lowered(exact := anyshape.parse_onnx(source), "gpu:sm_90", "fp16")
+    assert [x.dtype for x in launches[-1].inputs] == [DType.f16] * 3
+    assert len({view_chain(x)[0] for x in launches[-1].inputs}) == 1
+    (got,), (want,) = (interpreted(x)([feeds(source, {"n": 40})["x"]]) for x in (program, exact))
+    assert np.linalg.norm(got - want) < 2e-3 * np.linalg.norm(want)
