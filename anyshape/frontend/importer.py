@@ -31,6 +31,10 @@ from anyshape.ops.tracing import Tensor, Tracer
 
 OLDEST_OPSET = 7
 _GUESSES = 4  # the most imports that are tried for one kind
+_BLOCKED = "com.microsoft.nchwc."
+_BLOCKED_ADVICE = """
+  onnxruntime has reordered its weights for one processor, and the file does not say which.
+  Use the original model, or save it with graph_optimization_level=ORT_ENABLE_EXTENDED."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,8 @@ class Model:
             raise ModelError(f"the model has {total} nodes with its functions inlined, and the limit is {MAX_NODES}")
         if uses:
             lines = [f"\n  {op}: node '{first[op]}'" + f" and {n - 1} more" * (n > 1) for op, n in sorted(uses.items())]
+            if any(op.startswith(_BLOCKED) for op in uses):
+                lines.append(_BLOCKED_ADVICE)
             raise ModelError(f"the model uses {len(uses)} unsupported op{'s' * (len(uses) > 1)}:{''.join(lines)}")
 
     def deciding_inputs(self, x: Tensor) -> list[str]:

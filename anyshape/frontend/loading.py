@@ -16,6 +16,7 @@ from anyshape.frontend.wire import OWN_FILE, parse_model
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _LFS_POINTER = b"version https://git-lfs"
+_ORT_FORMAT = b"ORTM"  # the identifier of a flatbuffer, which follows its 4-byte offset
 
 
 @dataclass
@@ -79,6 +80,8 @@ def _usable(data: memoryview, what: str) -> memoryview:
         raise ModelError(f"{what} is empty")
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise ModelError(f"{what} is a Git LFS pointer; fetch the real file with 'git lfs pull'")
+    if data[4:8] == _ORT_FORMAT:
+        raise ModelError(f"{what} is in onnxruntime's own .ort format; use the .onnx file that it was made from")
     return data
 
 

@@ -79,6 +79,11 @@ class Node:
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.integer(name, default))
 
+    def refuse(self, *names: str) -> None:
+        """These integer attributes must be absent, or 0."""
+        for name in names:
+            self.check(not self.flag(name), f"the attribute '{name}' is not supported")
+
     def integers(self, name: str, default: Iterable[int] | None = None) -> tuple[int, ...]:
         return tuple(self._attribute(name, AttributeProto.INTS, "ints", default))
 

@@ -80,6 +80,10 @@ class Round:
     proceed: Dim = 1
 
 
+class StateChanged(ModelError):
+    """A round gives a state another type or rank."""
+
+
 def loop(
     tracer: Tracer, limit: Dim, initial: Sequence[Tensor], step: Callable[[Subgraph, Dim, list[Tensor]], Round]
 ) -> list[Tensor]:
@@ -98,7 +102,7 @@ def loop(
         result, known = step(body, counter, states), len(varying)
         for at, (old, new) in enumerate(zip(states, result.states, strict=True)):
             if (old.dtype, old.rank) != (new.dtype, new.rank):
-                raise ModelError(f"its state {at} starts as {old}, but becomes {new}")
+                raise StateChanged(f"its state {at} starts as {old}, but becomes {new}")
             for axis, (a, b) in enumerate(zip(old.dims, new.dims)):
                 if resolve(a) != resolve(b) and (at, axis) not in varying:
                     varying[at, axis] = tracer.fresh_symbol("size")

@@ -106,3 +106,19 @@ def test_a_backward_slice_to_the_largest_integer_goes_all_the_way(kind, largest)
 def test_ceil_mode_holds_under_valid_padding():
     node = 'MaxPool<auto_pad = "VALID", ceil_mode = 1, kernel_shape = [2], strides = [2]>(x)'
     Case(f"(float[1,1,n] x) => (z) {{z = {node}}}", sizes("n", 4, 7)).check("ref")
+
+
+@pytest.mark.parametrize("axes", ["", ", zero"])
+def test_embedding_bags_are_slices_between_slices_and_may_be_empty(axes, caplog):
+    graph = f"""(float[n,2] x, int64[k] offsets, int64[1] bag) => (z) <int64[1] zero = {{0}}, int64[1] one = {{1}}> {{
+        next = Add(bag, one) last = Add(next, one) start = Slice(offsets, bag, next) end = Slice(offsets, next, last)
+        own = Slice(x, start, end{axes}) z = ReduceMean(own, zero)}}"""
+    Case(graph, [{"n": 5, "offsets": [0, 2, 2, 5], "bag": [bag]} for bag in range(3)]).check("cpu")
+    assert not caplog.records  # which would tell of a compile for each value
+
+
+def test_a_sum_in_a_loop_may_start_from_a_scalar():
+    graph = """(float[n] x, int64 trips, float most) => (total, steps) <float zero = {0}, bool yes = {1}> {
+        total, steps = Loop(trips, yes, zero) <body = body(int64 i, bool go, float[] old) => (again, new, number) {
+            new = Add(old, x) number = Cast<to = 1>(i) again = Less(number, most)}>}"""
+    Case(graph, sizes("n trips most", (3, 4, 9), (2, 1, 9), (2, 5, 0), (2, 5, 2), (3, 0, 9))).check("cpu")

@@ -23,16 +23,25 @@ SUPPORTED = {op.full_name: op for op in supported_operators()}
 UNDRAWN_FAMILIES = {"control", "randomness", "sequences", "optionals"}
 # The standard's own bodies define these, and onnxruntime has nothing else to compare with.
 UNDRAWN = {"GroupedMatMul", "LinearAttention", "Pack", "Unpack", "ai.onnx.preview.FlexAttention"}
+# onnxruntime runs these only on a GPU, so test_optimised_files.py compares them with the ops that they replace.
+GPU_ONLY = "BiasAdd BiasSplitGelu GemmFastGelu GroupNorm NhwcConv RelativePositionBias SkipGroupNorm"
+UNDRAWN |= {f"com.microsoft.{name}" for name in GPU_ONLY.split()}
 
 HARMLESS = {  # why an op need not read an attribute: the ops, and the attributes
     "the weights' dims say the same": (
-        "Conv ConvTranspose ConvInteger QLinearConv DeformConv com.microsoft.FusedConv BatchNormalization",
+        "Conv ConvTranspose ConvInteger QLinearConv DeformConv BatchNormalization"
+        " com.microsoft.FusedConv com.microsoft.QLinearConv",
         "kernel_shape spatial",
     ),
     "it allows less precision than we use": (
         "Attention Range GroupNormalization com.microsoft.QMoE",
         "softmax_precision stash_type accuracy_level",
     ),
+    "Conv's own function reads it, or the weights' dims say the same": (
+        "com.microsoft.NhwcConv",
+        "kernel_shape auto_pad dilations group pads strides",
+    ),
+    "it only tunes a kernel": ("com.microsoft.LinearAttention", "chunk_size"),
     "it changes only the gradient": ("com.microsoft.MatMulBnb4", "training_mode"),
     "a sorted result serves either way": ("TopK", "sorted"),
     "the opsets that have it have no training mode": ("Dropout", "ratio"),

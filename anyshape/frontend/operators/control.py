@@ -23,6 +23,7 @@ from anyshape.frontend.values import (
     Value,
     content_of,
     form_of,
+    mapped,
     packing_of,
     rebuilt,
     stack_of,
@@ -31,7 +32,7 @@ from anyshape.frontend.values import (
     widened,
 )
 from anyshape.ops.decompositions.elements import reverse, take
-from anyshape.ops.subgraphs import Round, Subgraph, branch, loop
+from anyshape.ops.subgraphs import Round, StateChanged, Subgraph, branch, loop
 from anyshape.ops.tracing import Tensor, Tracer
 
 _FOREVER = 1 << 61  # rounds
@@ -157,21 +158,40 @@ def _only_appends(body: GraphProto, state: int) -> bool:
     return (node.op_type, operands[:1], len(operands), list(node.output)) == ("SequenceInsert", [old], 2, [new])
 
 
-@operator("Loop", limits="a state keeps its type and rank")
+@operator("Loop", limits="from the second round on, a state keeps its rank")
 def loop_(node: Node, count: Tensor | None, condition: Tensor | None, *initial: Value) -> list[Value]:
     limit, graph = _FOREVER if count is None else sym.maximum(node.read_one(count, "trips"), 0), node.graph("body")
     node.check(len(graph.input) >= 2 + len(initial), f"its body must take two controls and {len(initial)} states")
     node.check(len(graph.output) > len(initial), f"its body must return a condition and {len(initial)} states")
     ranks = [len(x.type.tensor_type.shape.dim) for x in graph.input[:2]]  # a scalar is often given one axis
 
-    def step(body: Subgraph, number: Dim, states: list[Value]) -> Step:
+    def step(body: Tracer, number: Dim, states: list[Value]) -> Step:
         controls = [body.sizes(number).reshape([1] * ranks[0]), body.constant(True).reshape([1] * ranks[1])]
-        proceed, *outputs = node.subgraph("body", body, [*controls, *states], body.capture)
+        capture = body.capture if isinstance(body, Subgraph) and body is not node.tracer else lambda x: x
+        proceed, *outputs = node.subgraph("body", body, [*controls, *states], capture)
         layers = [tensor_of(y, "a scan output") for y in outputs[len(states) :]]
         return Step(outputs[: len(states)], layers, _flag(tensor_of(proceed, "the condition")))
 
     appended = [at for at, x in enumerate(initial) if isinstance(x, TensorList | Stack) and _only_appends(graph, at)]
-    return carry(node.tracer, limit if condition is None else limit * _flag(condition), initial, step, appended)
+    limit = limit if condition is None else limit * _flag(condition)
+    try:
+        return carry(node.tracer, limit, initial, step, appended)
+    except StateChanged:
+        return _peeled(node, limit, initial, step)
+
+
+def _peeled(
+    node: Node, limit: Dim, initial: Sequence[Value], step: Callable[[Tracer, Dim, list[Value]], Step]
+) -> list[Value]:
+    """A loop with its first round traced apart, since that changes a rank, as when a sum starts from a scalar."""
+    if not node.decide(1, "<=", limit, "it has a first round", True):
+        layers = step(unused := Subgraph(node.tracer), 0, [mapped(x, unused.capture) for x in initial]).layers
+        return [*initial, *(node.tracer.full([0] * (y.rank + 1), 0, y.dtype) for y in layers)]
+    first, count = step(node.tracer, 0, list(initial)), len(initial)
+    rounds = sym.maximum(limit - 1, 0) * first.proceed
+    rest = carry(node.tracer, rounds, first.states, lambda body, number, states: step(body, number + 1, states))
+    pairs = zip(first.layers, tensors_of(rest[count:]))
+    return [*rest[:count], *(node.tracer.concat([y.unsqueeze(0), later], 0) for y, later in pairs)]
 
 
 def _scan(node: Node, tracer: Tracer, operands: Sequence[Tensor], capture: Callable[[Tensor], Tensor]) -> list[Tensor]:

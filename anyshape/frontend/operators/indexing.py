@@ -6,7 +6,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.arithmetic import floored_mod
-from anyshape.frontend.registry import operator
+from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.ops.decompositions.elements import take
 from anyshape.ops.folding import symbolic_value
 from anyshape.ops.sequential import Scatter
@@ -66,6 +66,7 @@ def gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 
 
 @operator("GatherND")
+@operator("GatherND", domain=MICROSOFT)
 def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     return x.gather(0, *_tuple_indices(node, x, indices, node.integer("batch_dims", 0)))
 

@@ -22,6 +22,11 @@ def bias_gelu(node: Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(affine(x.widen(), None, bias), approximate=node.op_type == "FastGelu").cast(x.dtype)
 
 
+@operator("GemmFastGelu", domain=MICROSOFT)
+def gemm_fast_gelu(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    return gelu(add_bias(x.dot(w), bias), approximate=True).cast(x.dtype)
+
+
 @operator("QuickGelu", domain=MICROSOFT)
 def quick_gelu(node: Node, x: Tensor) -> Tensor:
     return (x.widen() * (x.widen() * node.number("alpha", 1.702)).apply("sigmoid")).cast(x.dtype)
@@ -66,13 +71,21 @@ def embed_layer_norm(
     return [y.cast(words.dtype), seen.reduce("add", [1]).squeeze(1), total.cast(words.dtype)]
 
 
-@operator("FusedMatMul", domain=MICROSOFT)
+@operator("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
 def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     def arranged(x: Tensor, side: str) -> Tensor:
         x = x.moveaxis(0, -2) if node.flag(f"transBatch{side}") else x
         return x.moveaxis(-1, -2) if node.flag(f"trans{side}") and x.rank > 1 else x
 
     return (arranged(a, "A").dot(arranged(b, "B")) * node.number("alpha", 1.0)).cast(a.dtype)
+
+
+@operator("CDist", domain=MICROSOFT, limits="Euclidean distances and their squares only")
+def distances(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    a, b = node.of_rank(a, "the first points", 2), node.of_rank(b, "the second points", 2)
+    differences = a.unsqueeze(1) - b.assume([b.dims[0], a.dims[1]], "the number of coordinates")
+    squares = (differences * differences).reduce("add", [2]).squeeze(2)
+    return squares.apply("sqrt") if node.choice("metric", "sqeuclidean", "euclidean") == "euclidean" else squares
 
 
 _ACTIVATIONS = "Relu Tanh Sigmoid Softplus Softsign LeakyRelu Elu ThresholdedRelu HardSigmoid ScaledTanh Selu Clip"

@@ -9,6 +9,7 @@ from anyshape.frontend import compressed
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.activation import leaky_relu
 from anyshape.frontend.operators.convolution import add_bias
+from anyshape.frontend.operators.microsoft import embed_layer_norm
 from anyshape.frontend.operators.pooling import window_means
 from anyshape.frontend.operators.quantization import (
     dequantized,
@@ -110,6 +111,24 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     codes, a_scale, a_zero = dynamic_quantize(node, a)
     return matmul_integer_to_float(node, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_norm(
+    node: Node, ids: Tensor, segment_ids: Tensor | None, words: Tensor, positions: Tensor, segments: Tensor | None,
+    gain: Tensor, shift: Tensor, mask: Tensor | None, *parameters: Tensor | None,
+) -> list[Tensor]:  # fmt: skip
+    """The parameters are the scales of the five weights, and then their zero points."""
+    node.check(len(parameters) == 10, "it needs five scales and five zero points")
+
+    def real(codes: Tensor, at: int) -> Tensor:
+        own = [p.reshape([]) for p in parameters[at::5] if p]
+        node.check(len(own) == 2, f"its input {at + 2} needs a scale and a zero point")
+        is_weight = compressed.is_weight(codes, DType.f32)
+        return compressed.by_slices(codes, 0, DType.f32, *own) if is_weight else _real(codes, *own)
+
+    tables = real(words, 0), real(positions, 1), segments and real(segments, 2)
+    return embed_layer_norm(node, ids, segment_ids, *tables, real(gain, 3), real(shift, 4), mask)[:2]
 
 
 @operator("DynamicQuantizeLSTM", domain=MICROSOFT, limits="the activations stay floats")

@@ -14,8 +14,9 @@ from anyshape.ops.folding import symbolic_value
 from anyshape.ops.tracing import Tensor
 
 
-@operator("Identity")
+@operator("Identity", "MemcpyFromHost", "MemcpyToHost")
 def identity(node: Node, x: Value) -> Value:
+    """onnxruntime leaves the copies in a model that it has optimised for a GPU."""
     return x
 
 

@@ -23,8 +23,7 @@ def _real(x: Tensor) -> Tensor:
 
 
 def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    if x.dtype.is_float:
-        return x.mean(axes)
+    """That of no elements is 0, as in onnxruntime. An exported EmbeddingBag relies on it for an empty bag."""
     return x.reduce("add", axes) / sym.maximum(sym.product(x.dims[axis] for axis in axes), 1)
 
 

@@ -10,7 +10,7 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.rearranging import merge_axes, split_axis
-from anyshape.frontend.registry import operator
+from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.frontend.windows import sliding
 from anyshape.ops.decompositions.elements import take
 from anyshape.ops.decompositions.sampling import Sampler, affine_grid, taps, unit_coordinates, weighted_samples
@@ -18,6 +18,7 @@ from anyshape.ops.tracing import Tensor
 
 
 @operator("GridSample")
+@operator("GridSample", domain=MICROSOFT)
 def grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
     node.check(x.rank == grid.rank >= 3, f"cannot sample {x} with the grid {grid}")
     grid = grid.assume((x.dims[0], *grid.dims[1:-1], x.rank - 2), "the grid's dims")

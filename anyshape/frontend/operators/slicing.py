@@ -10,7 +10,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.creation import steps_between
-from anyshape.frontend.registry import operator
+from anyshape.frontend.registry import MICROSOFT, operator
 from anyshape.ops.tracing import Tensor
 
 
@@ -30,6 +30,7 @@ def strided_slice(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
+    starts, ends, axes, steps = _of_one_length(node, starts, ends, axes, steps)
     firsts = node.integers("starts") if starts is None else node.read(starts, "start")
     stops = node.integers("ends") if ends is None else node.read(ends, "end")
     strides = (1,) * len(firsts) if steps is None else node.read(steps, "step")
@@ -40,6 +41,17 @@ def strided_slice(
     for axis, start, stop, step in zip(chosen, firsts, stops, strides):
         x = _slice_axis(node, x, axis, start, stop, step)
     return x
+
+
+def _of_one_length(node: Node, *lists: Tensor | None) -> list[Tensor | None]:
+    """A bound that is itself a slice, as `offsets[i:i + 1]` is, has a length that only a run shows."""
+    lengths = [node.tracer.equalities.resolve(x.elements) for x in lists if x]
+    if not (unknown := [length for length in lengths if not isinstance(length, int)]):
+        return list(lists)
+    count = next((length for length in lengths if isinstance(length, int)), None)
+    if count is None and unknown[0].symbols - node.scope.model.symbols:
+        count = 1 if node.decide(unknown[0], "==", 1, "it cuts one axis", True) else None
+    return [x if x is None or count is None else x.reshape([count]) for x in lists]
 
 
 def _slice_axis(node: Node, x: Tensor, axis: int, start: Dim, stop: Dim, step: Dim) -> Tensor:
@@ -152,6 +164,7 @@ def folded_into(positions: Tensor, extent: Dim, mode: str) -> Tensor:
 
 
 @operator("Trilu")
+@operator("Trilu", domain=MICROSOFT)
 def trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
     node.check(x.rank >= 2, f"it needs matrices, but got {x}")
     offsets = node.tracer.iota(x.dims[-1], 1, 2) - node.tracer.iota(x.dims[-2], 0, 2)

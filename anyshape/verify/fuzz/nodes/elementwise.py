@@ -7,7 +7,9 @@ from anyshape.verify.fuzz.nodes.draw import Draw, draws
 
 
 @draws("Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Cos Cosh Erf Exp Expm1 Floor Identity IsInf IsNaN Log")
-@draws("Log1p Neg Not Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Size NonZero")
+@draws(
+    "Log1p Neg Not Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Size NonZero MemcpyFromHost MemcpyToHost"
+)
 @draws("Celu Elu HardSigmoid HardSwish LeakyRelu Mish Selu Shrink Softplus Softsign Swish ThresholdedRelu")
 def unary(d: Draw) -> None:
     d.data(*d.dims(d.op == "NonZero", lo=d.pick([0, 1, 1, 1])))

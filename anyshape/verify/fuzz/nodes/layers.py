@@ -186,6 +186,7 @@ def resize(d: Draw) -> None:
 
 
 @draws("GridSample")
+@draws("GridSample", "com.microsoft")
 def grid_sample(d: Draw) -> None:
     linear, cubic = ("linear", "cubic") if d.opset >= 20 else ("bilinear", "bicubic")
     rank = 2 if d.choose("mode", linear, "nearest", cubic) == cubic or d.opset < 20 else d.integer(2, 3)

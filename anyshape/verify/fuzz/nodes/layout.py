@@ -126,6 +126,7 @@ def blocks(d: Draw) -> None:
 
 
 @draws("Trilu")
+@draws("Trilu", "com.microsoft")
 def trilu(d: Draw) -> None:
     d.data(*d.dims(2, lo=d.pick([0, 1, 1])))
     d.value(d.size(-7, 7))
@@ -156,6 +157,7 @@ def elements(d: Draw) -> None:
 
 
 @draws("GatherND ScatterND")
+@draws("GatherND", "com.microsoft")
 def tuples(d: Draw) -> None:
     d.data(*(dims := d.dims(2)))
     batch = d.choose("batch_dims", 0, 1)

@@ -42,12 +42,25 @@ def embeddings(d: Draw) -> None:
     d.outputs[1] = True
 
 
-@draws("FusedMatMul", MICROSOFT)
+@draws("FusedMatMul TransposeMatMul", MICROSOFT)
 def matmul(d: Draw) -> None:
     batch, (m, n, k) = d.dims(0, 2), d.dims(3, 3)
     for side, (rows, columns) in (("A", (m, k)), ("B", (k, n))):
         rows, columns = (columns, rows) if d.flag(f"trans{side}") else (rows, columns)
         d.data(*((rows, *batch) if d.choose(f"transBatch{side}", 0, int(bool(batch))) else (*batch, rows)), columns)
+
+
+@draws("CDist", MICROSOFT)
+def distances(d: Draw) -> None:
+    d.set(metric=d.pick(["sqeuclidean", "euclidean"]))
+    width = d.size()
+    for within in ((0, 1), (2, 3)):  # apart, since onnxruntime's formula cancels for points that are close
+        d.data(d.size(), width, within=within)
+
+
+@draws("NhwcMaxPool", MICROSOFT)
+def nhwc_pool(d: Draw) -> None:
+    d.data(d.size(1, 2), *layers.sliding(d, d.integer(1, 3), modes=False)[1], d.size())
 
 
 @draws("FusedConv", MICROSOFT)
@@ -67,6 +80,21 @@ def conv(d: Draw) -> None:
         "HardSigmoid": [0.3, 0.4],
     }
     d.set(activation=(name := d.pick(list(forms))), activation_params=forms[name])
+
+
+@draws("QEmbedLayerNormalization", MICROSOFT)
+def quantized_embeddings(d: Draw) -> None:
+    batch, count, width, segmented = d.size(), d.size(), d.integer(2, 6), d.chance()
+    present = [True, True, segmented, True, True]
+    d.data(batch, count, within=(0, 4))
+    d.data(batch, count, within=(0, 1), given=segmented)
+    for rows, given in zip(([5], [8], [2], [], []), present):
+        d.data(*rows, width, given=given)
+    d.data(batch, count, within=(0, 1))
+    for given in present:
+        scale(d, given=given)
+    for given in present:
+        d.data(given=given)
 
 
 @draws("FusedGemm", MICROSOFT)
@@ -170,6 +198,72 @@ def rotary(d: Draw) -> None:
     columns = d.pick([half, width // 2])
     d.data(12, columns, within=(-1, 1))
     d.data(12, columns, within=(-1, 1))
+
+
+@draws("MRotaryEmbedding", MICROSOFT)
+def multimodal_rotary(d: Draw) -> None:
+    batch, count, heads, sections = d.size(1, 2), d.size(), d.integer(1, 3), [d.integer(1, 3) for _ in range(3)]
+    half, part = sum(sections), d.chance()
+    width = 2 * half + 2 * part
+    d.data(*d.pick([(batch, count, heads * width), (batch, heads, count, width)]))
+    d.set(num_heads=heads, rotary_embedding_dim=2 * half if part else None)
+    d.set(mrope_section=sections, is_packed_batching=None)
+    d.data(3, batch, count, within=(0, 11))
+    for _ in range(2):
+        d.data(12, half, within=(-1, 1))
+
+
+@draws("CausalConvWithState", MICROSOFT)
+def causal_conv(d: Draw) -> None:
+    batch, count, taps, last = d.size(1, 2), d.size(), d.integer(1, 4), d.flag("channels_last")
+    channels, reach = d.dims(1, 1 + last), (taps - 1) * d.choose("dilation", 1, 2)
+    d.choose("activation", "none", "silu", "swish")
+    unset = (
+        "ndim state_window state_update_capacity state_length state_channels_last input_channels input_channel_offset"
+    )
+    d.set(**dict.fromkeys(unset.split()))
+    d.data(batch, *([count, *channels] if last else [*channels, count]), finite=True)
+    d.data(math.prod(channels), 1, taps, finite=True)
+    d.data(math.prod(channels), finite=True)
+    d.data(batch, *([reach, *channels] if last else [*channels, reach]), finite=True)
+    d.outputs[2] = False
+
+
+@draws("LinearAttention", MICROSOFT)
+def linear_attention(d: Draw) -> None:
+    batch, count, width, deep = d.size(1, 2), d.size(), d.integer(2, 4), d.integer(1, 4)
+    readers, keys, heads = d.pick([(1, 1, 1), (2, 2, 2), (4, 2, 2), (2, 2, 4), (4, 2, 4)])
+    rule = d.choose("update_rule", "gated_delta", "linear", "gated", "delta")
+    d.set(q_num_heads=readers, kv_num_heads=heads, state_window=None, chunk_size=None)
+    for size in (readers * width, keys * width, heads * deep):
+        d.data(batch, count, size, within=(-0.5, 0.5))
+    d.data(batch, heads, width, deep, like=d.dtype, finite=True)
+    d.data(batch, count, heads * d.pick([1, width]), within=(-1, 0), given="gated" in rule)
+    d.data(batch, count, d.pick([1, heads]), within=(0, 1), given="delta" in rule)
+    d.type_of(d.schema.outputs[1], d.dtype)
+
+
+@draws("LinearAttentionGate", MICROSOFT)
+def linear_attention_gate(d: Draw) -> None:
+    d.data(*(dims := d.dims(3, 3)), finite=True)
+    for _ in range(2):
+        d.data(dims[-1], finite=True)
+    d.outputs[1] = d.data(*dims)
+
+
+@draws("GatedRMSNorm", MICROSOFT)
+def gated_norm(d: Draw) -> None:
+    rows, heads, width = d.dims(1, 2), d.size(1, 3), d.size()
+    d.choose("activation", "silu", "swish", "sigmoid")
+    for dims in ([*rows, heads * width], [width], [*rows, heads * width]):
+        d.data(*dims, finite=True)
+
+
+@draws("GatedAdd", MICROSOFT)
+def gated_add(d: Draw) -> None:
+    rows, width = d.dims(1, 2), d.size()
+    for last in (width, width, 1):
+        d.data(*rows, last)
 
 
 @draws("DynamicQuantizeLSTM", MICROSOFT)

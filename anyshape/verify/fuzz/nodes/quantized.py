@@ -53,10 +53,11 @@ def matmul_integer(d: Draw) -> None:
 
 
 @draws("QLinearMatMul QLinearConv")
+@draws("QLinearConv", MICROSOFT)
 def qlinear_product(d: Draw) -> None:
     a, b = product_dims(d) if d.op == "QLinearMatMul" else convolution_dims(d)
     own = (b[:1] if d.op == "QLinearConv" else b[-1:] * (len(b) == 2)) * d.chance()
-    _codes(d, *a)
+    _codes(d, *([a[0], *a[2:], a[1]] if d.flag("channels_last") else a))
     weights(d, *b)
     scale(d, *own)
     d.data(*own, within=(0, 0) if own and d.chance() else None)
