@@ -1,10 +1,14 @@
+import numpy as np
 import pytest
 from passes.rewriting import applied, assert_keeps, assert_rewrites, assert_same_meaning
 
+import anyshape
 from anyshape import parse_onnx
+from anyshape.compiler.dtype import DType
 from anyshape.ops import Transpose
 from anyshape.passes.layout import layout
 from anyshape.verify.programs import PROGRAMS
+from anyshape.verify.sketch import Sketch
 
 
 def test_transposes_cancel_across_pointwise_ops_and_reductions():
@@ -123,3 +127,16 @@ def test_only_the_input_and_the_output_of_a_network_are_transposed(name):
     result = applied(layout, program := parse_onnx(PROGRAMS[name].onnx()))
     assert sum(isinstance(ins.op, Transpose) for ins in result.main.instructions) == 2
     assert_same_meaning(program, result)
+
+
+def test_a_group_norm_is_three_launches_and_loses_nothing_to_a_large_mean():
+    g = Sketch()
+    x = g.input("batch", "h", "w", 12).transpose(0, 3, 1, 2)
+    grouped = g.Reshape(x, g.constant([0, 3, -1], DType.i64))
+    normed = g.InstanceNormalization(grouped, g.constant([1] * 3, DType.f32), g.constant([0] * 3, DType.f32))
+    model = anyshape.compile(g.model([g.Reshape(normed, g.Shape(x)).transpose(0, 2, 3, 1)]), "cpu")
+    assert len(model.launches) == 3
+    pixels = (np.random.default_rng(0).standard_normal((2, 9, 7, 3, 4)) + np.arange(999, 1003)).astype("f")
+    centred = pixels - pixels.mean((1, 2, 4), np.float64, keepdims=True)
+    want = centred / np.sqrt(np.square(centred).mean((1, 2, 4), keepdims=True) + 1e-5)
+    np.testing.assert_allclose(model.run([pixels.reshape(2, 9, 7, 12)])[0].reshape(want.shape), want, atol=5e-4)

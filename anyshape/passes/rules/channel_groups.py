@@ -5,9 +5,11 @@ Exporters reshape `[n, channels, h, w]` to `[n, groups, -1]`, which no strides d
 
 from __future__ import annotations
 
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.rewrite import Rewriter, rule
-from anyshape.ops import Broadcast, Elementwise, Reduce, Reshape, Transpose
+from anyshape.ops import Broadcast, Elementwise, Pointwise, Reduce, Reshape, Transpose
+from anyshape.ops.tracing import Tensor, Tracer
 
 
 def _image(x: Instruction) -> Instruction | None:
@@ -21,12 +23,35 @@ def _image(x: Instruction) -> Instruction | None:
     return None
 
 
+def _deviations(image: Instruction, pixels: tuple[int, ...], build: Rewriter) -> Instruction | None:
+    """Each channel's sum of `(x - m)²`, if that is the image and `m` has one value a channel.
+
+    It is taken about the channel's own mean `c`, as `sum((x - c)²) + n * (c - m)²`, in which nothing cancels. So one
+    kernel gives both sums of a norm, and need not wait for the group's mean.
+    """
+    match image.inputs[0]:
+        case Instruction(Pointwise("mul"), [Instruction(Pointwise("sub"), [source, repeated]) as a, b]) if a is b:
+            if not (image.dtype.is_float and isinstance(repeated.op, Broadcast)):
+                return None
+        case _:
+            return None
+    x, m = (Tensor(Tracer.on(build), build(image.op, y)) for y in (source, repeated.inputs[0]))
+    if any(m.dims[axis] != 1 for axis in pixels):
+        return None
+    count = sym.product(x.dims[2:])
+    centre = x.reduce("add", pixels) / sym.maximum(count, 1)
+    near, far = x - centre, centre - m
+    return ((near * near).reduce("add", pixels) + far * far * count).ins
+
+
 @rule(Reduce)
 def reduce_channels_first(ins: Instruction, build: Rewriter) -> Instruction | None:
     """Combine each channel's pixels, and then each group's channels."""
     match ins:
         case Instruction(Reduce(combiner, (2,)), [x]) if (image := _image(x)) and not x.dtype.is_half:
-            totals = build(Reduce(combiner, tuple(range(2, image.shape.rank))), image)
+            pixels = tuple(range(2, image.shape.rank))
+            totals = _deviations(image, pixels, build) if combiner == "add" else None
+            totals = totals or build(Reduce(combiner, pixels), image)
             return build(ins.op, build(Reshape((*x.dims[:2], image.dims[1] // x.dims[1])), totals))
     return None
 

@@ -20,6 +20,11 @@ def is_free(ins: Instruction) -> bool:
     return isinstance(ins.op, Iota | Sizes) or (isinstance(ins.op, Constant) and ins.shape.elements == 1)
 
 
+def is_count(ins: Instruction) -> bool:
+    """Whether it is one size as a float, such as a mean's divisor, which is not worth a launch."""
+    return isinstance(ins.op, Cast) and isinstance(view_chain(ins.inputs[0])[0].op, Sizes) and ins.shape.elements == 1
+
+
 def dequantizes(ins: Instruction) -> bool:
     """Whether it only widens, shifts or scales bytes, which each of its readers had better load for itself."""
     for _ in range(4):  # more steps than any dequantisation takes; a longer chain is not walked again for each member
@@ -118,7 +123,7 @@ def outline(module: Module, clusters: Iterable[Cluster]) -> Module:
         base, views = view_chain(x)
         if base in inner:
             return with_views(body, inner[base], views)
-        is_load = isinstance(base.op, Dequantize) or (dequantizes(base) and not reread)
+        is_load = isinstance(base.op, Dequantize) or ((dequantizes(base) or is_count(base)) and not reread)
         if is_free(base) or (is_load and base not in home):
             return with_views(body, body.copy(base, [inside(body, inner, y) for y in base.inputs]), views)
         return body.operand(outer(x))
