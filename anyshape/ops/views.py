@@ -181,3 +181,11 @@ def view_chain(ins: Instruction) -> tuple[Instruction, list[Instruction]]:
         views.append(ins)
         ins = ins.inputs[0]
     return ins, views[::-1]
+
+
+def source_index(views: list[Instruction], index: Index) -> Index:
+    """Which element beneath a chain of views, innermost first, stands at an index of the last."""
+    for view in reversed(views):
+        assert isinstance(view.op, View)
+        index = view.op.source_index(index, view.inputs[0].dims)
+    return index

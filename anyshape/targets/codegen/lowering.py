@@ -18,7 +18,7 @@ from anyshape.compiler.symbolic import Dim
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.overflow import LIMIT
 from anyshape.ops.positions import symbolic_element
-from anyshape.ops.views import replaced, view_chain
+from anyshape.ops.views import replaced, source_index, view_chain
 from anyshape.targets.codegen.decoding import decode
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import SITE, Group
@@ -33,10 +33,7 @@ def located(group: Group, ins: Instruction, index: Index) -> tuple[int, Dim] | N
     base, views = view_chain(ins)
     if not isinstance(base.op, ops.Parameter):
         return None
-    for view in reversed(views):
-        assert isinstance(view.op, ops.View)
-        index = view.op.source_index(index, view.inputs[0].dims)
-    return group.body.parameters.index(base), base.shape.address(index)
+    return group.body.parameters.index(base), base.shape.address(source_index(views, index))
 
 
 class Lowering:

@@ -79,3 +79,18 @@ def test_tiles_write_a_part_of_a_concat_in_place():
     executable_of(model).costs.pin(tiles := tiled(build_of(model).kernels))
     assert tiles and "fill" in str(build_of(model).program)
     np.testing.assert_allclose(model.run(inputs)[0], anyshape.compile(graph, "ref").run(inputs)[0], atol=1e-4)
+
+
+def test_a_gather_that_is_then_transposed_runs_along_its_own_rows():
+    text = f"""(float[b, n, 50] x, int64[b, n, n] i) => (float[] y) {{
+        a = GatherElements<axis = 2>(x, i)  c = Neg(a)  t = {TURN}(c)  k = Abs(i)
+        d = GatherElements<axis = 2>(x, k)  y = Add(d, t)
+    }}"""
+    model, x = anyshape.compile(onnx_model(text), "emu:gfx942"), normal(2, 67, 50)
+    executable_of(model).costs.pin(tiles := tiled(build_of(model).kernels))
+    i = np.random.default_rng(0).integers(-49, 50, (2, 67, 67))
+    want = np.take_along_axis(x, abs(i), 2) - np.take_along_axis(x, i, 2).transpose(0, 2, 1)
+    assert tiles
+    np.testing.assert_array_equal(model.run([x, i])[0], want)
+    with pytest.raises(anyshape.Error, match="index"):
+        model.run([x, i + 1])

@@ -2,6 +2,7 @@
 
 A block takes a square tile of the last axis and of one other. Its threads compute along the last. An operand or a
 result that lies along the other is moved by threads that run that way, and changes hands in shared memory.
+So does what is gathered along the other, as DeBERTa's relative positions are.
 """
 
 from __future__ import annotations
@@ -15,12 +16,13 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Dims, Index, unflatten
 from anyshape.compiler.symbolic import Dim, Symbol
-from anyshape.ops.views import replaced
+from anyshape.ops.views import replaced, source_index, view_chain
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.emitter import Emitter, Mask
-from anyshape.targets.codegen.lowering import Lowering, located, output_offset
+from anyshape.targets.codegen.group import Group
+from anyshape.targets.codegen.lowering import Lowering, output_offset
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, UNWANTED, regret
@@ -44,6 +46,27 @@ def _read_in_place(domain: Domain) -> list[Instruction]:
     return [x for x in domain.group.body if x in direct and x not in moved]
 
 
+def _gathers_along_rows(group: Group, x: Instruction) -> bool:
+    """Whether it is computed from a gather whose table has contiguous rows, and so is best made along its own."""
+    pending, seen = [x], {x}
+    while pending:
+        if isinstance((ins := pending.pop()).op, ops.Gather):
+            table = ins.inputs[0].inputs[0] if isinstance(ins.inputs[0].op, ops.Cast) else ins.inputs[0]
+            return table in group.body.parameters and table.shape.strides[-1] == 1
+        if isinstance(ins.op, ops.Elementwise):
+            pending += [y for y in ins.inputs if y not in seen]
+            seen.update(ins.inputs)
+    return False
+
+
+def _offset(group: Group, x: Instruction, index: Index) -> Dim | None:
+    """Where an element lies in an input, or would lie if the gathered value that `x` is a view of were stored."""
+    base, views = view_chain(x)
+    if not (base in group.body.parameters or _gathers_along_rows(group, base)):
+        return None
+    return base.shape.address(source_index(views, index))
+
+
 @dataclass(frozen=True)
 class _Crossing:
     """The `operands` and the outputs at `results` lie along `axis`, and not along the last."""
@@ -56,7 +79,7 @@ class _Crossing:
     @staticmethod
     def each(domain: Domain) -> Iterator[_Crossing]:
         index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(domain.dims))
-        loads = {x: found[1] for x in _read_in_place(domain) if (found := located(domain.group, x, index))}
+        loads = {x: at for x in _read_in_place(domain) if (at := _offset(domain.group, x, index)) is not None}
         stores = [output_offset(domain.group, at, domain.stored_at(at, index)) for at in range(len(domain.outputs))]
 
         def step(offset: Dim, axis: int) -> Dim | None:
