@@ -14,6 +14,7 @@ from anyshape.targets.base import Cost
 
 W = TypeVar("W", contravariant=True)
 
+BANDWIDTH = 20  # bytes a nanosecond between memory and one unit, while all are busy
 _CLOSE_ENOUGH = 1.004
 
 

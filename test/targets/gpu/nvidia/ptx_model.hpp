@@ -1,5 +1,5 @@
-// An interpreter for the PTX that atom_mma.hpp, bytes.hpp and fp8.hpp hold, so that their own text is what runs. A test
-// turns each asm statement into a call of ptx(). The layouts and meanings follow the PTX manual. It follows
+// An interpreter for the PTX that the headers for bytes, fp8 and 4 bits hold, so that their own text is what runs. A
+// test turns each asm statement into a call of ptx(). The layouts and meanings follow the PTX manual. It follows
 // hopper_model.hpp.
 #include <stdlib.h>
 
@@ -17,8 +17,9 @@ inline u32 __cvta_generic_to_shared(const void* p) { return static_cast<const ch
 struct Ptx {
   std::vector<std::string> name{""};
   std::vector<int> operands;
+  const int immediate;  // its last operand, if that is a number
 
-  explicit Ptx(const char* text) {
+  explicit Ptx(const char* text) : immediate(strtol(strrchr(text, ' '), nullptr, 0)) {
     for (; *text != ' '; ++text) *text == '.' ? name.push_back("") : name.back().push_back(*text);
     while ((text = strchr(text, '%'))) operands.push_back(atoi(++text));
   }
@@ -90,6 +91,20 @@ inline void perform(const Ptx& ins, u32** x) {
     *x[0] = d;
   } else if (name[0] == "add" && name[2] == "f32") {
     *x[0] = bit_cast<u32>(bit_cast<float>(*x[1]) + bit_cast<float>(*x[2]));
+  } else if (name[0] == "fma" && name[1] == "rn") {  // f16x2 or bf16x2
+    const bool is_f16 = name[2] == "f16x2";
+    const auto half = [&](int i, int lane) {
+      const u16 bits = *x[i] >> 16 * lane;
+      return is_f16 ? to_f32(f16{bits}) : to_f32(bf16{bits});
+    };
+    float d[2];
+    LANES(2) d[lane] = fmaf(half(1, lane), half(2, lane), half(3, lane));
+    *x[0] = is_f16 ? pair_bits(d[0], d[1], f16()) : pair_bits(d[0], d[1], bf16());
+  } else if (name[0] == "lop3") {  // d, a, b, c, table: the bits of a, b and c, the highest first, index the table
+    u32 d = 0;
+    LANES(32)
+      d |= u32(ins.immediate >> ((*x[1] >> lane & 1) * 4 + (*x[2] >> lane & 1) * 2 + (*x[3] >> lane & 1)) & 1) << lane;
+    *x[0] = d;
   } else if (name[0] == "prmt") {  // d, a, b, c: each digit of c picks a byte of a, and from 4 on of b
     const u32 both[] = {*x[1], *x[2]};
     u32 d = 0;

@@ -32,15 +32,15 @@ _SHARED = 32 << 10  # bytes of the rows that a block makes for itself
 
 
 @dataclass(frozen=True)
-class _Runs:
+class Runs:
     """How K is cut into runs of at most 16 bytes, and shared out."""
 
     op: ops.Dequantize
     source: Instruction
 
     @staticmethod
-    def of(problem: Matmul) -> _Runs | None:
-        runs = _Runs(*found) if (found := along_depth(problem.b.ins)) else None
+    def of(problem: Matmul) -> Runs | None:
+        runs = Runs(*found) if (found := along_depth(problem.b.ins)) else None
         return runs if runs and 0 < runs.steps <= _MOST_STEPS else None
 
     @property
@@ -57,19 +57,20 @@ class _Runs:
 
 
 def takes(problem: Matmul) -> bool:
-    return _Runs.of(problem) is not None and costs.fewest(problem.a.rows) <= _MOST_ROWS
+    return Runs.of(problem) is not None and costs.fewest(problem.a.rows) <= _MOST_ROWS
 
 
 def can_make_rows(problem: Matmul) -> bool:
     """Whether the group that makes a product's rows may be joined to it. Every block then repeats that group."""
     batch, m, _, k = problem.sizes
-    runs, size = _Runs.of(problem), sym.upper(k) * problem.a.dtype.size
+    runs, size = Runs.of(problem), sym.upper(k) * problem.a.dtype.size
     if not runs or batch != 1 or costs.fewest(m) > _ROWS[-1]:
         return False
     return 4 * runs.team <= _THREADS and size % 16 == 0 and _ROWS[-1] * size <= _SHARED
 
 
-def _add_weights(source: Source, runs: _Runs) -> None:
+def add_code_loads(source: Source, runs: Runs) -> None:
+    """What `CodeRun` needs."""
     (cells, scales, zeros), group, storage = runs.source.inputs, source.group, runs.op.type
     operands = (view_chain(x)[0] for x in runs.source.inputs)
     constant = all(group.constant[group.body.parameters.index(x)] for x in operands if x in group.body.parameters)
@@ -78,6 +79,10 @@ def _add_weights(source: Source, runs: _Runs) -> None:
     hooks.add_load(source, "load_cells", matrices(group, cells), runs.length * storage.bits // 8 // cells.dtype.size)
     hooks.add_load(source, "load_scale", matrices(group, scales), 1)
     hooks.add_load(source, "load_zero", matrices(group, zeros), 1)
+
+
+def _add_decode(source: Source, runs: Runs) -> None:
+    storage, zeros = runs.op.type, runs.source.inputs[2]
     emit, word, zero = Emitter(), ir.Value(DType.u32, hint="word"), ir.Value(zeros.dtype, hint="zero")
     emit.leave(number := decode(emit, storage, word, position := Symbol("position'", extent=32 // storage.bits), zero))
     source.hook(emit.function("decode", [word, position, zero], number))
@@ -87,7 +92,7 @@ def _add_weights(source: Source, runs: _Runs) -> None:
 def gemv_compressed(request: Request) -> list[Kernel]:
     problem, drafts = Matmul.of(request.group), []
     (batch, m, n, k), joined, lanes = problem.sizes, request.group.kind != KIND, 16 // problem.a.dtype.size
-    if not (runs := _Runs.of(problem)):
+    if not (runs := Runs.of(problem)):
         raise Declined("needs compressed weights whose codes run along a K of moderate length")
     for rows in _ROWS:
         if (rows == 1 and costs.fewest(m) > 2) or (rows > 1 and m == 1):
@@ -100,7 +105,8 @@ def gemv_compressed(request: Request) -> list[Kernel]:
             source.hook(make_rows(problem, rows, request.card))
         else:
             hooks.add_load(source, "load_a", problem.a, lanes)
-        _add_weights(source, runs)
+        add_code_loads(source, runs)
+        _add_decode(source, runs)
         hooks.add_product_epilogue(source, problem, _COLUMNS)
         passes = sym.ceildiv(m, rows)
         grid = Grid(batch * sym.ceildiv(n, _THREADS // runs.team * _COLUMNS), _THREADS, blocks_y=passes)

@@ -26,7 +26,7 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen.hoisting import around_the_wait
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
 from anyshape.targets.gpu.kernels.families import Request, Tier, family
-from anyshape.targets.gpu.kernels.loops.teams import SPREAD, Team, regret, teams
+from anyshape.targets.gpu.kernels.loops.teams import SPREAD, Team, decoding_time, regret, teams
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def rows(request: Request) -> list[Kernel]:
         source.printer.multiples = team.multiples
         writer = RowWriter(domain, team, Emitter())
         grid, cost = Grid(writer.blocks, team.threads), team.cost(writer.blocks, writer.columns.count)
-        draft = source.draft(writer.write(card), grid, valid=writer.valid, cost=cost)
+        draft = source.draft(writer.write(card), grid, valid=writer.valid, cost=cost + decoding_time(request.group))
         drafts.append(replace(draft, regret=regret(domain)))
     return drafts
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.ops.dequantize import compressed
+from anyshape.ops.scalar import FLOATS
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.codegen.costs import BANDWIDTH
 
 _HELD = 4  # the 16-byte vectors of a row that one thread holds
 _WIDEST_WINDOW = 16  # taps that are unrolled
@@ -58,9 +61,15 @@ def regret(domain: Domain) -> Dim:
     return _LATENCY * (steps * (rows + 4 * UNITS) // (4 * UNITS))  # a block of 512 threads for each row
 
 
+def decoding_time(group: Group) -> Dim:
+    """That of storing decoded weights. It counts, since the other ways to run their product store none."""
+    stored = sym.total([x.shape.elements * x.dtype.size for x in group.body.outputs if compressed(x)])
+    return stored // BANDWIDTH // UNITS
+
+
 def _lanes(group: Group) -> int:
-    """Enough for 16-byte accesses to the narrowest floats."""
-    sizes = [x.dtype.size for x in (*group.body.parameters, *group.body.outputs) if x.dtype.is_float]
+    """Enough for 16-byte accesses to the narrowest floats that are not quantised."""
+    sizes = [x.dtype.size for x in (*group.body.parameters, *group.body.outputs) if x.dtype in FLOATS]
     return 16 // min(sizes, default=4)
 
 
