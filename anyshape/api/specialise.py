@@ -167,6 +167,13 @@ class Variant:
         return set(self.outputs) == {Packing()}
 
     @cached_property
+    def turns_on_data(self) -> bool:
+        """Whether it rests on a choice that the inputs' dims do not settle."""
+        program = build_of(self.model).program
+        early = sym.symbols(*(dim for port in program.inputs for dim in port.dims))
+        return bool(self.kind.choices.keys() - {x.reason for x in program.main.guards if x.symbols <= early})
+
+    @cached_property
     def held(self) -> set[str]:
         """The inputs that a state holds."""
         return {slot.name for slot in self.model._layout.slots} if self.model._layout else set()
@@ -293,7 +300,9 @@ class SpecialisingModel(Model):
                 return outputs
 
     def _direct(self) -> Executable | None:
-        return next((variant.model._direct() for variant in self._variants if not variant.kind.values), None)
+        """Its caller makes the outputs' buffers before the run, so no choice about data may change their shapes."""
+        steady = (x for x in self._variants if not (x.kind.values or (self._family.expects_more and x.turns_on_data)))
+        return next((variant.model._direct() for variant in steady), None)
 
     def _new_state(self, owner: Model) -> State:
         return self._variants[0].model._new_state(owner)

@@ -162,3 +162,14 @@ def test_a_model_goes_with_its_session(Session, monkeypatch):
     del session
     gc.collect()
     assert not models
+
+
+def test_an_output_whose_rank_turns_on_data(Session, caplog):
+    graph = """(float[n] x, bool raw) => (float[] y) {
+        y = If(raw) <then_branch = each() => (float[] a) { a = Neg(x) },
+                     else_branch = total() => (float[] b) { b = ReduceSum<keepdims = 0>(x) }>
+    }"""
+    session = Session(onnx_model(graph), target="cpu")
+    for raw in (True, False, True):
+        session.check(x=normal(3), raw=np.array(raw))
+    assert session.ours == [["If"]] and "leaves" not in caplog.text
