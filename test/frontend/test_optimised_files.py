@@ -100,3 +100,31 @@ def test_a_file_in_the_ort_format_is_named_as_one(tmp_path):
     onnxruntime.InferenceSession(tmp_path / "model.onnx", options, ["CPUExecutionProvider"])
     with pytest.raises(anyshape.Error, match=r"onnxruntime's own \.ort format"):
         anyshape.compile(tmp_path / "model.ort", "ref")
+
+
+def test_attention_that_normalises_its_queries_and_keys():
+    inputs = "float[1,s,32] q, float[1,s,16] k, float[16] w_q, float[16] w_k, int32[1] last, int32 total"
+    op = "z, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1"
+    absent = ", ".join(['""'] * 7)
+    fused = f'{op}, qk_norm_epsilon = 0.5, k_norm_epsilon = 2.>(q, k, k, "", "", last, total, {absent}, w_q, w_k)'
+    plain = f"""rows = Constant<value_ints = [-1, 16]>() dims = Shape(q) heads = Reshape(q, rows)
+        normed = SimplifiedLayerNormalization<epsilon = 0.5>(heads, w_q) nq = Reshape(normed, dims)
+        nk = SimplifiedLayerNormalization<epsilon = 2.>(k, w_k) {op}>(nq, nk, k, "", "", last, total)"""
+    ours, theirs = (parse(f"({inputs}) => (z, keys) {{{nodes}}}") for nodes in (fused, plain))
+    values = feeds(ours, {"s": 3, "last": [2], "total": 3})
+    assert_same(anyshape.compile(ours, "ref").run(values), peer(theirs).run(None, values))
+
+
+def test_a_windowed_cache_drops_its_oldest_tokens(target):
+    model = parse("""(float[b,s,32] qkv, float[b,1,room,8] k, float[b,1,room,8] v, int32[b] last, int32 total)
+        => (z, keys, values) {z, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1,
+        local_window_size = 3, sliding_window_cache = 1>(qkv, "", "", k, v, last, total)}""")
+    compiled, session = anyshape.compile(model, target), peer(model)
+    for room, count, lengths in [(3, 7, [7]), (5, 4, [4, 4]), (5, 1, [6, 3, 8]), (3, 1, [9]), (6, 5, [13])]:
+        given = {"b": len(lengths), "s": count, "room": room, "last": np.array(lengths) - 1, "total": max(lengths)}
+        ours, theirs = compiled.run(values := feeds(model, given)), session.run(None, values)
+        for row, held in enumerate(lengths):
+            while held > room:
+                held -= room - 2
+            specified = [[z[row], k[row, :, :held], v[row, :, :held]] for z, k, v in (ours, theirs)]
+            assert_same(*specified)

@@ -52,7 +52,7 @@ HARMLESS = {  # why an op need not read an attribute: the ops, and the attribute
     "onnxruntime's results do not depend on it": ("com.microsoft.RotaryEmbedding", "is_packed_batching scale"),
     "it goes with an input, a flag or a type that is refused": (
         "Cast CastLike com.microsoft.Attention com.microsoft.GroupQueryAttention",
-        "round_mode rotary_embedding_dim q_norm_epsilon k_norm_epsilon qk_norm_epsilon k_quant_type v_quant_type",
+        "round_mode rotary_embedding_dim k_quant_type v_quant_type",
     ),
     "it is read, or refused, only for what is not drawn: fp8, strings, sparse tensors and a third layer": (
         "Cast CastLike QuantizeLinear Constant com.microsoft.QMoE",

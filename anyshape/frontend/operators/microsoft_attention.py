@@ -10,8 +10,9 @@ from anyshape.frontend.operators.convolution import add_bias
 from anyshape.frontend.operators.microsoft_quantization import matmul_integer_to_float
 from anyshape.frontend.operators.rearranging import quotient
 from anyshape.frontend.registry import MICROSOFT, operator
-from anyshape.ops.decompositions.caches import with_last_rows
+from anyshape.ops.decompositions.caches import WindowedCache, with_last_rows
 from anyshape.ops.decompositions.elements import take
+from anyshape.ops.decompositions.normalization import affine, inverse_rms
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.tracing import Tensor
 from anyshape.ops.update import WriteCache
@@ -22,11 +23,6 @@ _PROJECTED = "no rotary embedding, shared cache buffer or 4-D mask"
 
 def _scale(node: Node) -> float | None:
     return node.number("scale", 0.0) or None
-
-
-def _refuse(node: Node, *flags: str) -> None:
-    for name in flags:
-        node.check(not node.flag(name), f"the attribute '{name}' is not supported")
 
 
 def _key_ranges(node: Node, mask: Tensor, batch: sym.Dim) -> tuple[Tensor, Tensor]:
@@ -99,7 +95,7 @@ def _attend_to_projections(
     node: Node, projected: Tensor, mask: Tensor | None, past: Tensor | None, score_bias: Tensor | None
 ) -> list[Tensor]:
     """`projected` holds the queries, the keys and the values side by side."""
-    _refuse(node, "do_rotary", "past_present_share_buffer")
+    node.refuse("do_rotary", "past_present_share_buffer")
     widths = [node.size(size, "a hidden size") for size in node.integers("qkv_hidden_sizes", ())]
     widths = widths or [quotient(projected.dims[2], 3)] * 3
     node.check(len(widths) == 3, "qkv_hidden_sizes must have three elements")
@@ -187,6 +183,11 @@ def _with_sinks(
     return k, v, [*masks, scores]
 
 
+def _normed(node: Node, name: str, x: Tensor, gain: Tensor | None) -> Tensor:
+    epsilon = node.number(f"{name}_norm_epsilon", node.number("qk_norm_epsilon", 1e-6))
+    return x if gain is None else affine(x.widen() * inverse_rms(x.widen(), [3], epsilon), gain, None).cast(x.dtype)
+
+
 def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: sym.Dim) -> Tensor:
     """A cache of `length` rows: each sequence's past up to its start, then its new rows, then zeros."""
     tracer, starts = new.tracer, starts.squeeze(1)
@@ -199,7 +200,9 @@ def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: sym
 
 
 @operator(
-    "GroupQueryAttention", domain=MICROSOFT, limits="no Q and K norms, quantised or windowed cache, or query lengths"
+    "GroupQueryAttention",
+    domain=MICROSOFT,
+    limits="no quantised cache or query lengths; a windowed cache is copied at each step, and takes no bias",
 )
 def group_query_attention(
     node: Node,
@@ -215,9 +218,14 @@ def group_query_attention(
     positions: Tensor | None = None,
     score_bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    q_gain: Tensor | None = None,
+    k_gain: Tensor | None = None,
 ) -> list[Tensor]:
     """`last` is where each sequence's last token stands. The cache may be longer than what it holds."""
-    _refuse(node, "sliding_window_cache", "qk_output", "kv_cache_bit_width")
+    node.refuse("qk_output", "kv_cache_bit_width")
+    node.check(key_scale is None and value_scale is None, "a quantised cache is not supported")
     node.check((past_key is None) == (past_value is None), "past_key and past_value must be given together")
     heads, shared = node.positive("num_heads"), node.positive("kv_num_heads")
     batch, count, _ = node.of_rank(query, "the query", 3).dims
@@ -226,6 +234,7 @@ def group_query_attention(
         q, k, v = packed.slice(1, 0, heads), packed.slice(1, heads, shared), packed.slice(1, heads + shared, shared)
     else:
         q, k, v = split_heads(query, heads), split_heads(key, shared), split_heads(value, shared)
+    q, k = _normed(node, "q", q, q_gain), _normed(node, "k", k, k_gain)
     last = last.cast(DType.i64).reshape([batch, 1])
     ends = last + 1
     starts = (ends - count).apply("max", last.apply("min", 0))  # a prompt that is padded on the right starts at 0 too
@@ -238,10 +247,19 @@ def group_query_attention(
     room = length if past_key is None else sym.maximum(length, node.of_rank(past_key, "the cache", 4).dims[2])
     if past_key is not None and past_value is not None:
         past_value = past_value.assume((*past_key.dims[:3], v.dims[3]), "the dims of the cache")
-    present = [_updated_cache(past, new, starts, room) for past, new in ((past_key, k), (past_value, v))]
-    k, v = (x if room == length else x.slice(2, 0, length) for x in present)
-    distances = key_distances(q, k, starts.reshape([batch, 1, 1, 1]))
-    masks = [*filter(None, [score_bias]), node.tracer.iota(length, 3, 4) < ends.reshape([batch, 1, 1, 1])]
+    if node.flag("sliding_window_cache"):
+        node.check(score_bias is None, "a windowed cache takes no attention bias")
+        node.check(past_key is not None, "a windowed cache needs past_key and past_value")
+        assert past_key is not None and past_value is not None
+        cache = WindowedCache(past_key.dims[2], node.positive("local_window_size"), starts, ends)
+        k, v, places = cache.joined(past_key, k), cache.joined(past_value, v), cache.positions(count)
+        present = [cache.kept(k), cache.kept(v)]
+    else:
+        present = [_updated_cache(past, new, starts, room) for past, new in ((past_key, k), (past_value, v))]
+        k, v = (x if room == length else x.slice(2, 0, length) for x in present)
+        places = node.tracer.iota(length, 3, 4)
+    distances = node.tracer.iota(count, 2, 4) + starts.reshape([batch, 1, 1, 1]) - places
+    masks = [*filter(None, [score_bias]), places < ends.reshape([batch, 1, 1, 1])]
     if node.flag("causal", True):
         masks.append(distances >= 0)
     if (window := node.integer("local_window_size", -1)) >= 0:
