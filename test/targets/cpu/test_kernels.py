@@ -265,7 +265,7 @@ def test_depthwise_and_narrow_groups(groups, inputs, outputs, stride):
     assert not re.search(r"insertelement <\d+ x float> %", launch.kernels[0].source)  # nothing is read lane by lane
 
 
-@pytest.mark.parametrize(("channels", "outputs", "pad"), [(21, 37, 1), (64, 32, 0), (272, 260, 2)])
+@pytest.mark.parametrize(("channels", "outputs", "pad"), [(21, 37, 1), (64, 32, 0), (275, 260, 2)])
 def test_winograd(channels, outputs, pad):
     program = traced(
         lambda x, w: conv(x, w, pad=pad).apply("relu"), [b, m, n, channels], noise([outputs, 3, 3, channels])

@@ -43,6 +43,9 @@ _FEWEST_CHANNELS, _FEWEST_PIXELS = 16, 36  # below which the transforms cost mor
 _LARGEST_WEIGHTS = 256 * 256  # for tiles of 4×4, which make them four times as large
 _WIDEST_DILATION = 4  # beyond which the tiles may reach far past a small image
 _BAND_BYTES = 320 << 10  # of transformed input, which should stay in the second-level cache
+_CACHED_WEIGHTS = 4 << 20  # bytes. Each band reads more than this from afar, so bands had better be few than small
+_TALL_BAND_BYTES = 8 << 20
+_DEPTH = 256  # channels of a panel that are multiplied, or fetched ahead, at a time
 
 
 @dataclass(frozen=True)
@@ -132,11 +135,18 @@ class Winograd:
             -(-self.channels // 16 | 1) * 16 + 32
         )  # an odd number of lines, so that the points spread over the cache
         self.lda = points * self.step + 16
-        most = min(max(_BAND_BYTES // (4 * HEIGHT * self.lda), 3), 6)
+        if sym.upper(weights.shape.bytes) > _CACHED_WEIGHTS:
+            most = min(max(_TALL_BAND_BYTES // (4 * HEIGHT * self.lda), 3), 12)
+        else:
+            most = min(max(_BAND_BYTES // (4 * HEIGHT * self.lda), 3), 6)
+        self.blocks = -(-self.channels // _DEPTH)
+        self.depth = self.channels if self.blocks == 1 else -(-self.channels // (16 * self.blocks)) * 16
         bands = sym.maximum(sym.ceildiv(self.tiles.count, most), bands_to_occupy(self.tiles.count, self.panels), 1)
         self.band = sym.clamp(sym.ceildiv(self.tiles.count, bands), 1, most)
         self.bands = sym.ceildiv(self.tiles.count, self.band)
-        self.micro = MicroKernel(self.panel, self.tiles.heights, self.lda, self.channels, prefetches=True)
+        self.micro = MicroKernel(
+            self.panel, self.tiles.heights, self.lda, math.gcd(self.channels, self.depth), prefetches=True
+        )
         self.space, self.ldc = Workspace(), (points + 1) * self.panel.width
         self.patches = self.space.reserve(DType.f32, most * HEIGHT * self.lda)
         self.products = self.space.reserve(DType.f32, most * HEIGHT * self.ldc)
@@ -156,15 +166,16 @@ class Winograd:
             self._transform_input(lower, tile, (tile - top) * self.lda)
         patches, products = self.patches.pointer(lower), self.products.pointer(lower)
         pace = named(emit, "pace", panel.pace(height))
-        with emit.loop(self.points, hint="point") as point:
-            b, ahead = (self.weights.address(lower, 0, number, (point + i) * channels) for i in (0, 2))
+        with emit.loop(self.points, hint="point") as point, emit.loop(self.blocks, hint="block") as block:
+            first = block * self.depth
+            depth = named(emit, "depth", sym.minimum(self.depth, channels - first))
+            k = point * channels + first
+            b, ahead = (self.weights.address(lower, 0, number, k + i * self.depth) for i in (0, 2))
             with emit.loop(height, hint="tile") as tile:
                 row, rows = tiles.span(emit, down * band + tile)
-                a = patches, (row - top) * self.lda + point * self.step, self.lda
+                a = patches, (row - top) * self.lda + point * self.step + first, self.lda
                 c = products, (row - top) * self.ldc + point * panel.width, self.ldc
-                self.micro.call(
-                    emit, rows, channels, a, b, c, 0, *self.weights.fetch(lower, ahead, channels, pace, tile)
-                )
+                self.micro.call(emit, rows, depth, a, b, c, block, *self.weights.fetch(lower, ahead, depth, pace, tile))
         with emit.loop(bottom, top) as tile:
             self._transform_output(lower, tile, (tile - top) * self.ldc, number)
 
