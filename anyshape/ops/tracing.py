@@ -218,9 +218,9 @@ class Tensor:
         return str(Shape.dense(self.dtype, self.dims))
 
     def pieces(self) -> list[Tensor]:
-        """The tensors whose elements were joined, in order, to make this one of a fixed size."""
+        """The tensors whose elements were joined, in order, to make this one, if all have fixed sizes."""
         source = _numbers_of(self.ins)
-        if source.op != Concat(0) or source.shape.symbols:
+        if source.op != Concat(0) or any(part.shape.symbols for part in source.inputs):
             return [self]
         return [piece for part in source.inputs for piece in Tensor(self.tracer, part).pieces()]
 

@@ -122,3 +122,15 @@ def test_a_sum_in_a_loop_may_start_from_a_scalar():
         total, steps = Loop(trips, yes, zero) <body = body(int64 i, bool go, float[] old) => (again, new, number) {
             new = Add(old, x) number = Cast<to = 1>(i) again = Less(number, most)}>}"""
     Case(graph, sizes("n trips most", (3, 4, 9), (2, 1, 9), (2, 5, 0), (2, 5, 2), (3, 0, 9))).check("cpu")
+
+
+def test_tensor_split_joins_its_lengths_from_parts_whose_own_lengths_vary():
+    graph = """(float[n] x) => (a, b, c) <int64[1] three = {3}, int64[1] one = {1}> {
+        n = Shape(x) short = Div(n, three) long = Add(short, one) extra = Mod(n, three) rest = Sub(three, extra)
+        first = Tile(long, extra) last = Tile(short, rest) lengths = Concat<axis = 0>(first, last)
+        a, b, c = Split(x, lengths)}"""
+    Case(graph, sizes("n", 6, 7, 11)).check("cpu")
+
+
+def test_determinants_of_any_size():
+    Case("(float[b,n,n] x) => (z) {z = Det(x)}", sizes("b n", (2, 1), (3, 4), (1, 7))).check("cpu")

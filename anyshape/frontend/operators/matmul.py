@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.symbolic import Dim
 from anyshape.frontend.node import Node
 from anyshape.frontend.operators.indexing import gather_along
 from anyshape.frontend.operators.reduction import arg_extreme
 from anyshape.frontend.registry import operator
+from anyshape.ops.subgraphs import Round, Subgraph, loop
 from anyshape.ops.tracing import Tensor
 
 
@@ -33,22 +35,23 @@ def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     return y.cast(a.dtype)
 
 
-@operator("Det", limits="the matrices' size must be fixed, and at most 64")
+@operator("Det")
 def determinant(node: Node, x: Tensor) -> Tensor:
-    """Gaussian elimination with partial pivoting, unrolled."""
+    """Gaussian elimination with partial pivoting. Each round of the loop clears one column below the diagonal."""
     node.check(x.rank >= 2, f"it needs matrices, but got {x}")
-    size = node.static(x.dims[-1], "the size of the matrices")
-    node.check(size <= 64, f"matrices of size {size} are too large")
-    rest, axis = x.widen().assume((*x.dims[:-2], size, size)), x.rank - 2
-    product = node.tracer.full((*x.dims[:-2], 1, 1), 1, rest.dtype)
-    for left in reversed(range(size)):
-        best = arg_extreme(rest.slice(-1, 0, 1).apply("abs"), axis, "max")
-        rows = node.tracer.iota(left + 1, axis, x.rank)
-        order = rows.apply("eq", 0).where(best, rows.apply("eq", best).where(0, rows))
-        rest = gather_along(rest, axis, order.broadcast(rest.dims))
-        top, below = rest.slice(-2, 0, 1), rest.slice(-2, 1, left)
-        pivot = top.slice(-1, 0, 1)
-        product = product * best.apply("eq", 0).where(pivot, -pivot)
-        factors = below.slice(-1, 0, 1) / pivot.apply("eq", 0).where(1, pivot)
-        rest = below.slice(-1, 1, left) - factors * top.slice(-1, 1, left)
+    *batch, _, size = x.dims
+    square, axis = x.widen().assume((*batch, size, size), "the rows of a square matrix"), x.rank - 2
+
+    def step(body: Subgraph, number: Dim, states: list[Tensor]) -> Round:
+        (matrix, product), rows = states, body.iota(size, axis, x.rank)
+        best = arg_extreme((rows >= number).where(matrix.slice(-1, number, 1).apply("abs"), -1), axis, "max")
+        order = rows.apply("eq", number).where(best, rows.apply("eq", best).where(number, rows))
+        matrix = gather_along(matrix, axis, order.broadcast(matrix.dims))
+        top = matrix.slice(-2, number, 1)
+        pivot = top.slice(-1, number, 1)
+        factors = matrix.slice(-1, number, 1) / pivot.apply("eq", 0).where(1, pivot)
+        signed = best.apply("eq", number).where(pivot, -pivot)
+        return Round([(rows > number).where(matrix - factors * top, matrix), product * signed])
+
+    _, product = loop(node.tracer, size, [square, node.tracer.full((*batch, 1, 1), 1, square.dtype)], step)
     return product.squeeze(-2, -1).cast(x.dtype)

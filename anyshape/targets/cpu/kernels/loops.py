@@ -65,7 +65,8 @@ def _seams(domain: Domain, axis: int) -> list[int]:
     seams = {0, extent}
     for ins in domain.group.body:
         if ins.op == ops.Concat(axis) and ins.dims == domain.dims:
-            seams.update(accumulate(int(sym.lower(x.dims[axis])) for x in ins.inputs))
+            ends = accumulate(x.dims[axis] for x in ins.inputs)
+            seams.update(end for end in ends if isinstance(end, int))  # the parts of a fixed whole may still vary
     worthwhile = 2 < len(seams) <= _MOST_SEAMS and min(b - a for a, b in pairwise(sorted(seams))) >= _SHORTEST_STRETCH
     return sorted(seams) if worthwhile and max(seams) == extent else []
 

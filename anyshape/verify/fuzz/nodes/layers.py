@@ -45,7 +45,7 @@ def einsum(d: Draw) -> None:
 
 @draws("Det")
 def determinant(d: Draw) -> None:
-    d.data(*d.dims(0, 2), *[d.integer(1, 4)] * 2, finite=True)
+    d.data(*d.dims(0, 2), *[d.size(1, 4)] * 2, finite=True)
 
 
 def sliding(d: Draw, rank: int, modes: bool = True) -> tuple[list[int], list[int]]:
