@@ -42,4 +42,5 @@ def register(*, everywhere: bool = False, **compile_options: Any) -> None:
         if all(device.ep_name != options.NAME for device in onnxruntime.get_ep_devices()):
             onnxruntime.register_execution_provider_library(options.NAME, get_library_path())
         sessions.intercept(onnxruntime.InferenceSession)
+        sessions.record_initializers(onnxruntime.SessionOptions)
         sessions.everywhere = everywhere

@@ -14,6 +14,7 @@ from anyshape.errors import Error, ModelError
 from anyshape.frontend.listing import supported_operators
 from anyshape.frontend.ordering import node_name
 from anyshape.provider.capi import Api, decoded
+from anyshape.provider.sessions import added_initializer
 
 _TENSOR = 1  # an ONNXType
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR_ATTRIBUTE = range(1, 9)  # the OrtOpAttrTypes
@@ -118,7 +119,11 @@ class Graph:
 
     def _stored(self, names: Iterable[str]) -> Iterator[TensorProto]:
         for name in dict.fromkeys(names):
-            if name in self.constants:
+            if name not in self.constants:
+                continue
+            if (added := added_initializer(name)) is not None:
+                yield onnx.numpy_helper.from_array(added, name)
+            else:
                 yield self._tensor(name, self._api.get("ValueInfo_GetInitializerValue", self.constants[name]))
 
     def _tensor(self, name: str, value: int) -> TensorProto:

@@ -6,7 +6,9 @@ import functools
 import logging
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from anyshape.compiler.dtype import Array
 from anyshape.errors import ModelError
 from anyshape.frontend.loading import load_model
 from anyshape.provider.options import NAME
@@ -16,6 +18,7 @@ everywhere = False  # as the last `register` said
 _log = logging.getLogger("anyshape")
 _CPU_ALONE = ["CPUExecutionProvider"]
 _being_made: ContextVar[Any] = ContextVar("the session being made", default=None)
+_added: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()  # the OrtValues of each SessionOptions
 
 
 @functools.cache
@@ -38,6 +41,26 @@ def intercept(session_class: Any) -> None:
             _being_made.reset(token)
 
     session_class._create_inference_session = create_session
+
+
+@functools.cache
+def record_initializers(options_class: Any) -> None:
+    """Wrap `add_initializer`. onnxruntime puts such a weight in place of the file's only after we have compiled."""
+    add = options_class.add_initializer
+
+    @functools.wraps(add)
+    def add_initializer(options: Any, name: str, value: Any) -> None:
+        add(options, name, value)
+        _added.setdefault(options, {})[name] = value
+
+    options_class.add_initializer = add_initializer
+
+
+def added_initializer(name: str) -> Array | None:
+    """The weight that the options of the session being made hold under this name."""
+    options = getattr(_being_made.get(), "_sess_options", None)
+    value = _added.get(options, {}).get(name) if options else None
+    return None if value is None else value.numpy()
 
 
 def _has_room(options: Any, providers: Any) -> bool:
@@ -63,12 +86,19 @@ def _with_ours_first(providers: Any, provider_options: Any) -> tuple[Any, Any]:
 
 
 def plain_session(source: str | bytes, threads: int | None) -> Any:
-    """A session without anyshape, even if that is wanted everywhere."""
+    """A session without anyshape, even if that is wanted everywhere.
+
+    It takes any shapes. Those that a file declares for its inner values may be stale, and onnxruntime lets that pass.
+    """
     import onnxruntime
 
+    model = load_model(source).proto
+    for port in (*model.graph.input, *model.graph.output):
+        for dim in port.type.tensor_type.shape.dim:
+            dim.Clear()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, 4
-    return onnxruntime.InferenceSession(source, options, _CPU_ALONE)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, _CPU_ALONE)
 
 
 def thread_count() -> int | None:

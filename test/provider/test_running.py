@@ -173,3 +173,19 @@ def test_an_output_whose_rank_turns_on_data(Session, caplog):
     for raw in (True, False, True):
         session.check(x=normal(3), raw=np.array(raw))
     assert session.ours == [["If"]] and "leaves" not in caplog.text
+
+
+def test_a_stale_shape_between_two_providers_is_no_error(Session, caplog):
+    graph = """(float[n, 3] x) => (float[] y) <float[1, 3] unit> { unit = ai.onnx.ml.Normalizer(x) y = Relu(unit) }"""
+    session = Session(onnx_model(graph), target="cpu")
+    for rows in (1, 4):
+        session.check(x=normal(rows, 3))
+    assert session.ours == [["Relu"]] and "to onnxruntime from now on: input 'unit'" in caplog.text
+
+
+def test_a_weight_that_the_options_hold_replaces_that_of_the_file():
+    model = onnx_model("(float[n, 3] x) => (float[n, 3] y) { y = Mul(x, gain) }", gain=np.ones(3, np.float32))
+    options, gain = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(normal(3))
+    options.add_initializer("gain", gain)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, [anyshape.provider.get_ep_name()])
+    assert np.array_equal(session.run(None, {"x": np.ones((1, 3), np.float32)})[0][0], gain.numpy())
