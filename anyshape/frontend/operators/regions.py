@@ -1,4 +1,4 @@
-"""RoiAlign."""
+"""Pooling over regions of interest."""
 
 from __future__ import annotations
 
@@ -97,3 +97,31 @@ def roi_align(node: Node, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
         y = tracer(Scatter(0, combiner), y.slice(0, 0, count), y.slice(0, count, extra), owners.slice(0, count, extra))
     totals = totals.reshape([count, 1, 1, 1]).cast(y.dtype)
     return (totals > 0).where(y / totals if combiner == "add" else y, 0).cast(x.dtype).moveaxis(-1, 1)
+
+
+def _bins(node: Node, first: Tensor, last: Tensor, count: int, extent: Dim) -> tuple[Tensor, Tensor]:
+    """Along one axis, the pixels of each bin as `[region, bin, tap]`, and which of those taps the bin really has."""
+    size, bins = (last - first + 1).apply("max", 1) / count, node.tracer.iota(count, 1, 3).cast(first.dtype)
+    edges = (bins * size).apply("floor"), ((bins + 1) * size).apply("ceil")
+    start, stop = (clamp((edge + first).cast(DType.i64), 0, extent) for edge in edges)
+    most = sym.maximum(node.tracer.read_size((stop - start).reduce("max", range(3)).apply("max", 0), "taps"), 1)
+    pixels = start + node.tracer.iota(most, 2, 3)
+    return pixels.apply("min", extent - 1), pixels < stop
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(node: Node, x: Tensor, rois: Tensor) -> Tensor:
+    """A region is the number of its image and two corners, which are rounded to pixels. An empty bin gives 0."""
+    counts, count = node.integers("pooled_shape"), node.of_rank(rois, "the regions", 2).dims[0]
+    node.check(len(counts) == 2 and min(counts) > 0, "pooled_shape must be two positive sizes")
+    rois = rois.widen().assume([count, 5], "the dims of the regions").reshape([count, 1, 1, 5])
+    scaled = rois.slice(3, 1, 4) * node.number("spatial_scale", 1.0)
+    corners = (scaled < 0).where((scaled - 0.5).apply("ceil"), (scaled + 0.5).apply("floor"))  # halves go away from 0
+    left, top, right, bottom = (take(corners, 3, at) for at in range(4))
+    height, width = node.of_rank(x, "the input", 4).dims[2:]
+    rows, has_row = (t.unsqueeze(3).unsqueeze(3) for t in _bins(node, top, bottom, counts[0], height))
+    columns, has_column = (t.unsqueeze(1).unsqueeze(1) for t in _bins(node, left, right, counts[1], width))
+    pixels = x.moveaxis(1, -1).gather(0, take(rois, 3, 0).reshape([count, 1, 1, 1, 1]), rows, columns)
+    is_real = (has_row & has_column).unsqueeze(5)
+    y = is_real.where(pixels, x.dtype.lowest).reduce("max", [2, 4])
+    return is_real.slice(2, 0, 1).slice(4, 0, 1).where(y, 0).squeeze(2, 4).moveaxis(-1, 1)

@@ -170,7 +170,9 @@ def resize(d: Draw) -> None:
     d.choose("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     d.set(cubic_coeff_a=d.pick([None, -0.5]), exclude_outside=d.pick([None, 1]) if mode == "cubic" else None)
     d.set(antialias=d.pick([None, 1]) if mode != "nearest" else None)
-    d.data(*(dims := [d.size(1, 2), d.size(1, 2), d.size(2, 8), d.size(2, 8)]), finite=mode != "nearest")
+    # onnxruntime does not crop an axis that keeps its size, and onnx.reference, which then decides, spreads NaNs.
+    finite = mode != "nearest" or form == "tf_crop_and_resize"
+    d.data(*(dims := [d.size(1, 2), d.size(1, 2), d.size(2, 8), d.size(2, 8)]), finite=finite)
     d.set(axes=(axes := d.pick([None, [2, 3], [3, 2]]) if d.opset >= 18 else None))
     kept, sized = [] if axes else [1.0, 1.0], d.opset >= 11 and d.chance()
     scales = kept + [d.pick([1.0, 2.0, 1.5, 3.0, *[0.5, 0.75] * (d.op == "Resize")]) for _ in range(2)]
@@ -212,6 +214,14 @@ def roi_align(d: Draw) -> None:
     d.choose("mode", "avg", "max")
     d.set(coordinate_transformation_mode=d.pick([None, "half_pixel", "output_half_pixel"]))
     d.set(output_height=d.integer(1, 3), output_width=d.integer(1, 3), sampling_ratio=d.integer(0, 2))
+
+
+@draws("MaxRoiPool")
+def max_roi_pool(d: Draw) -> None:
+    batch, count = d.size(1, 2), d.size(1, 4)
+    d.data(batch, d.size(1, 2), d.size(3, 8), d.size(3, 8), finite=True)
+    d.value([[k % batch, 0.5 + k, 1.25 - k, 3.5 + 2 * k, 2.75 + k] for k in range(count)])
+    d.set(pooled_shape=[d.integer(1, 3), d.integer(1, 3)])
 
 
 @draws("NonMaxSuppression")
