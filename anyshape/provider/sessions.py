@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
+import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,7 +25,7 @@ _added: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()  # the OrtV
 
 @functools.cache
 def intercept(session_class: Any) -> None:
-    """Wrap the method through which both InferenceSession's constructor and its `set_providers` go.
+    """Wrap the method through which both InferenceSession's constructor and its `set_providers` go, and its runs.
 
     The class itself changes, so this reaches subclasses and every name under which it was already imported.
     """
@@ -41,6 +43,22 @@ def intercept(session_class: Any) -> None:
             _being_made.reset(token)
 
     session_class._create_inference_session = create_session
+    for name in ("run", "run_with_iobinding", "run_with_ort_values"):
+        setattr(session_class, name, _interruptible(getattr(session_class, name)))
+
+
+def _interruptible(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Ctrl-C makes a run fail in onnxruntime. The application must get the signal's exception, which is pending."""
+
+    @functools.wraps(run)
+    def interruptible(*arguments: Any, **named: Any) -> Any:
+        try:
+            return run(*arguments, **named)
+        except Exception:
+            time.sleep(0)  # Python raises what is pending after a call, but not while it unwinds
+            raise
+
+    return interruptible
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Registering, options, and the life of the process."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -121,7 +120,7 @@ def test_so_does_one_during_a_long_loop(stop):
     }""")
     session = InferenceSession(model.SerializeToString(), providers=[(NAME, {"target": "cpu"})])
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
-    with pytest.raises(stop), contextlib.suppress(Exception):
+    with pytest.raises(stop):
         session.run(None, {"count": np.array(10**10), "x": normal(2)})
     np.testing.assert_array_equal(session.run(None, {"count": np.array(3), "x": normal(2)})[0], -normal(2))
 
