@@ -23,6 +23,7 @@ def dot_add_relu(g: Sketch) -> Outputs:
 @sample("f32", "f16", "bf16", "to_fp16", k=128, n=192)
 @sample("f32", "f16", "bf16", k=67, n=45)
 @sample("f16", k=72, n=33)
+@sample("f16", k=131, n=130)
 @sample("f16", "bf16", k=35, n=64)
 @sample("f16", k=1096, n=40)
 @sample("f16", k=64, n=776)

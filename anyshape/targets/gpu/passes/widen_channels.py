@@ -1,13 +1,16 @@
-"""Give a convolution over very few channels, such as an image network's first, rows that matrix units can load.
+"""Give products and convolutions rows that matrix units can load, which are whole vectors of 16 bytes.
 
-The input is padded, and as many of its rows as the vertical stride are folded into the channels. The taps of a window
+A large one with any other K or count of channels gets zeros on both sides, at the price of a copy of its input. So does
+any convolution of bytes, until its pixels are whole words.
+
+A convolution over very few channels, such as an image network's first, would then multiply little but zeros. So its
+input is padded, and as many of its rows as the vertical stride are folded into the channels. The taps of a window
 along the width are then adjacent in memory, so they count as channels too, through overlapping strides. A 7×7
 convolution of 3 channels with stride 2 becomes a 4×1 convolution of 56.
 
 Where the stride does not divide the window's height, the last taps have zero weights, so an infinity or a NaN in the
 input also reaches the outputs just above those that read it. Floats are therefore widened only under a `precision`.
-Integers stay exact, and a cast to fp8 leaves no infinity, so bytes of both kinds always are. Any other convolution of
-bytes gets channels of zeros, until its pixels are whole words.
+Integers stay exact, and a cast to fp8 leaves no infinity, so bytes of both kinds always are.
 """
 
 from __future__ import annotations
@@ -16,9 +19,12 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
-from anyshape.ops import Conv, Pad, Reshape, Transpose, Window
+from anyshape.ops import Broadcast, Conv, Dot, Pad, Reshape, Transpose, Window
 from anyshape.ops.folding import fold
+from anyshape.ops.views import replaced
 from anyshape.targets.gpu.cards import Card
+
+_MANY_USES, _DEEP = 128, 128  # with fewer, a copy of the input costs about as much as unaligned loads do
 
 
 def _few(dtype: DType) -> int:
@@ -54,22 +60,47 @@ def _widen(ins: Instruction, build: Rewriter) -> Instruction | None:
     return build(Reshape(ins.dims), y)
 
 
-def _whole_words(ins: Instruction, build: Rewriter) -> Instruction | None:
-    channels, rank = ins.inputs[0].dims[-1], ins.shape.rank
-    if not (isinstance(ins.op, Conv) and ins.op.groups == 1 and isinstance(channels, int) and channels % 4):
+def _unit(ins: Instruction, precision: str | None) -> int:
+    """The multiple to which a product's K, or a convolution's channels, are best padded."""
+    (x, w), is_conv = ins.inputs, isinstance(ins.op, Conv)
+    if isinstance(ins.op, Conv) and ins.op.groups != 1:
+        return 1
+    uses = sym.product(w.dims[:-1]) if is_conv else w.dims[-1]  # of each element of `x`
+    depth = sym.product(w.dims[1:]) if is_conv else w.dims[-2]
+    if isinstance(_source(w).op, Constant) and sym.lower(uses) >= _MANY_USES and sym.lower(depth) >= _DEEP:
+        return 4 if x.dtype == DType.f32 and precision == "tf32" else _few(x.dtype)
+    return 4 if is_conv and x.dtype.is_byte else 1
+
+
+def _source(w: Instruction) -> Instruction:
+    return w.inputs[0] if isinstance(w.op, Broadcast) and w.inputs[0].dims[-2:] == w.dims[-2:] else w
+
+
+def _deepen(ins: Instruction, build: Rewriter, unit: int) -> Instruction | None:
+    (x, w), rank = ins.inputs, ins.shape.rank
+    if not (isinstance(x.dims[-1], int) and (extra := -x.dims[-1] % unit)):
         return None
-    pad = Pad((0,) * rank, (*(0,) * (rank - 1), -channels % 4))
-    return build(ins.op, *(build(pad, x, build.constant(0, x.dtype)) for x in ins.inputs))
+
+    def padded(y: Instruction, axis: int) -> Instruction:
+        return build(Pad((0,) * rank, replaced((0,) * rank, axis, extra)), y, build.constant(0, y.dtype))
+
+    axis = rank - 1 if isinstance(ins.op, Conv) else rank - 2
+    weights, dims = padded(_source(w), axis), replaced(w.dims, axis, w.dims[axis] + extra)
+    return build(ins.op, padded(x, rank - 1), weights if weights.dims == dims else build(Broadcast(dims), weights))
 
 
 def widen_channels(module: Module, card: Card, precision: str | None) -> Module:
-    @rule(Conv)
-    def widen(ins: Instruction, build: Rewriter) -> Instruction | None:
+    def suits(ins: Instruction) -> bool:
         dtype = ins.inputs[0].dtype
-        if dtype in card.matrix_bytes:
-            return _widen(ins, build) or _whole_words(ins, build)
-        return _widen(ins, build) if precision and dtype.is_float else None
+        return bool(precision) if dtype == DType.f32 else dtype in (*card.matrix_bytes, *card.matrix_types)
 
-    if not (precision or any(isinstance(x.op, Conv) and x.inputs[0].dtype.is_byte for x in module.instructions)):
+    @rule(Conv, Dot)
+    def widen(ins: Instruction, build: Rewriter) -> Instruction | None:
+        if not suits(ins):
+            return None
+        may_spread = isinstance(ins.op, Conv) and (precision or ins.inputs[0].dtype.is_byte)
+        return (_widen(ins, build) if may_spread else None) or _deepen(ins, build, _unit(ins, precision))
+
+    if not any(isinstance(ins.op, Conv | Dot) and suits(ins) for ins in module.instructions):
         return module
     return rewrite(module, [widen, rule(Pad, Reshape, Transpose)(fold)])
