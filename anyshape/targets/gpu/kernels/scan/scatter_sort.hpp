@@ -47,7 +47,7 @@ struct SortedUpdates {
 
   template <bool UPDATES>
   DEVICE void fold(Item& total, int level, int first, int stop) const {
-    constexpr int DEPTH = 256 / WAVE;  // loads that are under way together; a wide wave's masks take more registers
+    constexpr int DEPTH = 4;  // loads that are under way together; more would spill on some cards
     for (; first < stop; first += DEPTH) {
       Item x[DEPTH];
     UNROLL for (int i = 0; i < DEPTH; ++i) x[i] = item<UPDATES>(level, minimum(first + i, stop - 1));
