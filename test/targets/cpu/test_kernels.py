@@ -117,6 +117,14 @@ def test_packed_weights_at_every_height_of_tile(dtype):
     assert reads_packed_weights(check(program, *((rows,) for rows in (0, 1, 2, 3, 4, 5, 6, 7, 151))))
 
 
+@pytest.mark.parametrize("dtype", [DType.f32, DType.bf16, DType.i8], ids=str)
+def test_columns_that_suit_panels_of_three_vectors(dtype):
+    def products(x, given, w):
+        return dot(x, w), dot(x, given.transpose([1, 0]))
+
+    check(traced(products, [m, 403], [96, 403], noise([403, 139], dtype), dtype=dtype), (1,), (5,), (40,))
+
+
 @pytest.mark.parametrize("reach", [64, 65])
 def test_products_of_bytes_never_saturate(reach, monkeypatch):
     """Without VNNI, only weights up to 64 may be taken four at a time."""

@@ -51,7 +51,7 @@ class _Flash(ABC):
         self.problem, self.machine, self.space = Attention(group), machine, Workspace()
         self.heads, self.m, self.n, self.d, self.e = self.problem.sizes
         self.dtype = group.anchor.dtype
-        self.panel = Panel.of(self.dtype, self.dtype, self.e, machine)
+        self.panel = Panel.of(self.dtype, self.dtype, self.e, machine, odd=False)  # so that it divides a block
         self.lanes = self.panel.lanes
         self.wide = 2 * self.lanes  # two registers at once hide the latency of exp
         self.q_stride, self.o_stride = sym.round_up(self.d, self.lanes), sym.round_up(self.e, self.panel.width)

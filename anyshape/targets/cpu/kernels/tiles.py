@@ -29,19 +29,20 @@ from anyshape.targets.cpu.codegen.vectors import CACHE_LINE, Registers, first_la
 HEIGHT = 6  # with two vectors of 16 registers, or four of 32, the sums fill three quarters of them
 TILE = 16  # the rows of an AMX register, and its columns of four bytes
 _UNROLL = 4
+_SPEEDS = {4: 1, 3: 0.96, 2: 0.85}  # of a tile of so many vectors
 _SELDOM = 8  # cache lines of B to each prefetch
 
 Strided: TypeAlias = tuple[Pointer, Dim, Dim]  # a buffer, the offset of a tile in it, and the stride of its rows
 
 
-def vectors_for(columns: Dim, lanes: int, most: int) -> int:
-    """How many lie across a panel."""
+def vectors_for(columns: Dim, lanes: int, most: int, odd: bool = False) -> int:
+    """How many lie across a panel. Only with `odd` may that be three."""
     vectors = most
     while vectors > 1 and sym.upper(columns) <= lanes * vectors // 2:
         vectors //= 2
-    if vectors > 2 and isinstance(columns, int):  # a narrower tile is a little slower, but may leave less padding
-        narrow, wide = (sym.round_up(columns, count * lanes) for count in (2, vectors))
-        return 2 if sym.upper(narrow) < 0.85 * sym.upper(wide) else vectors
+    if vectors > 2 and isinstance(columns, int):  # a narrower tile is slower, but may leave less padding
+        counts = (4, 3, 2) if odd else (4, 2)
+        return min(counts, key=lambda count: -(-columns // (count * lanes)) * count / _SPEEDS[count])
     return vectors
 
 
@@ -56,11 +57,11 @@ class Panel:
     tiled: bool = False  # for AMX: a lane holds four bytes along K, and zeros make the rows a multiple of `TILE`
 
     @staticmethod
-    def of(a: DType, b: DType, columns: Dim, machine: Machine, small: bool = False) -> Panel:
-        """`small` says that B `is_small`."""
+    def of(a: DType, b: DType, columns: Dim, machine: Machine, small: bool = False, odd: bool = True) -> Panel:
+        """`small` says that B `is_small`. Without `odd`, the width is a power of two."""
         registers = Registers.of(machine)
         lanes = registers.lanes(b.accumulator)
-        vectors = vectors_for(columns, lanes, registers.count // 8)
+        vectors = vectors_for(columns, lanes, registers.count // 8, odd)
         if b.size > 1 or b.is_float:
             return Panel(b, b.accumulator, lanes, vectors)
         exact = intrinsics.multiplies_bytes(machine) or (small and intrinsics.multiplies_small_bytes(machine))
@@ -128,7 +129,7 @@ class Panel:
         for _ in provided(emit, number, whole):
             with emit.loop(rows, hint="row") as row:
                 for start in range(0, self.width, wide):
-                    visit(row, start + lane(wide), None)
+                    visit(row, start + lane(min(wide, self.width - start)), None)
         for _ in provided(emit, whole, number + 1):
             rest = named(emit, "rest", columns % self.width)
             with emit.loop(rows, hint="row") as row, emit.loop(sym.ceildiv(rest, lanes)) as v:
