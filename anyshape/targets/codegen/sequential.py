@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
+from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Index, flatten, unflatten
-from anyshape.compiler.symbolic import Dim
+from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.ops.positions import symbolic_element
 from anyshape.ops.reduction import identity
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import Group
@@ -62,6 +65,20 @@ def cumulative(group: Group, portion: Portion) -> Tasks:
     return Tasks(sym.product(x.dims[:-1]), length, write)
 
 
+def _own_axes(scatter: Instruction, axis: int) -> int:
+    """Along how many of the addressed axes each update stays where it is, as in the rows of a ScatterElements."""
+    data, _, *indices = scatter.inputs
+    dims = indices[0].dims
+    index = tuple(Symbol(f"i{at}'", extent=dim) for at, dim in enumerate(dims))
+
+    @cache
+    def element(x: Instruction, index: Index) -> Dim | None:
+        return symbolic_element(x, index, element)
+
+    stay = [element(x, index) == i and a == b for x, i, a, b in zip(indices[:-1], index, dims, data.dims[axis:])]
+    return [*stay, False].index(False)
+
+
 def scatter(group: Group, portion: Portion) -> Tasks:
     """A task owns a band of the places that indices address. It copies them, and applies the updates that go there.
 
@@ -69,9 +86,9 @@ def scatter(group: Group, portion: Portion) -> Tasks:
     """
     op, (data, updates, *indices) = group.anchor.op, group.anchor.inputs
     assert isinstance(op, ops.Scatter)
-    end = op.axis + len(indices)
-    outer, addressed, inner = data.dims[: op.axis], data.dims[op.axis : end], data.dims[end:]
-    places, slab, count = sym.product(addressed), sym.product(inner), indices[0].shape.elements
+    start, end = op.axis + (own := _own_axes(group.anchor, op.axis)), op.axis + len(indices)
+    outer, addressed, inner, listed = data.dims[:start], data.dims[start:end], data.dims[end:], indices[0].dims[own:]
+    places, slab, count = sym.product(addressed), sym.product(inner), sym.product(listed)
     run = sym.clamp(slab, 1, portion.run)
     band = sym.maximum(8 * count, portion.grain // run, 1)
     grid = (sym.product(outer), sym.ceildiv(places, band), sym.ceildiv(slab, run))
@@ -95,7 +112,7 @@ def scatter(group: Group, portion: Portion) -> Tasks:
 
         def apply(number: Dim, place: Dim, tail: Index) -> None:
             offset = output_offset(group, 0, (*head, *unflatten(place, addressed), *tail))
-            update = lower.value(updates, (*head, *unflatten(number, indices[0].dims), *tail))
+            update = lower.value(updates, (*head, *unflatten(number, listed), *tail))
             emit.store(result, offset, emit(op.combiner, emit.load(result, offset), update) if op.combiner else update)
 
         def copy(index: Index) -> None:
@@ -104,8 +121,8 @@ def scatter(group: Group, portion: Portion) -> Tasks:
         with emit.loop(last, first, hint="place") as place:
             each_element(lambda tail: copy((*head, *unflatten(place, addressed), *tail)))
         with emit.loop(count, hint="update") as number:
-            found, exists = lower.indexed(op.axis, data, indices, (*head, *unflatten(number, indices[0].dims)), None)
-            place = flatten(found[op.axis :], addressed)
+            found, exists = lower.indexed(op.axis, data, indices, (*head, *unflatten(number, listed)), None)
+            place = flatten(found[start:], addressed)
             with emit.when(emit.both(exists, emit("le", first, place), emit("lt", place, last))):
                 each_element(lambda tail: apply(number, place, tail))
 
