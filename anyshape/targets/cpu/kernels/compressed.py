@@ -47,7 +47,7 @@ _ONES = 0x01010101
 
 def panels_for(source: Instruction, machine: Machine) -> tuple[Panel, Panel]:
     """In which the cells of a `Dequantize` are packed, and in which its scales and zero points are."""
-    plain, cell = Panel.of(DType.f32, DType.f32, source.dims[0], machine, odd=False), source.inputs[0].dtype
+    plain, cell = Panel.of(DType.f32, DType.f32, source.dims[0], machine), source.inputs[0].dtype
     return replace(plain, source=cell, a=cell), plain
 
 

@@ -107,6 +107,7 @@ class Gemm:
         self.valid = 0 if most_rows is None else most_rows - m
         self.tiles, self.panels = micro.row_tiles(m), sym.ceildiv(n, panel.width)
         self.b = Packed.of(problem.b, panel) or PanelDecoder.of(problem, machine) or PanelCopier(problem.b, panel)
+        assert self.b.panel.width == panel.width
         layout = problem.a.layout if micro.reads_in_place else None
         whole = layout and all(sym.divides(panel.pairing, x) for x in (k, layout.row_stride))
         self.a = (
