@@ -20,6 +20,15 @@ class Builder:
         self.nodes: tuple[str, ...] = ()  # the ONNX nodes that new instructions are credited to
         self._made: dict[tuple[Op, tuple[Instruction, ...]], Instruction] = {}
 
+    @staticmethod
+    def continuing(module: Module) -> Builder:
+        """One that holds a module's very instructions, so that more can follow them."""
+        build = Builder(module.guards)
+        build.parameters = list(module.parameters)
+        for ins in module.instructions:
+            build.add(ins)
+        return build
+
     def __call__(self, op: Op, *inputs: Instruction) -> Instruction:
         return self._made.get((op, inputs)) or self.add(Instruction(op, inputs, self.nodes))
 

@@ -24,6 +24,10 @@ from anyshape.ops.views import View
 Buffer: TypeAlias = tuple[Instruction, int]  # an instruction, and which of its results
 
 
+def producer(x: Instruction) -> Buffer:
+    return (x.inputs[0], x.op.position) if isinstance(x.op, Result) else (x, 0)
+
+
 def updated_operand(ins: Instruction, at: int) -> Instruction | None:
     """The operand in whose buffer a result of a group lies, if that result updates or fills it."""
     if isinstance(ins.op, Fused) and isinstance((x := ins.op.body.outputs[at]).op, Update | Fill):
@@ -38,7 +42,7 @@ def buffers(module: Module) -> dict[Instruction, Buffer]:
         if isinstance(ins.op, View | Bind | Joined):
             found[ins] = found[ins.inputs[0]]
         else:
-            own = (ins.inputs[0], ins.op.position) if isinstance(ins.op, Result) else (ins, 0)
+            own = producer(ins)
             found[ins] = found[operand] if (operand := updated_operand(*own)) else own
     return found
 

@@ -17,9 +17,8 @@ import numpy as np
 from anyshape.compiler.dtype import Array, DType
 from anyshape.errors import InputError
 
-FLOATS = frozenset(
-    t for t in DType if t.is_float and not t.is_fp8
-)  # those are only moved, cast and multiplied as matrices
+# fp8 is only moved, cast and multiplied as matrices.
+FLOATS = frozenset(t for t in DType if t.is_float and not t.is_fp8)
 INTEGERS = frozenset(t for t in DType if t.is_integer)
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {DType.bool}

@@ -34,7 +34,7 @@ from anyshape.ops import (
 )
 from anyshape.ops.update import written
 from anyshape.ops.views import view_chain
-from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, dequantizes, is_count, outline
+from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, is_repeatable, outline
 
 _MAX_OPERANDS = 160  # of all members together; this bounds a kernel's code and its arguments
 _MAX_PARTS = 16  # of all concats together, since a kernel tests each part for each element
@@ -216,7 +216,7 @@ def _partition(module: Module) -> list[_Kernel]:
     for position, ins in reversed(list(enumerate(module.instructions))):
         if isinstance(ins.op, View):
             reads[ins.inputs[0]] += [read.through(ins, 0) for read in reads.pop(ins, [])]
-        elif (dequantizes(ins) or is_count(ins)) and _are_several_loads(reads[ins]):
+        elif is_repeatable(ins) and _are_several_loads(reads[ins]):
             reads[ins.inputs[0]] += [replace(read, role=_OTHER, borrowed=True) for read in reads.pop(ins)]
         elif isinstance(ins.op, Elementwise | Reduce | Concat | Pad | Gather):
             if not (read := _admit(ins, reads[ins])):

@@ -17,10 +17,10 @@ from anyshape.compiler.rewrite import transform
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops import Allocate, Cast, Concat, Dequantize, Fill, Fused, Joined, Reshape, Slice, Transpose, View
-from anyshape.ops.region import updated_operand
+from anyshape.ops.region import producer, updated_operand
 from anyshape.ops.views import view_chain
 from anyshape.passes.shared.outline import Body, with_views
-from anyshape.passes.shared.stores import STORES_THROUGH_VIEWS, producer, scattering_views
+from anyshape.passes.shared.stores import STORES_THROUGH_VIEWS, scattering_views
 
 _SECTOR = 32  # bytes. Parts start at multiples of it, so their vectors stay aligned and no two kernels share a sector
 

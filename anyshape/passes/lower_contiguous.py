@@ -32,9 +32,10 @@ from anyshape.ops import (
     WriteCache,
 )
 from anyshape.ops.decompositions.caches import decompose_cache_write
+from anyshape.ops.region import producer
 from anyshape.ops.views import is_alias, view_chain
 from anyshape.passes.shared.outline import CONTRACTIONS, Body, Cluster, is_free, matrix_operands, outline, with_views
-from anyshape.passes.shared.stores import STORES_THROUGH_VIEWS, producer
+from anyshape.passes.shared.stores import STORES_THROUGH_VIEWS
 
 
 def _kind_alone(ins: Instruction) -> str | None:
@@ -133,10 +134,7 @@ def lower_contiguous(module: Module, relay_inputs: bool = True) -> Module:
 
 def _with_own_outputs(module: Module) -> Module:
     """Give each output a buffer that a kernel writes whole, and that no other output, input or constant shares."""
-    build = Builder(module.guards)
-    build.parameters = list(module.parameters)
-    for ins in module.instructions:
-        build.add(ins)
+    build = Builder.continuing(module)
     taken: set[Instruction] = set()
     outputs = []
     for x in module.outputs:

@@ -22,7 +22,7 @@ from anyshape.compiler.pipeline import Pass
 from anyshape.compiler.shape import Shape
 from anyshape.ops import Cast, Dequantize, Fused, Loop, Pointwise, Reduce, Update, View
 from anyshape.ops.control import Control
-from anyshape.ops.region import updated_operand
+from anyshape.ops.region import producer, updated_operand
 from anyshape.ops.views import view_chain
 from anyshape.passes.shared.magnitudes import Magnitudes
 from anyshape.passes.shared.outline import CONTRACTIONS, Body, matrix_operands, with_views
@@ -84,13 +84,9 @@ def _through_control(op: Control, operands: Sequence[_Nature], half: DType) -> t
     return [results] * carried + given[carried:], results
 
 
-def _source(x: Instruction) -> tuple[Instruction, int]:
-    return (x.inputs[0], x.op.position) if isinstance(x.op, Result) else (x, 0)
-
-
 def _updated(x: Instruction) -> list[Instruction]:
     """`x`, and the earlier contents of the buffer in which it lies, if it is an update."""
-    before = x.inputs[0] if isinstance(x.op, Update) else updated_operand(*_source(x))
+    before = x.inputs[0] if isinstance(x.op, Update) else updated_operand(*producer(x))
     return [x, *(_updated(before) if before else ())]
 
 

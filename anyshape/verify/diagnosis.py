@@ -112,10 +112,7 @@ def _exposed(program: Program) -> tuple[Program, list[tuple[Instruction, int]]]:
     later = {(x.inputs[0], x.op.position): x for x in main.instructions if isinstance(x.op, Result)}
     launches = [ins for ins in main.instructions if isinstance(ins.op, ops.Fused)]
     results = [(ins, at) for ins in launches for at in range(len(ins.shapes)) if at == 0 or (ins, at) in later]
-    build = Builder(main.guards)
-    build.parameters = list(main.parameters)
-    for ins in main.instructions:
-        build.add(ins)
+    build = Builder.continuing(main)
     values = [later[ins, at] if at else ins for ins, at in results]
     outputs = [dense_copy(build, x) if updated_operand(*result) else x for x, result in zip(values, results)]
     names = tuple(f"{(ins.nodes or ('a copy',))[-1]}#{number}" for number, (ins, _) in enumerate(results))

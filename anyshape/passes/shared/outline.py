@@ -20,7 +20,7 @@ def is_free(ins: Instruction) -> bool:
     return isinstance(ins.op, Iota | Sizes) or (isinstance(ins.op, Constant) and ins.shape.elements == 1)
 
 
-def is_count(ins: Instruction) -> bool:
+def _is_count(ins: Instruction) -> bool:
     """Whether it is one size as a float, such as a mean's divisor, which is not worth a launch."""
     return isinstance(ins.op, Cast) and isinstance(view_chain(ins.inputs[0])[0].op, Sizes) and ins.shape.elements == 1
 
@@ -31,6 +31,11 @@ def dequantizes(ins: Instruction) -> bool:
         if ins.op in (Pointwise("sub"), Pointwise("mul")) and uniform_value(ins.inputs[1]) is not None:
             ins = ins.inputs[0]
     return isinstance(ins.op, Cast) and ins.dtype.is_float and ins.inputs[0].dtype.is_byte
+
+
+def is_repeatable(ins: Instruction) -> bool:
+    """Whether each kernel that reads it had better compute it for itself."""
+    return dequantizes(ins) or _is_count(ins)
 
 
 def rounds_to_codes(ins: Instruction) -> bool:
@@ -123,7 +128,7 @@ def outline(module: Module, clusters: Iterable[Cluster]) -> Module:
         base, views = view_chain(x)
         if base in inner:
             return with_views(body, inner[base], views)
-        is_load = isinstance(base.op, Dequantize) or ((dequantizes(base) or is_count(base)) and not reread)
+        is_load = isinstance(base.op, Dequantize) or (is_repeatable(base) and not reread)
         if is_free(base) or (is_load and base not in home):
             return with_views(body, body.copy(base, [inside(body, inner, y) for y in base.inputs]), views)
         return body.operand(outer(x))

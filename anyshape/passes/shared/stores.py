@@ -7,14 +7,9 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction
 from anyshape.compiler.shape import Index, flatten
 from anyshape.compiler.symbolic import Symbol
-from anyshape.ops.region import Buffer
 
 STORES_THROUGH_VIEWS = ("pointwise", "reduce", "dot", "conv", "attention")  # the kinds of group that can
 WIDE = 8  # elements that must lie side by side to be worth a vector
-
-
-def producer(x: Instruction) -> Buffer:
-    return (x.inputs[0], x.op.position) if isinstance(x.op, ops.Result) else (x, 0)
 
 
 def scattering_views(output: Instruction) -> list[Instruction]:
