@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.dtype import DType
+from anyshape.compiler.dtype import Array, DType
 from anyshape.compiler.ir import Instruction, Parameter, Program
 from anyshape.compiler.kinds import Declared, Kind, Packing
 from anyshape.compiler.symbolic import Symbol
-from anyshape.errors import ModelError
+from anyshape.errors import InputError, ModelError
 from anyshape.frontend.choices import Choices
 from anyshape.frontend.functions import domain_of, has_standard_body, opset_versions, schema_of, standard_body
 from anyshape.frontend.limits import MAX_NESTING, MAX_NODES, MAX_RANK
@@ -48,14 +49,23 @@ class Imported:
 
 
 def import_model(
-    source: Source | ModelFile, *, dims: DimBounds | None = None, input_dims: InputDims | None = None
+    source: Source | ModelFile,
+    *,
+    dims: DimBounds | None = None,
+    input_dims: InputDims | None = None,
+    values: Mapping[str, Array] | None = None,
 ) -> Program:
     """An ONNX model as a Program, for the kind of input that it declares.
 
-    `dims` bounds or fixes symbols and `input_dims` restates inputs' dims.
+    `dims` bounds or fixes symbols and `input_dims` restates inputs' dims. The inputs in `values` are taken to have
+    those values, though they stay parameters; `NeedsValues` says when a model requires that.
     """
     file = load_model(source, weights_in_place=True)
-    return import_kind(file, Kind.declared(declared_inputs(file.proto, dims or {}, input_dims or {}))).program
+    kind = Kind.declared(declared_inputs(file.proto, dims or {}, input_dims or {}))
+    if unknown := [name for name in values or () if name not in {port.name for port in kind.inputs}]:
+        raise InputError(f"values: the model has no input '{unknown[0]}'")
+    copies = {name: np.array(value) for name, value in (values or {}).items()}
+    return import_kind(file, replace(kind, values=copies)).program
 
 
 def import_kind(file: ModelFile, kind: Kind, sizes: Mapping[Symbol, int] | None = None) -> Imported:
