@@ -1,5 +1,6 @@
 """The cases of bench/cliffs.py: every family of op, at the sizes at which networks use it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,13 @@ class Case:
     inputs: str
     weights: str = ""
     channels_last: bool = False  # whether the images come and go as they lie between convolutions
+
+    def scaled(self, times: int) -> "Case":
+        """With its first symbol, which is mostly a batch or a count of rows, so many times as large."""
+        symbol = re.search(r"(\w+)=", self.inputs)[1]
+        return replace(
+            self, inputs=re.sub(rf"\b{symbol}=(\d+)", lambda x: f"{symbol}={times * int(x[1])}", self.inputs)
+        )
 
     def _tensors(self, text: str) -> Iterator[tuple[str, list[int | str], np.ndarray]]:
         random = np.random.default_rng(len(text))
@@ -191,7 +199,7 @@ _OTHERS = [
     Case("gelu", "y = Gelu(x)", _ROWS),
     Case("mish", "y = Mish(x)", _ROWS),
     Case("sine", "y = Sin(x)", _ROWS),
-    Case("power", "a = Abs(x); y = Pow(a, z)", "x: m=512 1024; z: m=512 1024"),
+    Case("power", "a = Exp(x); y = Pow(a, z)", "x: m=512 1024; z: m=512 1024"),
     Case("where", "c = Less(x, z); y = Where(c, x, z)", f"{_ROWS}; z: 1024"),
     Case("softmax", "y = Softmax(x)", _ROWS),
     Case("softmax_short", "y = Softmax(x)", "x: m=200000 8"),

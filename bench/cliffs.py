@@ -4,6 +4,7 @@
 
 A case's floor is the longer of its bytes over the bandwidth and its arithmetic over the peak. A cliff is a case that
 is over four times its floor and takes over 20 µs on a GPU, or on the CPU over 1 ms and longer than onnxruntime.
+A GPU gets eight times the CPU's batch or rows, and with --precision its floats come and go in that type.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from anyshape.driver.floors import Floor
 from anyshape.driver.output import table
 
 _FAR = 4  # times the floor
+_GPU_SCALE = 8  # so that most cases fill a large card
 _TURNS, _SECONDS = 5, 0.3  # for which the two sides alternate, at the least
 
 
@@ -75,16 +77,27 @@ def least_seconds(model: anyshape.Model, launches: Sequence[profiling.Measured],
 
 
 def run(case: Case, args: argparse.Namespace) -> Row:
-    """onnxruntime always gets its images channels-first, which is its own layout."""
+    """onnxruntime always gets its images channels-first, which is its own layout.
+
+    A case that gives indices keeps its types, since rounding would change them.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = args.threads, 3
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    case = case if args.target == "cpu" else case.scaled(_GPU_SCALE)
     (source, feeds), (plain, plain_feeds) = case.build(), replace(case, channels_last=False).build()
     session = onnxruntime.InferenceSession(plain, options)
-    model = anyshape.compile(source, args.target, threads=args.threads, precision=args.precision)
+    precision = args.precision if "float" in session.get_outputs()[0].type else None
+    model = anyshape.compile(
+        source, args.target, threads=args.threads, precision=precision, keep_io_types=not precision
+    )
+    feeds = {port.name: feeds[port.name].astype(port.dtype) for port in model.inputs}
+    plain_feeds = {
+        name: x.astype(fed.dtype).astype(x.dtype) for (name, x), fed in zip(plain_feeds.items(), feeds.values())
+    }
     options.intra_op_num_threads = 1  # with more, its ScatterND loses updates that meet
     (got,), (want,) = model.run(feeds), onnxruntime.InferenceSession(plain, options).run(None, plain_feeds)
-    check(np.moveaxis(got, -1, 1) if case.channels_last else got, want, 1e-2 if args.precision else 1e-4)
+    check(np.moveaxis(got, -1, 1) if case.channels_last else got, want, 1e-2 if precision else 1e-4)
 
     launches = profiling.measure(model, [feeds[port.name] for port in model.inputs])
     if args.kernels:
