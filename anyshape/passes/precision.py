@@ -8,6 +8,7 @@ its estimated magnitude near an end of fp16's range. The nodes that are named `w
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -67,10 +68,27 @@ def _natures(module: Module, given: Sequence[_Nature], half: DType) -> dict[Inst
                 nature |= _Nature.SUM
             case op if op in _BOUNDED:
                 nature &= _Nature.ACTIVATION
+            case Pointwise("min") if clipped := _clipped(ins, _LARGEST[half]):
+                nature = found[clipped][0]
             case Pointwise() if _Nature.ACTIVATION in inputs:
                 nature &= ~_Nature.SUM
         found[ins] = [nature if shape.dtype.is_float else _Nature(0) for shape in ins.shapes]
     return found
+
+
+def _clipped(minimum: Instruction, limit: float) -> Instruction | None:
+    """The operand of a clip whose open end is spelled as a huge constant. A huge floor by itself may be a mask's."""
+
+    def bound(x: Instruction) -> float:
+        op = view_chain(x)[0].op
+        return float(op.value.item()) if isinstance(op, Constant) and op.value.size == 1 else math.nan
+
+    match minimum.inputs:
+        case [x, high] if bound(high) > limit:
+            return x
+        case [Instruction(Pointwise("max"), [x, low]), high] if bound(low) < -limit <= bound(high):
+            return x
+    return None
 
 
 def _through_control(op: Control, operands: Sequence[_Nature], half: DType) -> tuple[list[_Nature], _Nature]:

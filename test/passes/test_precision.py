@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from models import onnx_model
 from passes.rewriting import assert_rewrites
 
 import anyshape
+from anyshape.api.model import build_of
 from anyshape.compiler.dtype import DType
+from anyshape.ops import Dot
 from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
 from anyshape.passes.fuse_pointwise import fuse_reduce
 from anyshape.passes.precision import narrow
@@ -79,6 +82,24 @@ def test_a_fully_masked_row_keeps_its_meaning(masked, precision, fill, row):
     model = anyshape.compile(g.model([g.Softmax(scores)]), "ref", precision=precision)
     inputs = [np.ones((2, 4), np.float32), np.array([[0, 1, 0, 0], [0, 0, 0, 0]], bool), np.array(True)]
     np.testing.assert_array_equal(model.run(inputs[: len(model.inputs)])[0], [[0, 1, 0, 0], [row] * 4])
+
+
+@pytest.mark.parametrize("bound", [{"min": 0.0}, {"min": 0.5}, {"max": 6.0}])
+def test_the_missing_bound_of_an_old_clip_is_the_largest_float_and_keeps_nothing_wide(bound):
+    ((name, value),) = bound.items()
+    clip, largest = f"Clip<{name} = {value}>", np.finfo(np.float32).max
+
+    def compiled(body, opset, precision=None):
+        source = onnx_model(f"(float[n, 4] x) => (float[n, 4] y) {{ {body} }}", w=np.eye(4, dtype=np.float32))
+        source.opset_import[0].version = opset
+        return anyshape.compile(source, "ref", precision=precision)
+
+    x = np.array([[-np.inf, 1, np.nan, np.inf]], np.float32)
+    expected = x.clip(bound.get("min", -largest), bound.get("max", largest))
+    np.testing.assert_array_equal(compiled(f"y = {clip}(x)", 9).run([x])[0], expected)
+    layers = compiled(f"a = MatMul(x, w) b = {clip}(a) y = MatMul(b, w)", 9, "fp16")
+    products = [x for x in build_of(layers).program.main.walk() if isinstance(x.op, Dot)]
+    assert [x.inputs[0].dtype for x in products] == [DType.f16] * 2
 
 
 def test_a_norm_whose_squares_overflow_16_bits_is_safe():

@@ -84,6 +84,23 @@ def test_finds_an_attribute_that_the_importer_ignores(monkeypatch, tmp_path):
     assert failed and (tmp_path / str(failed[0]) / "test_data_set_0" / "input_0.pb").exists()
 
 
+@pytest.mark.parametrize(
+    "op, seed, cause",
+    [
+        ("QLinearConv", 23528, "run by neither peer"),  # at its other sizes
+        ("QLinearConv", 25020, "along its depth"),
+        ("GRU", 22431, "Softplus"),
+        ("GRU", 25405, "Softplus"),
+        ("Pow", 24519, "no defined cast"),
+    ],
+)
+def test_a_fault_of_the_peers_excuses_a_node_but_not_a_wrong_result(op, seed, cause, monkeypatch):
+    campaign, run = Campaign("ref", nodes=[op]), anyshape.Model.run
+    assert cause in outcomes(campaign, [seed])[0]
+    monkeypatch.setattr(anyshape.Model, "run", lambda model, feed: [y + 2 for y in run(model, feed)])
+    assert campaign.run([seed])[0].outcome == "FAILED"
+
+
 def test_every_supported_op_is_drawn():
     wanted = {name for name, op in SUPPORTED.items() if op.family not in UNDRAWN_FAMILIES and versions(name)}
     assert wanted - UNDRAWN - set(drawn_ops()) == set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import reduce
 
+import numpy as np
 import onnx
 
 from anyshape.compiler.dtype import DType
@@ -129,9 +130,14 @@ def bit_shift(node: Node, x: Tensor, count: Tensor) -> Tensor:
 
 @operator("Clip")
 def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    for name, bound, combiner in (("min", low, "max"), ("max", high, "min")):
+    """Where the bounds are attributes, a missing one is the largest fp32, which in 16 bits rounds to an infinity."""
+    is_size = symbolic_value(x.ins) is not None  # which is finite, and would no longer fold
+    has_defaults = node.opset < 11 and x.dtype in (DType.f32, DType.f64) and not is_size
+    for name, bound, combiner, sign in (("min", low, "max", -1), ("max", high, "min", 1)):
         if bound is not None:
             x = x.apply(combiner, bound.reshape([]))
         elif node.has(name):
             x = x.apply(combiner, node.number(name))
+        elif has_defaults:
+            x = x.apply(combiner, sign * float(np.finfo(np.float32).max))
     return x

@@ -16,6 +16,7 @@ from anyshape.verify.fuzz.nodes.peers import Answer
 _ORDERING = {"ArgMax", "ArgMin", "Hardmax", "TopK", "Unique", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"}
 _ORDERING |= {"ScatterElements", "ScatterND"}
 _POOLS = {"MaxPool", "AveragePool", "LpPool", "QLinearAveragePool"}
+_RECURRENT = {"RNN", "GRU", "LSTM"}
 _ROUNDING = {"QuantizeLinear", "DynamicQuantizeLinear", "QGemm"}
 _NORMS = {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "MeanVarianceNormalization", "LRN"}
 _NORMS |= {"SkipLayerNormalization", "BatchNormalization", "LpNormalization", "ReduceLogSumExp", "LogCumSumExp"}
@@ -41,6 +42,11 @@ class Dispute:
 
     def has(self, position: int) -> bool:
         return position < len(self.draw.inputs) and self.draw.inputs[position] is not None
+
+    def value(self, position: int) -> Array:
+        given = self.draw.inputs[position]
+        assert given
+        return given.value
 
     def holds(self, test: Callable[[Array], Array]) -> bool:
         """Whether an element of a float input passes the test."""
@@ -72,6 +78,15 @@ class Dispute:
         return str(self.get("auto_pad")).startswith("SAME")
 
 
+def _agrees_on_diagonal(x: Dispute) -> bool:
+    """Whether 3-D results agree where the channel's index is the depth's. A depth of 1 may have been broadcast."""
+    if isinstance(x.ours, str) or x.ours[0].ndim != 5:
+        return False
+    (ours,), (theirs,) = x.ours, x.theirs
+    ours = ours.repeat(ours.shape[1], 2) if ours.shape[2] == 1 else ours
+    return ours.shape == theirs.shape and np.array_equal(ours.diagonal(0, 1, 2), theirs.diagonal(0, 1, 2))
+
+
 CAUSES: dict[str, Callable[[Dispute], object]] = {
     "ONNX does not say how NaN is ordered": lambda x: x.op in _ORDERING and x.holds(np.isnan),
     "a row with NaN or infinity has no defined norm": lambda x: (
@@ -98,6 +113,20 @@ CAUSES: dict[str, Callable[[Dispute], object]] = {
         and not isinstance(x.ours, str)
         and x.ours[0].ndim == 3
     ),
+    "onnx.reference applies the channels' scales of a 3-D QLinearConv along its depth": lambda x: (
+        x.op == "QLinearConv" and not x.is_onnxruntime and x.value(4).size > 1 and _agrees_on_diagonal(x)
+    ),
+    "a fractional power of a negative integer is NaN, which has no defined cast": lambda x: (
+        x.op == "Pow"
+        and x.value(0).dtype.kind == "i"
+        and x.agrees(lambda a, b: (x.value(0) < 0) & (x.value(1) % 1 != 0))
+    ),
+    "the Softplus of onnxruntime's recurrent layers overflows": lambda x: (
+        x.op in _RECURRENT
+        and x.is_onnxruntime
+        and "Softplus" in x.get("activations", ())
+        and x.agrees(lambda a, b: np.isfinite(a) & ~np.isfinite(b))
+    ),
     "onnxruntime's QLinearSoftmax rounds its scale to a whole number of steps": lambda x: (
         x.op == "QLinearSoftmax" and x.agrees(lambda a, b: abs(a - b) <= 1)
     ),
@@ -110,7 +139,7 @@ CAUSES: dict[str, Callable[[Dispute], object]] = {
         and any(stride > (taps - 1) * gap + 1 or (gap > 1 and x.op in _POOLS) for taps, stride, gap in x.windows())
     ),
     "onnx.reference ignores a recurrent layer's clip, activations, lengths or coupling": lambda x: (
-        x.op in ("RNN", "GRU", "LSTM")
+        x.op in _RECURRENT
         and not x.is_onnxruntime
         and (x.has(4) or any(map(x.get, ("clip", "activations", "input_forget"))))
     ),
