@@ -2,8 +2,9 @@
 
 This runs after fusion, so it decides only how tensors are stored between kernels and what the matrix units are fed.
 Arithmetic within a kernel stays fp32, which keeps every norm and softmax safe. A stored tensor stays fp32 unless it
-descends from a matrix product or a large weight, and also if it is a sum, may hold a huge mask constant, or is by
-its estimated magnitude near an end of fp16's range. The nodes that are named `wide` get their operands unrounded.
+descends from a matrix product or a large weight, and also if it is a sum, is a coordinate or follows from those alone,
+may hold a huge mask constant, or is by its estimated magnitude near an end of fp16's range. The nodes that are named
+`wide` get their operands unrounded.
 """
 
 from __future__ import annotations
@@ -21,10 +22,11 @@ from anyshape.compiler.dtype import HALVES, DType
 from anyshape.compiler.ir import Constant, Instruction, Module, Parameter, Result, parameter_name
 from anyshape.compiler.pipeline import Pass
 from anyshape.compiler.shape import Shape
-from anyshape.ops import Cast, Dequantize, Fused, Loop, Pointwise, Reduce, Update, View
+from anyshape.ops import Cast, Cumulative, Dequantize, Fused, Loop, Pointwise, Reduce, Update, View
 from anyshape.ops.control import Control
 from anyshape.ops.region import producer, updated_operand
 from anyshape.ops.views import view_chain
+from anyshape.passes.shared.coordinates import coordinates
 from anyshape.passes.shared.magnitudes import Magnitudes
 from anyshape.passes.shared.outline import CONTRACTIONS, Body, matrix_operands, with_views
 
@@ -41,15 +43,18 @@ class _Nature(Flag):
     SUM = auto()  # a reduction's result, not yet put back beside the elements
 
 
-def _natures(module: Module, given: Sequence[_Nature], half: DType) -> dict[Instruction, list[_Nature]]:
-    found = {x: [nature] for x, nature in zip(module.parameters, given)}
+def _natures(
+    module: Module, given: Sequence[_Nature], half: DType, exact_outputs: Collection[int] = ()
+) -> dict[Instruction, list[_Nature]]:
+    """`exact_outputs` are the positions of the module's outputs that serve as coordinates outside it."""
+    found, exact = {x: [nature] for x, nature in zip(module.parameters, given)}, coordinates(module, exact_outputs)
     for ins in module.instructions:
         inputs, nature = [found[x][0] for x in ins.inputs], _Nature(0)
         for each in inputs:
             nature |= each
         match ins.op:
             case Fused(_, body):
-                inner = _natures(body, inputs, half)
+                inner = _natures(body, inputs, half, [at for at in range(len(ins.shapes)) if (ins, at) in exact])
                 found[ins] = [inner[x][0] for x in body.outputs]
                 continue
             case Control() as op:
@@ -64,7 +69,7 @@ def _natures(module: Module, given: Sequence[_Nature], half: DType) -> dict[Inst
                     nature = _Nature.ACTIVATION
             case op if isinstance(op, CONTRACTIONS):
                 nature = _Nature.ACTIVATION
-            case Reduce("add" | "mul"):
+            case Reduce("add" | "mul") | Cumulative("add" | "mul"):
                 nature |= _Nature.SUM
             case op if op in _BOUNDED:
                 nature &= _Nature.ACTIVATION
@@ -72,6 +77,8 @@ def _natures(module: Module, given: Sequence[_Nature], half: DType) -> dict[Inst
                 nature = found[clipped][0]
             case Pointwise() if _Nature.ACTIVATION in inputs:
                 nature &= ~_Nature.SUM
+        if (ins, 0) in exact:
+            nature &= ~_Nature.ACTIVATION
         found[ins] = [nature if shape.dtype.is_float else _Nature(0) for shape in ins.shapes]
     return found
 

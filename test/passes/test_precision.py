@@ -115,3 +115,29 @@ def test_inputs_and_outputs_narrow_only_when_asked():
     for keep, name in [(True, "float32"), (False, "float16")]:
         model = anyshape.compile(source, "ref", precision="fp16", keep_io_types=keep)
         assert [port.dtype.name for port in (*model.inputs, *model.outputs)] == [name, name]
+
+
+def warped_by_a_grid(g):
+    return g.GridSample(g.input(1, 4, 6, 300), g.input(1, 5, 7, 2))
+
+
+def warped_by_a_predicted_flow(g):
+    flow = g.input(1, 5, 7, 2) @ g.constant(np.eye(2) / 64)
+    return g.GridSample(g.input(1, 4, 6, 300), flow + g.constant([0.8, 0.1]))
+
+
+def pooled_over_regions(g):
+    boxes = g.Abs(g.input(9, 4)) * g.constant([20, 2, 20, 2]) + g.constant([240, 0, 270, 3])
+    images = g.constant([0] * 9, DType.i64)
+    return g.RoiAlign(g.input(1, 4, 6, 300), boxes, images, output_height=2, output_width=7, sampling_ratio=2)
+
+
+@pytest.mark.parametrize("draw", [warped_by_a_grid, warped_by_a_predicted_flow, pooled_over_regions])
+@pytest.mark.parametrize("target", ["ref", "cpu", pytest.param("emu:gfx942", marks=pytest.mark.needs("g++"))])
+def test_coordinates_keep_their_fractions(draw, target):
+    g, random = Sketch(), np.random.default_rng(0)
+    source = g.model([draw(g)])
+    model = anyshape.compile(source, target, precision="fp16", keep_io_types=False)
+    inputs = [random.uniform(-1, 1, x.dims).astype(np.float16) for x in model.inputs]
+    (expected,) = anyshape.compile(source, "ref").run([x.astype(np.float32) for x in inputs])
+    np.testing.assert_allclose(model.run(inputs)[0], expected, atol=1e-3)
