@@ -16,7 +16,8 @@ from anyshape.targets.signature import on_host
 
 
 def shape_of(port: Port, x: Any) -> tuple[int, ...]:
-    return tuple(x.shape) if hasattr(x, "shape") else signature.host_array(port, on_host(port.name, x)).shape
+    shape = getattr(x, "shape", None)
+    return signature.host_array(port, on_host(port.name, x)).shape if shape is None else tuple(shape)
 
 
 def packed_shapes(port: Declared, value: Any) -> list[tuple[int, ...]]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
 from operator import attrgetter
-from types import SimpleNamespace
-from typing import Any
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,16 +26,15 @@ from anyshape.targets.storage import Storage, with_size
 _SMALLEST_CAPACITY = 64
 
 
-@dataclass(frozen=True)
-class _Contents:
+class _Contents(NamedTuple):
     """A step makes new contents, and writes only past the length of the old, or over rows that its journal saves."""
 
     tensors: Sequence[Any]  # in the executable's storage, or None before the first run
-    assigned: Mapping[int, Array] = field(default_factory=dict)  # values that take their places at the next run
+    assigned: Mapping[int, Array] = MappingProxyType({})  # values that take their places at the next run
     length: int = 0  # of the tensors that grow in place
     capacity: int = 0
     settled: Mapping[Symbol, int] | None = None  # what the inputs must agree with, once the tensors fit one another
-    sizes: Mapping[Symbol, int] = field(default_factory=dict)  # of their open axes, by then
+    sizes: Mapping[Symbol, int] = MappingProxyType({})  # of their open axes, by then
     journal: Journal | None = None  # for the next step
 
     def shape(self, at: int, slot: Slot) -> tuple[int, ...] | None:
@@ -82,15 +80,16 @@ class State:
             if DType.of(slot.dtype).is_half and getattr(value, "dtype", None) == np.float32:
                 value = np.asarray(value).astype(slot.dtype)  # a precision has narrowed it
             x = checked(slot, np.array(signature.host_array(slot, value)))
-            self._contents = replace(contents, assigned={**contents.assigned, at: x}, settled=None)
+            self._contents = contents._replace(assigned={**contents.assigned, at: x}, settled=None)
 
     @property
     def length(self) -> int:
         """The size of the growing axis, which for a key-value cache is the number of tokens. It is 0 without one."""
         with self._lock:
-            growing = sorted(enumerate(self._layout.slots), key=lambda pair: not pair[1].in_place)
-            sizes = (x[s.axis] for at, s in growing if s.axis is not None and (x := self._contents.shape(at, s)))
-            return next(sizes, 0)
+            for at, slot, axis in self._layout.growing:
+                if shape := self._contents.shape(at, slot):
+                    return shape[axis]
+            return 0
 
     def copy(self) -> State:
         """A state that goes on from the same point by itself."""
@@ -111,7 +110,7 @@ class State:
             if not (isinstance(length, Integral) and 0 <= length <= now):
                 raise StateError(f"the length to cut back to must be an integer from 0 to {now}, not {length!r}")
             tensors, assigned, length = list(contents.tensors), dict(contents.assigned), int(length)
-            for at, slot in enumerate(self._layout.slots):
+            for at, slot in enumerate(self._layout.slots) if assigned else self._layout.not_in_place:
                 is_constant = slot.axis is None and slot.output is None and not slot.overwritten
                 if (shape := contents.shape(at, slot)) is None or is_constant:
                     continue
@@ -121,7 +120,7 @@ class State:
                     assigned[at] = assigned[at][(slice(None),) * slot.axis + (slice(length),)]
                 elif not slot.in_place:
                     tensors[at] = self._executable.storage().resized(tensors[at], slot.axis, length, length)
-            self._contents = replace(contents, tensors=tensors, assigned=assigned, length=min(contents.length, length))
+            self._contents = contents._replace(tensors=tensors, assigned=assigned, length=min(contents.length, length))
 
     def reorder(self, indices: Sequence[int] | Array) -> None:
         """Make row `i` of the batch what row `indices[i]` was. Rows may be repeated or left out."""
@@ -143,7 +142,7 @@ class State:
                     assigned[at] = assigned[at].take(order.astype(np.intp), axis)
                 else:
                     tensors[at] = self._executable.storage().taken(tensors[at], axis, rows)
-            self._contents = replace(contents, tensors=tensors, assigned=assigned, settled=None)
+            self._contents = contents._replace(tensors=tensors, assigned=assigned, settled=None)
 
     def __repr__(self) -> str:
         return f"<anyshape.State of {len(self._layout.slots)} tensors, at length {self.length}>"
@@ -161,8 +160,8 @@ class State:
         self, layout: Layout, executable: Executable, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any
     ) -> list[Any]:
         with self._lock:
-            contents = self._contents if layout is self._layout else self._moved_to(layout, executable.storage())
             storage, sizes = executable.storage(), layout.sizes(inputs)
+            contents = self._contents if layout is self._layout else self._moved_to(layout, storage)
             length = layout.grown(sizes, contents.length)
             if contents.settled is None or length > contents.capacity:
                 contents = _placed(layout, executable, contents, sizes)
@@ -188,7 +187,7 @@ class State:
                 tensors[at] = results[position]
             journal = contents.journal.flipped() if contents.journal else None
             self._layout, self._executable = layout, executable
-            self._contents = replace(contents, tensors=tensors, length=length, journal=journal)
+            self._contents = contents._replace(tensors=tensors, length=length, journal=journal)
             return outputs
 
     def _undo(self, failed: _Contents) -> None:
@@ -201,7 +200,7 @@ class State:
             if is_own and slot.overwritten and failed.journal.has_saved(slot.name):
                 restored[at] = failed.journal.restored(slot.name, self[slot.name])
         settled = None if restored else contents.settled
-        self._contents = replace(contents, assigned={**contents.assigned, **restored}, settled=settled, journal=None)
+        self._contents = contents._replace(assigned={**contents.assigned, **restored}, settled=settled, journal=None)
 
     def _rehearsed(self, inputs: Sequence[Any]) -> tuple[Callable[[], None], list[Any]]:
         """For timing a step: what takes the state back to before it, and all the inputs of its program."""
@@ -216,7 +215,7 @@ class State:
         contents, slots = self._contents, self._layout.slots
         form = attrgetter("dtype", "in_place", "axis", "overwritten")
         if list(map(form, slots)) == list(map(form, layout.slots)):
-            return replace(_copied(slots, storage, contents), settled=None)
+            return _copied(slots, storage, contents)._replace(settled=None)
         held = [at for at, slot in enumerate(slots) if contents.shape(at, slot) is not None]
         return _Contents([None] * len(slots), {at: self[slots[at].name].astype(layout.slots[at].dtype) for at in held})
 
@@ -229,7 +228,7 @@ def _copied(slots: Sequence[Slot], storage: Storage, contents: _Contents) -> _Co
             tensors[at] = storage.resized(x, slot.axis, contents.capacity, contents.length)
         elif x is not None and slot.overwritten:
             tensors[at] = storage.resized(x, 0, x.shape[0], x.shape[0])
-    return replace(contents, tensors=tensors, journal=None)
+    return contents._replace(tensors=tensors, journal=None)
 
 
 def _shapes(layout: Layout, contents: _Contents, sizes: Mapping[Symbol, int]) -> list[tuple[int, ...]]:
@@ -283,7 +282,7 @@ def _with_journal(layout: Layout, storage: Storage, contents: _Contents, sizes: 
     if not layout.journal:
         return contents
     sizes = layout.with_length({**contents.sizes, **sizes}, contents.length)
-    return replace(contents, journal=Journal.for_step(layout, storage, sizes, contents.journal))
+    return contents._replace(journal=Journal.for_step(layout, storage, sizes, contents.journal))
 
 
 def _operands(layout: Layout, storage: Storage, contents: _Contents, inputs: Sequence[Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class Journal:
 
     @staticmethod
     def for_step(layout: Layout, storage: Storage, known: Mapping[Symbol, int], last: Journal | None) -> Journal:
-        sizes = [sym.evaluate(dim, known) for dim in layout.journal_dims]
+        sizes = [size(known) for size in layout.journal_dims]
         if last and last.sizes == sizes:
             return last
         tensors = {}
@@ -40,7 +40,7 @@ class Journal:
 
     def flipped(self) -> Journal:
         """For the step after the one that it has served."""
-        return replace(self, sign=-self.sign)
+        return Journal(self.layout, self.sizes, self.tensors, -self.sign)
 
     def operands(self, storage: Storage) -> list[Any]:
         return [storage.hollow((0, int(self.sign < 0))), *self.tensors.values()]

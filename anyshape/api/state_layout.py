@@ -68,13 +68,17 @@ class Layout:
             slots.append(Slot(port.name, port.dtype, x.dims, axis, in_place, output, port.name in self.saved))
         self.program, self.slots = program, tuple(slots)
         self.replaced = [(at, slot.output) for at, slot in enumerate(slots) if slot.output is not None]
+        growing = [(at, slot, slot.axis) for at, slot in enumerate(slots) if slot.axis is not None]
+        self.growing = sorted(growing, key=lambda x: not x[1].in_place)  # each with its position and its axis
+        self.not_in_place = [(at, slot) for at, slot in enumerate(slots) if not slot.in_place]
         nexts = positions.keys() & set(map(state_ports.next_value, names[count + 1 :]))
         self.inputs, self.outputs = ports[:count], program.outputs[: len(positions) - len(nexts)]
         self.appends = room is not None  # whether any tensor grows in place
         self._length = sym.symbols(*ports[count].dims)
-        self._grown: Dim = room.left if room else 0  # their length after a step
-        self.journal_dims = list(dict.fromkeys(x for port in self.journal for x in port.dims if not isinstance(x, int)))
-        wanted = sym.symbols(self._grown, *self.journal_dims) - self._length
+        grown: Dim = room.left if room else 0  # their length after a step
+        journal_dims = list(dict.fromkeys(x for port in self.journal for x in port.dims if not isinstance(x, int)))
+        self._grown, self.journal_dims = sym.evaluator(grown), list(map(sym.evaluator, journal_dims))
+        wanted = sym.symbols(grown, *journal_dims) - self._length
         wanted |= sym.symbols(*(slot.dims[at] for slot in slots for at in slot.open_axes))
         self._batch = next((port.dims[0] for port in self.inputs if port.dims), 1)
         self._places: dict[Symbol, tuple[int, int]] = {}  # the input and the axis that give each of those symbols
@@ -98,7 +102,7 @@ class Layout:
 
     def grown(self, sizes: Mapping[Symbol, int], length: int) -> int:
         """The length after a step of the tensors that grow in place."""
-        return sym.evaluate(self._grown, self.with_length(sizes, length))
+        return self._grown(self.with_length(sizes, length))
 
     def source(self, symbol: Symbol) -> str:
         return self.inputs[self._places[symbol][0]].name

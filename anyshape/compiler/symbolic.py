@@ -20,7 +20,7 @@ import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -636,8 +636,23 @@ def unnested(x: Dim) -> Dim:
 
 def evaluate(x: Dim, sizes: Mapping[Symbol, int]) -> int:
     """The value of `x`, all of whose symbols must be in `sizes`."""
-    if isinstance(x, int):
-        return x
-    result = substitute(x, {symbol: sizes[symbol] for symbol in x.symbols})
-    assert isinstance(result, int)
-    return result
+    return x if isinstance(x, int) else evaluator(x)(sizes)
+
+
+def evaluator(x: Dim) -> Callable[[Mapping[Symbol, int]], int]:
+    """`evaluate` for an expression whose value is asked for again and again."""
+    steps = [y for y in subexpressions(x) if not isinstance(y, Symbol)]
+    wanted = symbols(x)
+
+    def value(sizes: Mapping[Symbol, int]) -> int:
+        known: dict[Dim, Any] = {symbol: sizes[symbol] for symbol in wanted}
+        for y in steps:
+            if isinstance(y, Apply):
+                known[y] = FUNCTIONS[y.function](*map(known.get, y.args, y.args))
+            else:
+                known[y] = sum([c * math.prod(map(known.__getitem__, atoms)) for atoms, c in y.terms.items()])
+        result = known.get(x, x)
+        assert isinstance(result, int)
+        return result
+
+    return value

@@ -78,31 +78,31 @@ class Plan:
         """The distinct ones among its sites."""
         return tuple(dict.fromkeys((choice, arguments) for _, choice, arguments in self.sites))
 
-    @property
+    @cached_property
     def outputs_at(self) -> int:
         return HEADER + len(self.input_ranks)
 
-    @property
+    @cached_property
     def input_dims_at(self) -> int:
         return self.outputs_at + len(self.output_ranks)
 
-    @property
+    @cached_property
     def output_dims_at(self) -> int:
         return self.input_dims_at + sum(self.input_ranks)
 
-    @property
+    @cached_property
     def offsets_at(self) -> int:
         return self.output_dims_at + sum(self.output_ranks)
 
-    @property
+    @cached_property
     def choices(self) -> tuple[Choice, ...]:
         return tuple(dict.fromkeys(choice for choice, _ in self.uses))
 
-    @property
+    @cached_property
     def symbols_at(self) -> int:
         return self.offsets_at + len(self.output_ranks) + 1
 
-    @property
+    @cached_property
     def words(self) -> int:
         return self.symbols_at + len(self.symbols)
 

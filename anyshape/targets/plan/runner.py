@@ -89,6 +89,8 @@ class Runner:
         self._blank[abi.CONSTANTS] = ctypes.addressof(self._constants)
         self._blank[abi.BLOCKS] = ctypes.addressof(self.arena.table)
         self._dims = struct.Struct(f"{sum(self.plan.input_ranks)}q")
+        starts = accumulate(self.plan.output_ranks, initial=self.plan.output_dims_at)
+        self._output_spans = [slice(start, end) for start, end in pairwise(starts)]
         self.frames: dict[bytes, Frame] = {}
 
     def pack(self, shapes: Sequence[Sequence[int]]) -> bytes:
@@ -116,7 +118,7 @@ class Runner:
 
     def output_shapes(self, frame: Frame) -> list[tuple[int, ...]]:
         """Those of late outputs are there only after a run."""
-        return split_dims(frame.words[self.plan.output_dims_at : self.plan.offsets_at], self.plan.output_ranks)
+        return [tuple(frame.words[span]) for span in self._output_spans]
 
     def error(self, status: int, frame: Frame) -> BaseException:
         """What to raise for a status other than 0."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -14,13 +15,14 @@ from anyshape.compiler.dtype import Array
 from anyshape.errors import InputError, TargetError
 from anyshape.targets import signature
 from anyshape.targets.base import Build, Executable, Timing
-from anyshape.targets.gpu.runtime import dlpack, launcher, tuned
+from anyshape.targets.gpu.runtime import launcher, tuned
 from anyshape.targets.gpu.runtime.device import Device
 from anyshape.targets.gpu.runtime.graphs import Queue, Submitter, time_launch
 from anyshape.targets.gpu.runtime.memory import DeviceMemory, PinnedMemory, Pool, on_release
 from anyshape.targets.gpu.runtime.ports import Ports, overlapped_inputs
+from anyshape.targets.gpu.runtime.repeating import Repeat
 from anyshape.targets.gpu.runtime.storage import DeviceStorage
-from anyshape.targets.gpu.runtime.transfers import Transfers, end_to_end
+from anyshape.targets.gpu.runtime.transfers import Crossing, Transfers, end_to_end
 from anyshape.targets.plan import abi
 from anyshape.targets.plan.costs import CostTable
 from anyshape.targets.plan.overflow import OverflowWatch
@@ -67,11 +69,9 @@ class GpuExecutable(Executable):
         self._submitter = Submitter(queue, self.runner, self.costs)
         self._inputs = Ports("input", build.program.inputs, device)
         self._outputs = Ports("output", build.program.outputs, device)
-        self._both = Ports("input", build.program.inputs + build.program.outputs, device)
-        self._repeat: tuple[object, Callable[[bool], None]] | None = None  # the last call, and what makes it again
-        self._fence, self._transfers = queue.fence, Transfers(device, queue.fence)
+        self._repeat: Repeat | None = None
+        self._fence, self._transfers = queue.fence, Transfers(queue)
         self._has_joined = False  # whether the call under way has put itself behind the last run
-        self._checked: object = None  # the last call whose output buffers were found in order
 
     def _upload(self, weights: Sequence[Array], padding: int) -> list[int]:
         """Copy the constants into one allocation. A weight that serves in two shapes, as a tied one does, goes once."""
@@ -92,17 +92,19 @@ class GpuExecutable(Executable):
 
     def run(self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any) -> list[Any]:
         with self._lock:
-            if self._repeat and out is not None and self._repeat[0] == self._call(inputs, out, stream):
-                self._repeat[1](stream is None)
+            own, producers, call = self._scan(inputs, out, stream)
+            if self._repeat and self._repeat.call == call:
+                results = self._repeat(inputs, out, stream is None)
                 if stream is None:
                     self._raise_fault(inputs)
                 else:
-                    self._fence.stream = self._queue.words[launcher.STREAM]
+                    self._fence.stream = own
                     self._note_enqueued(inputs)
-                return list(out)
+                return results
             self._repeat, self._has_joined, previous = None, False, self.device.enter()
             try:
-                return self._run(inputs, out, stream)
+                self._join(own, producers)
+                return self._run(inputs, out, own, stream is not None, call, producers[0] if producers else own)
             except BaseException as error:
                 if self._has_joined:
                     self._queue.mark()  # some of the run may be queued
@@ -114,75 +116,81 @@ class GpuExecutable(Executable):
                 self._inputs.release()
                 self._outputs.release()
 
-    def _call(self, inputs: Sequence[Any], out: Sequence[Any], stream: Any) -> tuple[Any, ...] | None:
-        """All that decides a run, if its tensors can be read in one native loop and used where they lie."""
-        both, device = self._both, self.device
-        if not (exchange := both.scan([*inputs, *out])) or not both.all_taken:
-            return None
-        producer = exchange.current_stream(device.dlpack_type, device.index)
-        own = producer if stream is None else stream_handle(stream)
-        return producer, own, bytes(both.addresses), bytes(both.dims), self.costs.version
+    def _scan(self, inputs: Sequence[Any], out: Sequence[Any] | None, chosen: Any) -> tuple[int, list[int], object]:
+        """Take the tensors that native loops can, which calls no runtime and orders nothing.
 
-    def _run(self, inputs: Sequence[Any], out: Sequence[Any] | None, chosen_stream: Any) -> list[Any]:
+        Returns the run's stream: the caller's choice, or else that of the inputs' library. Then the streams on which
+        the tensors are being made, and all that decides the run, if it is one that may be repeated.
+        """
+        given, wanted, device = self._inputs, self._outputs, self.device
+        exchange = given.scan(inputs)
+        producers = [exchange.current_stream(device.dlpack_type, device.index)] if exchange else []
+        stream = stream_handle(chosen) if chosen is not None else producers[0] if producers else 0
+        is_whole = given.gather(inputs, stream)
+        if out is None:
+            forms = [(x.shape, x.dtype) for x in inputs if type(x) is np.ndarray] if chosen is None else []
+            return stream, producers, (forms, self.costs.version) if 0 < len(forms) == len(inputs) else None
+        if (owner := wanted.scan(out)) and owner is not exchange:
+            producers.append(owner.current_stream(device.dlpack_type, device.index))
+        if not (wanted.gather(out, stream) and is_whole and len(producers) < 2):
+            return stream, producers, None
+        words = bytes(given.addresses), bytes(given.dims), bytes(wanted.addresses), bytes(wanted.dims)
+        return stream, producers, (stream, producers, words, self.costs.version)
+
+    def _join(self, stream: int, producers: Sequence[int]) -> None:
+        """Put the run behind the last one, with which it shares the arena, and behind its tensors' producers."""
+        self._fence.hold(stream)
+        self._queue.words[launcher.STREAM] = self._fence.stream = stream
+        self._has_joined = True
+        for producer in producers:
+            if producer != stream:
+                self._queue.check(self._queue.follow(producer))
+
+    def _run(
+        self, inputs: Sequence[Any], out: Sequence[Any] | None, stream: int, enqueues: bool, call: object, producer: int
+    ) -> list[Any]:
         plan, given, wanted = self.runner.plan, self._inputs, self._outputs
-        stream = self._join(exchange := given.scan(inputs), chosen_stream)
         given.locate(inputs, stream)
         frame = self.runner.frame(bytes(given.dims))
         if out is not None:
-            if (owner := wanted.scan(out)) and (owner is not exchange):
-                self._follow(owner)
             wanted.locate(out, stream)
             if not plan.has_late:
                 self._check_buffers(frame)
         to_host = not given.on_device if out is None else wanted.on_host
-        if chosen_stream is not None and to_host:
+        if enqueues and to_host:
             raise InputError("a run on a stream only enqueues, so its inputs and outputs must be on the device")
-        wait = chosen_stream is None or given.on_host or plan.reads_back or plan.has_late
-        staging = self._transfers.stage(given, stream) if given.staged else None
+        wait = not enqueues or given.on_host or plan.reads_back or plan.has_late
+        staging, sent = self._transfers.stage(given, stream) if given.staged else (None, None)
         lease = None
         addresses: Any = wanted.addresses
         if out is None or wanted.staged or plan.has_late:
             lease = self._transfers.pool.lease(frame.words[plan.symbols_at - 1], stream)
-            addresses = np.frombuffer(frame.bytes, np.int64, len(plan.late), 8 * plan.offsets_at) + lease.memory.address
-        buffers = bytes(given.addresses) + bytes(addresses.data if lease else addresses)
+            offsets = frame.words[plan.offsets_at : plan.symbols_at - 1]
+            addresses = array("q", map(lease.memory.address.__add__, offsets))
+        buffers = bytes(given.addresses) + bytes(addresses)
         frame.bytes[8 * abi.HEADER : 8 * plan.input_dims_at] = buffers
-        repeat = self._submitter.submit(frame, buffers, wait and lease is None)
+        graph, repeat = self._submitter.submit(frame, buffers, wait and lease is None), None
         if lease is None:
             results = list(out or ())
-            if repeat and not staging and (call := self._call(inputs, results, chosen_stream)):
-                self._repeat, self._queue.words[launcher.PRODUCER] = (call, repeat), call[0]
+            if call and graph and not staging:
+                repeat = Repeat(call, graph, producer)
         elif out is not None or to_host or plan.has_late:
-            results = self._deliver(frame, out, to_host, stream, wait)
+            results, received = self._deliver(frame, out, to_host, stream, wait)
+            if call and graph and staging and sent and received:
+                repeat = Repeat(call, graph, producer, sent, received, (staging, lease))
         else:
-            results = wanted.arrays(lease, addresses.tolist(), self._output_dims(frame))  # made while the device works
+            results = wanted.arrays(lease, addresses, self._output_dims(frame))  # made while the device works
             if wait:
                 self.device.synchronize(stream)
-        del staging
         if wait:
             self._fence.stream, self._has_joined = None, False
             self._raise_fault(inputs)
         else:
             self._queue.check(self._queue.mark())
             self._note_enqueued(inputs)
+        self._repeat = repeat
+        del lease  # before the inputs' lease, so that the pool hands each the same memory in the next run
         return results
-
-    def _join(self, exchange: dlpack.Exchange | None, chosen: Any) -> int:
-        """Settle the run's stream: the caller's choice, or else that of the inputs' library, which needs no event."""
-        device = self.device
-        if chosen is not None:
-            stream = stream_handle(chosen)
-        else:
-            stream = exchange.current_stream(device.dlpack_type, device.index) if exchange else 0
-        self._fence.hold(stream)  # runs share the arena
-        self._queue.words[launcher.STREAM] = self._fence.stream = stream
-        self._has_joined = True
-        if exchange and chosen is not None:
-            self._follow(exchange)
-        return stream
-
-    def _follow(self, exchange: dlpack.Exchange) -> None:
-        """Put the run behind the work that a library has queued, since `scan` takes its tensors with no ordering."""
-        self._queue.check(self._queue.follow(exchange.current_stream(self.device.dlpack_type, self.device.index)))
 
     def _output_dims(self, frame: Frame) -> bytes:
         return bytes(frame.bytes[8 * self.runner.plan.output_dims_at : 8 * self.runner.plan.offsets_at])
@@ -190,17 +198,15 @@ class GpuExecutable(Executable):
     def _check_buffers(self, frame: Frame) -> None:
         """Check the caller's output buffers, and stage any input that one of them overlaps."""
         given, wanted = self._inputs, self._outputs
-        call = (frame, bytes(given.addresses), bytes(wanted.addresses), bytes(wanted.dims))
-        if call == self._checked:
-            return
-        if call[-1] != self._output_dims(frame):
+        if bytes(wanted.dims) != self._output_dims(frame):
             for port, shape, dims in zip(wanted.ports, wanted.shapes, self.runner.output_shapes(frame)):
                 signature.check_output_dims(port, shape, dims)
-        overlapped = overlapped_inputs(given, wanted)
-        given.staged |= {at: given.addresses[at] for at in overlapped if at not in given.staged}
-        self._checked = None if overlapped else call
+        for at in overlapped_inputs(given, wanted):
+            given.staged.setdefault(at, given.addresses[at])
 
-    def _deliver(self, frame: Frame, out: Sequence[Any] | None, to_host: bool, stream: int, wait: bool) -> list[Any]:
+    def _deliver(
+        self, frame: Frame, out: Sequence[Any] | None, to_host: bool, stream: int, wait: bool
+    ) -> tuple[list[Any], Crossing | None]:
         """Copy the outputs from where the plan left them to where the caller gets them."""
         plan, wanted, dims = self.runner.plan, self._outputs, self._output_dims(frame)
         sizes = wanted.sizes(dims)
@@ -209,12 +215,12 @@ class GpuExecutable(Executable):
             self._check_buffers(frame)
             results, targets = list(out), [wanted.staged.get(at, place) for at, place in enumerate(wanted.addresses)]
         elif to_host:
-            results = targets = list(map(np.empty, self.runner.output_shapes(frame), [t.numpy for t in wanted.types]))
+            results = targets = list(map(np.empty, self.runner.output_shapes(frame), wanted.dtypes))
         else:
             lease, addresses = self._transfers.lease(sizes, stream)
             results, targets = wanted.arrays(lease, addresses, dims), list(addresses)
-        self._transfers.deliver(targets, frame.words[plan.outputs_at : plan.input_dims_at], sizes, stream, wait)
-        return results
+        sources = frame.words[plan.outputs_at : plan.input_dims_at]
+        return results, self._transfers.deliver(targets, sources, sizes, stream, wait)
 
     def _raise_fault(self, inputs: Sequence[Any]) -> None:
         """After a wait for the run that had these inputs."""
@@ -238,6 +244,7 @@ class GpuExecutable(Executable):
         self, inputs: Sequence[Any], measure: Callable[[int, int, int], float] | None
     ) -> tuple[list[Timing], list[Any]]:
         with self._lock:
+            self._repeat = None
             self._submitter.stopwatch = watch = Stopwatch(self._queue.library.address("launch"), measure)
             try:
                 return watch.timings, self.run(inputs, None, None)
@@ -255,7 +262,7 @@ class GpuExecutable(Executable):
     def run_each_way(self, inputs: Sequence[Array], decoy: Sequence[Array]) -> tuple[set[int], list[list[Array]]]:
         """The buffers of the graph's earlier runs are held, so that it must be patched even if `decoy` is alike."""
         with self._lock:
-            self._submitter.on_trial = {}
+            self._repeat, self._submitter.on_trial = None, {}
             try:
                 for earlier in (inputs, decoy):
                     self.run(earlier, None, None)
@@ -283,6 +290,7 @@ class GpuExecutable(Executable):
     def poison(self) -> None:
         arena = self.runner.arena
         with self._lock, self.device.entered():
+            self._repeat = None  # which gives its buffers back to the pool
             self._fence.hold(None)
             blocks = [(block.address, arena.table[2 * number + 1]) for number, block in arena.blocks.items()]
             for address, size in blocks + [(memory.address, memory.size) for memory in self._transfers.pool.spares]:

@@ -51,6 +51,7 @@ class Queue:
         self.words[launcher.PRODUCED], self.words[launcher.FINISHED] = self._produced.handle, self.fence.handle
         self.context = ctypes.addressof(self.words)
         self.follow, self.mark, self.repeat = map(self._function, ("follow", "mark", "repeat"), (1, 0, 2))
+        self.copy, self.read = map(self._function, ("copy", "read"), (3, 3))
         self.launch, self.play, self.changes, self.patch, self.replay = map(
             self._function, ("launch", "play", "changes", "patch", "replay"), (3, 1, 2, 6, 2)
         )
@@ -61,10 +62,10 @@ class Queue:
 
     def check(self, code: int) -> None:
         if code:
-            raise TargetError(f"a launch failed: {self.device.explain(code)}")
+            raise TargetError(f"a launch or a copy failed: {self.device.explain(code)}")
 
 
-class _Graph:
+class Graph:
     """A captured tape. `tape` says what its nodes hold now, and `key` for which buffers, arena and costs.
 
     It is cut into parts at the fractions `cuts`. Each part is launched as soon as it is patched.
@@ -94,6 +95,7 @@ class _Graph:
                 self._parts.append((captured.executable, first, stop))
         finally:
             queue.words[launcher.STREAM] = own
+        self._executables = (ctypes.c_int64 * (1 + len(self._parts)))(len(self._parts), *(x[0] for x in self._parts))
 
     def replay(self, wait: bool, tape: Any = None) -> None:
         """Launch the graph, after bringing it into line with `tape` if one is given."""
@@ -105,8 +107,8 @@ class _Graph:
             queue.check(queue.replay(executable, wait and stop == last))
 
     def repeat(self, wait: bool) -> None:
-        """Make a whole call again, in one foreign call. The graph must be in one part."""
-        self.queue.check(self.queue.repeat(self._parts[0][0], wait))
+        """Make a whole call again, in one foreign call."""
+        self.queue.check(self.queue.repeat(ctypes.addressof(self._executables), wait))
 
 
 @dataclass(slots=True)
@@ -114,8 +116,16 @@ class _History:
     """What has become of one frame's shapes."""
 
     visits: int = 0
-    graph: _Graph | None = None
+    graph: Graph | None = None
     is_direct: bool = False  # whether its runs cannot be put on a tape
+
+
+def _own_cuts(launches: int) -> Sequence[float]:
+    return ()
+
+
+def _updatable_cuts(launches: int) -> Sequence[float]:
+    return _UPDATABLE_CUTS if launches >= 64 else ()
 
 
 def _new_tape(words: int) -> Any:
@@ -149,7 +159,7 @@ def time_launch(queue: Queue, kernel: int, words: int, count: int) -> float:
     train = [kernel, count, *(ctypes.c_int64 * count).from_address(words)] * copies
     tape = _new_tape(launcher.TAPE_START + len(train))
     tape[:] = [len(tape), copies, 0, *train]
-    graph = _Graph(queue, tape)
+    graph = Graph(queue, tape)
     return min(timed(partial(graph.replay, False)) for _ in range(3)) / copies
 
 
@@ -160,16 +170,16 @@ class Submitter:
         self._is_direct = runner.plan.reads_back or runner.plan.has_late
         self._tape, self._previous = _new_tape(_FIRST_TAPE), _new_tape(_FIRST_TAPE)
         self._histories: WeakKeyDictionary[Frame, _History] = WeakKeyDictionary()
-        self._updatable: dict[int, _Graph] = {}
+        self._updatable: dict[int, Graph] = {}
         self._streak = 0
         self._last_frame: Frame | None = None  # the last one that got no graph of its own
         self.stopwatch: Stopwatch | None = None  # while it is set, runs go through it, launch by launch
-        self.on_trial: dict[int, _Graph] | None = None  # while it is set, all runs of the same kernels share a graph
+        self.on_trial: dict[int, Graph] | None = None  # while it is set, all runs of the same kernels share a graph
 
-    def submit(self, frame: Frame, buffers: bytes, wait: bool) -> Callable[[bool], None] | None:
+    def submit(self, frame: Frame, buffers: bytes, wait: bool) -> Graph | None:
         """Run the plan for a frame that holds the addresses `buffers`, on the queue's stream.
 
-        If the frame has a graph, return what repeats the run. That holds until the next submission.
+        Return the frame's graph, if it needed no patch. It can repeat the run until the next submission.
         """
         runner, queue = self.runner, self.queue
         history = self._histories.get(frame) or self._histories.setdefault(frame, _History(is_direct=self._is_direct))
@@ -180,11 +190,11 @@ class Submitter:
         elif self.on_trial is not None and self._record(frame, history):
             tape = self._tape
             if not ((graph := self.on_trial.get(tape[launcher.TAPE_SIGNATURE])) and self._is_patchable(graph)):
-                graph = self.on_trial[tape[launcher.TAPE_SIGNATURE]] = _Graph(queue, tape)
+                graph = self.on_trial[tape[launcher.TAPE_SIGNATURE]] = Graph(queue, tape)
             graph.replay(wait, tape)
         elif (graph := history.graph) and graph.key == (buffers, runner.arena.version, self._costs.version):
             graph.replay(wait)
-            return graph.repeat
+            return graph
         else:
             if not self._record(frame, history):
                 self._run_plan(frame)
@@ -231,17 +241,17 @@ class Submitter:
         finally:
             _install(frame, usual)
 
-    def _graph_for(self, frame: Frame, history: _History) -> _Graph | None:
+    def _graph_for(self, frame: Frame, history: _History) -> Graph | None:
         """A graph that can be patched to hold the tape, if one is due."""
         address = ctypes.addressof(tape := self._tape)
         launches, signature = tape[launcher.TAPE_LAUNCHES], tape[launcher.TAPE_SIGNATURE]
-        if launches < 2:
+        if not launches:
             return None
         if history.graph and self._is_patchable(history.graph):
             return history.graph
         due = 1 if frame is self._last_frame or signature not in self._updatable else _FAMILIAR
         if history.graph or history.visits >= due:
-            history.graph = _Graph(self.queue, tape)
+            history.graph = Graph(self.queue, tape, _own_cuts(launches))
             return history.graph
         history.visits, self._last_frame = history.visits + 1, frame
         if not ((graph := self._updatable.pop(signature, None)) and self._is_patchable(graph)):
@@ -249,13 +259,13 @@ class Submitter:
             self._streak = self._streak + 1 if alike else 0
             if self._streak < _STREAK:
                 return None
-            graph, self._streak = _Graph(self.queue, tape, _UPDATABLE_CUTS if launches >= 64 else ()), 0
+            graph, self._streak = Graph(self.queue, tape, _updatable_cuts(launches)), 0
         self._updatable[signature] = graph
         if len(self._updatable) > _UPDATABLE_GRAPHS:
             del self._updatable[next(iter(self._updatable))]
         return graph
 
-    def _is_patchable(self, graph: _Graph) -> bool:
+    def _is_patchable(self, graph: Graph) -> bool:
         changes = self.queue.changes(ctypes.addressof(self._tape), ctypes.addressof(graph.tape))
         fits = changes >= 0 and graph.patches < self.queue.device.most_patches
         graph.patches += changes * fits

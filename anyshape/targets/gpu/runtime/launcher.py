@@ -23,7 +23,8 @@ STREAM, KERNELS, TAPE, DEVICE = range(4)  # KERNELS is the address of the table 
 TAPE_ROOM = 4  # the words that the tape can hold
 PRODUCER = 5  # the stream on which a repeated call's tensors are made
 PRODUCED, FINISHED = 6, 7  # the events that stand for those tensors, and for the last run
-FUNCTIONS = 8  # from here on, the addresses of the dialect's functions
+SEND, RECEIVE = 8, 11  # the copies before and after a repeated call, each as its target, its source and its bytes
+FUNCTIONS = 14  # from here on, the addresses of the dialect's functions
 TAPE_END, TAPE_LAUNCHES, TAPE_SIGNATURE, TAPE_START = range(4)
 LONGEST_TAPE = 1 << 20  # words: some tens of thousands of launches
 MOST_ARGUMENTS = 512
@@ -232,32 +233,42 @@ def _mark(emit: Calls) -> ir.Function:
 
 
 def _replay_in_order(emit: Calls) -> ir.Function:
-    executable, wait = _integers("executable", "wait")
+    """`parts` holds the count of a graph's parts, and then their executables."""
+    parts, (wait,) = _words("parts"), _integers("wait")
+
+    def copy(at: int) -> None:
+        emit.check(emit.call("copy", DType.i64, emit.context, *map(emit.word, range(at, at + 3))))
+
     emit.check(emit.call("follow", DType.i64, emit.context, emit.word(PRODUCER)))
-    emit.check(emit.call("replay", DType.i64, emit.context, executable, wait))
+    copy(SEND)
+    with emit.loop(emit.define("count", emit.load(parts, 0))) as i:
+        emit.runtime("launch_graph", emit.load(parts, 1 + i), emit.word(STREAM))
+    copy(RECEIVE)
     with emit.when(emit("eq", wait, 0)):
         emit.check(emit.call("mark", DType.i64, emit.context))
-    return emit.finish("replay_in_order", executable, wait)
+    with emit.otherwise():
+        emit.runtime("synchronize", emit.word(STREAM))
+    return emit.finish("replay_in_order", parts, wait)
 
 
 def _repeat(emit: Calls) -> ir.Function:
     """All of a repeated call, from entering the device to leaving it."""
-    executable, wait = _integers("executable", "wait")
+    parts, (wait,) = _words("parts"), _integers("wait")
     previous = emit.allocate("previous", DType.i64, 1)
     emit.store(previous, 0, 0)  # HIP writes only the low half
     emit.runtime("current", previous)
     foreign = emit("not", emit("eq", emit.load(previous, 0), emit.word(DEVICE)))
     with emit.when(foreign):
         emit.runtime("make_current", emit.word(DEVICE))
-    code = emit.call("replay_in_order", DType.i64, emit.context, executable, wait)
+    code = emit.call("replay_in_order", DType.i64, emit.context, parts, wait)
     with emit.when(foreign):
         emit.runtime("make_current", emit.load(previous, 0))
-    return emit.finish("repeat", executable, wait, result=code)
+    return emit.finish("repeat", parts, wait, result=code)
 
 
 @cache
 def launcher(dialect: Dialect) -> native.Library:
     functions = [write(Calls(dialect)) for write in (_launch, _record, _record_copy, _play, _changes, _patch, _replay)]
-    functions += [write(Calls(dialect)) for write in (_follow, _mark, _replay_in_order, _repeat)]
     functions += [_transfer(Calls(dialect), name) for name in ("read", "copy")]
+    functions += [write(Calls(dialect)) for write in (_follow, _mark, _replay_in_order, _repeat)]
     return native.Library(native.compile_unit(functions).binary)

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from anyshape.compiler.dtype import Array
 from anyshape.errors import TargetError
 from anyshape.targets.gpu.runtime.device import Device
 
@@ -42,6 +43,9 @@ class PinnedMemory:
         self.address = address = device.allocate_pinned(max(size, 1))
         self.bytes = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
         on_release(self, device, lambda: device.free_pinned(address))
+
+    def view(self, like: Array, offset: int) -> Array:
+        return np.ndarray(like.shape, like.dtype, self.bytes.data, offset)
 
 
 class Event:

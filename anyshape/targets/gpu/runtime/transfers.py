@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 
 from anyshape.compiler.dtype import Array
 from anyshape.targets.gpu.runtime import copiers
-from anyshape.targets.gpu.runtime.device import Device
-from anyshape.targets.gpu.runtime.memory import Fence, Lease, PinnedMemory, Pool
+from anyshape.targets.gpu.runtime.graphs import Queue
+from anyshape.targets.gpu.runtime.memory import Lease, PinnedMemory, Pool
 from anyshape.targets.gpu.runtime.ports import Ports
 from anyshape.targets.plan.abi import ALIGNMENT
 
@@ -32,9 +33,20 @@ def _pieces(size: int) -> list[slice]:
     return [slice(start, min(start + _PIECE, size)) for start in range(0, size, _PIECE)]
 
 
+@dataclass(slots=True)
+class Crossing:
+    """The host arrays of one side of a run, if they all cross the bus in one `copy` and so may cross again."""
+
+    views: list[Array]  # their places in pinned memory, in the ports' order
+    copy: tuple[int, int, int]  # its target, its source and its bytes
+    owner: PinnedMemory | None
+
+
 class Transfers:
-    def __init__(self, device: Device, fence: Fence) -> None:
-        self.device, self.pool = device, Pool(device, fence)
+    """The `stream` that each method takes is the queue's."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.device, self.pool, self._queue = queue.device, Pool(queue.device, queue.fence), queue
         self._pinned: PinnedMemory | None = None
 
     def lease(self, sizes: Sequence[int], stream: int) -> tuple[Lease, array[int]]:
@@ -51,29 +63,34 @@ class Transfers:
             self._pinned = PinnedMemory(self.device, size + size // 4)
         return self._pinned
 
-    def stage(self, inputs: Ports, stream: int) -> Lease:
+    def stage(self, inputs: Ports, stream: int) -> tuple[Lease, Crossing | None]:
         """Copy the inputs that kernels cannot use where they lie, and give them the copies' addresses.
 
         Small host arrays come first, since they cross the bus together.
         """
-        staged, every = inputs.staged, inputs.sizes(bytes(inputs.dims))
-        order = sorted(staged, key=lambda at: (isinstance(staged[at], int), every[at] > _PIECE))
-        sizes = [every[at] for at in order]
-        lease, addresses = self.lease(sizes, stream)
-        on_host = end_to_end(size for at, size in zip(order, sizes) if not isinstance(staged[at], int))[-1]
-        pinned, together = self._bounce(on_host, stream), 0
-        for at, address, size in zip(order, addresses, sizes):
-            inputs.addresses[at], source, offset = address, staged[at], address - lease.memory.address
+        staged, sizes = inputs.staged, inputs.sizes(bytes(inputs.dims))
+        places, end, on_host, together = [], 0, 0, 0
+        for on_device, _, at in sorted([(isinstance(x, int), sizes[at] > _PIECE, at) for at, x in staged.items()]):
+            places.append((at, end, size := sizes[at]))
+            end += size + -size % ALIGNMENT
+            on_host = on_host if on_device else end
+        lease, pinned, views = self.pool.lease(end, stream), self._bounce(on_host, stream), []
+        for at, offset, size in places:
+            source, address = staged[at], lease.memory.address + offset
+            inputs.addresses[at] = address
             if not pinned or isinstance(source, int):
-                if size:
-                    self.device.copy(address, source if isinstance(source, int) else source.ctypes.data, size, stream)
+                self._copy(address, source if isinstance(source, int) else source.ctypes.data, size)
             elif size > _PIECE:
                 self._send(address, _bytes(source), pinned.bytes[offset : offset + size], stream)
             else:
-                pinned.bytes[offset : (together := offset + size)] = _bytes(source)
-        if pinned and together:
-            self.device.copy(lease.memory.address, pinned.address, together, stream)
-        return lease
+                views.append(view := pinned.view(source, offset))
+                view[...] = source
+                together = offset + size
+        self._copy(*(copy := (lease.memory.address, pinned.address if pinned else 0, together)))
+        return lease, Crossing(views, copy, pinned) if len(views) == len(sizes) else None
+
+    def _copy(self, to: int, source: int, size: int) -> None:
+        self._queue.check(self._queue.copy(to, source, size))
 
     def _send(self, address: int, source: Array, bounce: Array, stream: int) -> None:
         pieces, start = _pieces(source.size), bounce.ctypes.data
@@ -91,21 +108,27 @@ class Transfers:
 
     def deliver(
         self, targets: Sequence[Array | int], sources: Sequence[int], sizes: Sequence[int], stream: int, wait: bool
-    ) -> None:
-        """Copy device buffers to host arrays, for which it must `wait`, or to other device addresses."""
-        offsets = end_to_end(0 if isinstance(target, int) else size for target, size in zip(targets, sizes))
+    ) -> Crossing | None:
+        """Copy device buffers to host arrays, for which it must `wait`, or to other device addresses.
+
+        Small host arrays cross the bus together where their sources lie end to end.
+        """
+        offsets = end_to_end([0 if isinstance(target, int) else size for target, size in zip(targets, sizes)])
         pinned, small = self._bounce(offsets[-1], stream), []
+        start, first, end, is_whole = sources[0] if sources else 0, 0, 0, True  # of the copy that is being put together
         for target, source, offset, size in zip(targets, sources, offsets, sizes):
-            if not size:
-                continue
             if not pinned or isinstance(target, int):
-                self.device.copy(target if isinstance(target, int) else target.ctypes.data, source, size, stream)
+                self._copy(target if isinstance(target, int) else target.ctypes.data, source, size)
             elif size > _PIECE:
                 self._receive(_bytes(target), source, pinned.bytes[offset : offset + size], stream)
             else:
-                self.device.copy(pinned.address + offset, source, size, stream)
-                small.append((target, pinned.bytes[offset : offset + size]))
-        if wait:
-            self.device.synchronize(stream)
-        for target, bounce in small:
-            _bytes(target)[:] = bounce
+                if size and (source - start != offset - first or offset - end >= ALIGNMENT):
+                    self._copy(pinned.address + first, start, end - first)
+                    start, first, is_whole = source, offset, False
+                small.append((target, pinned.view(target, offset)))
+                end = offset + size if size else end
+        copy = pinned.address + first if pinned else 0, start, end - first
+        self._queue.check((self._queue.read if wait else self._queue.copy)(*copy))
+        for target, view in small:
+            target[...] = view
+        return Crossing([view for _, view in small], copy, pinned) if is_whole and len(small) == len(sizes) else None

@@ -63,7 +63,7 @@ class RocmTensor:
     """Another library's tensor on the card. It is a NumPy array whose capsule says ROCm."""
 
     def __init__(self, array, device=0):
-        self.array, self.device, self.streams = array, device, []
+        self.array, self.shape, self.device, self.streams = array, array.shape, device, []
 
     def __dlpack_device__(self):
         return 10, self.device
@@ -203,7 +203,7 @@ def test_large_host_arrays_cross_in_pieces(monkeypatch):
         "(float[n] a, float[k] b, float[m] c) => (float[] x, float[] y, float[] z) { x = Neg(a) y = Neg(b) z = Neg(c) }"
     )
     model = anyshape.compile(onnx_model(text), "gpu")
-    for sizes, copies in [((1001, 7, 500), 2 * (5 + 1 + 2)), ((3, 251, 250), 3 + 4), ((0, 0, 251), 4)]:
+    for sizes, copies in [((1001, 7, 500), 2 * (5 + 1 + 2)), ((3, 251, 250), 3 + 4), ((3, 0, 5), 2), ((0, 0, 251), 4)]:
         inputs = [normal(size, seed=size) for size in sizes]
         calls()
         for got, given in zip(model.run(inputs), inputs):
@@ -233,6 +233,60 @@ def test_host_arrays_go_through_pinned_memory():
     log = calls()
     assert [call.detail for call in log if call.name == "hipMemcpyAsync"] == [1, 1]
     assert count(log, "hipModuleLaunchKernel") == len(model.launches) == 2
+
+
+def test_a_repeated_call_on_host_arrays_sees_new_values_shapes_types_and_faults():
+    text = "(float[n, 3] x, int64[k] at) => (float[] y, float[] z) { y = Gather(x, at)  z = Neg(x) }"
+    model, at, kept = anyshape.compile(onnx_model(text), "gpu"), np.array([2, 0]), []
+    for seed, rows in enumerate([4] * 5 + [7] + [4] * 5):
+        x = normal(3, rows, seed=seed).T
+        calls()
+        kept.append((x, model.run([x, at])))
+    assert executable_of(model)._repeat
+    names = [call.name for call in calls() if call.name != "hipSetDevice"]
+    assert names == ["hipMemcpyAsync", "hipGraphLaunch", "hipMemcpyAsync", "hipStreamSynchronize"]
+    for x, (y, z) in kept:
+        np.testing.assert_array_equal(y, x[at])
+        np.testing.assert_array_equal(z, -x)
+    with pytest.raises(anyshape.Error, match="out of range"):
+        model.run([x, at + 2])
+    assert len(executable_of(model).profile([x.copy(), at])) == len(model.launches)
+    for _ in range(3):
+        model.run([x, at])
+    with pytest.raises(anyshape.Error, match="must be float32"):
+        model.run([x.astype(np.float64), at])
+
+
+def test_an_output_buffer_that_is_an_input_is_never_used_in_place():
+    text = "(float[n, n] x) => (float[] y, float[] z) { y = Transpose(x)  z = Neg(x) }"
+    model, x, z = anyshape.compile(onnx_model(text), "gpu"), normal(40, 40), normal(40, 40)
+    for _ in range(5):
+        before = x.copy()
+        model.run([ExchangedTensor(x)], out=[ExchangedTensor(x), ExchangedTensor(z)])
+        np.testing.assert_array_equal([x, z], [before.T, -before])
+    with pytest.raises(anyshape.Error, match="'y' and 'z' overlap"):
+        model.run([ExchangedTensor(x)], out=[ExchangedTensor(z)] * 2)
+
+
+def test_a_step_with_state_is_repeated_only_at_the_same_length_of_the_same_state():
+    text = """(float[1, s, 4] x, float[1, p, 4] past_x) => (float[] y, float[1, ?, 4] present_x) {
+        present_x = Concat<axis = 1>(past_x, x)  y = ReduceSum<keepdims = 0>(present_x, one) }"""
+    model, y = anyshape.compile(onnx_model(text, one=np.int64([1])), "gpu", state="auto"), normal(1, 4)
+    states, x = {1: model.new_state(), 10: model.new_state()}, normal(1, 1, 4)
+
+    def step(state, value):
+        x[:] = value
+        model.run([ExchangedTensor(x)], out=[ExchangedTensor(y)], state=state)
+        return y[0, 0]
+
+    for first, state in states.items():
+        assert step(state, first) == first
+    for first, state in states.items():
+        for value in range(5):
+            state.truncate(1)
+            assert step(state, value) == first + value
+        assert executable_of(model)._repeat
+    assert step(states[10], 100) == 114
 
 
 def test_a_shape_that_repeats_is_replayed_and_moved_buffers_are_patched():
@@ -278,7 +332,7 @@ def test_a_recurrent_layer_copies_nothing_between_its_steps():
         for got, want in zip(model.run([x]), reference.run([x])):
             np.testing.assert_allclose(got, want, atol=1e-5)
         copies.append(count(calls(), "hipMemcpyAsync"))
-    assert copies == [3, 3, 3]  # the input and the two outputs
+    assert copies == [2, 2, 2]  # the input, and the two outputs together
 
 
 @pytest.mark.parametrize(("units", "graphs"), [(4, 1), (3, 0)])
