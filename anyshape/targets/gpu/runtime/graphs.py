@@ -30,7 +30,9 @@ from anyshape.targets.plan.runner import Frame, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
 _UPDATABLE_GRAPHS = 8
-_UPDATABLE_CUTS = (1 / 16, 1 / 4)  # the device runs one part while the host patches the next
+# Launching a graph takes an H100's host 0.2 µs a node, and patching more. The device runs one part meanwhile.
+_OWN_CUTS, _UPDATABLE_CUTS = (1 / 8,), (1 / 32, 1 / 8, 1 / 3)
+_FEWEST_TO_CUT = 48  # launches. A cut costs the device about 2 µs
 _FIRST_TAPE = 4096  # words; a tape grows to what a run needs
 _STREAK = 3  # runs in a row, each mostly like the last, that earn an updatable graph
 _FAMILIAR = 32  # visits after which a graph of their own is cheaper for some shapes than patching an updatable one
@@ -68,7 +70,7 @@ class Queue:
 class Graph:
     """A captured tape. `tape` says what its nodes hold now, and `key` for which buffers, arena and costs.
 
-    It is cut into parts at the fractions `cuts`. Each part is launched as soon as it is patched.
+    A long one is cut into parts at the fractions `cuts`. Each part is launched as soon as it is patched.
     """
 
     def __init__(self, queue: Queue, tape: Any, cuts: Sequence[float] = ()) -> None:
@@ -86,7 +88,7 @@ class Graph:
             at += 2 + tape[at + 1]
         self._nodes = (ctypes.c_int64 * len(launches))()
         self._parts: list[tuple[int, int, int]] = []  # an executable, and the range of launches that it holds
-        own = queue.words[launcher.STREAM]
+        own, cuts = queue.words[launcher.STREAM], cuts if len(launches) >= _FEWEST_TO_CUT else ()
         try:
             for first, stop in pairwise(sorted({int(cut * len(launches)) for cut in (0, *cuts, 1)})):
                 captured = queue.device.capture(launches[first:stop])
@@ -118,14 +120,6 @@ class _History:
     visits: int = 0
     graph: Graph | None = None
     is_direct: bool = False  # whether its runs cannot be put on a tape
-
-
-def _own_cuts(launches: int) -> Sequence[float]:
-    return ()
-
-
-def _updatable_cuts(launches: int) -> Sequence[float]:
-    return _UPDATABLE_CUTS if launches >= 64 else ()
 
 
 def _new_tape(words: int) -> Any:
@@ -251,7 +245,7 @@ class Submitter:
             return history.graph
         due = 1 if frame is self._last_frame or signature not in self._updatable else _FAMILIAR
         if history.graph or history.visits >= due:
-            history.graph = Graph(self.queue, tape, _own_cuts(launches))
+            history.graph = Graph(self.queue, tape, _OWN_CUTS)
             return history.graph
         history.visits, self._last_frame = history.visits + 1, frame
         if not ((graph := self._updatable.pop(signature, None)) and self._is_patchable(graph)):
@@ -259,7 +253,7 @@ class Submitter:
             self._streak = self._streak + 1 if alike else 0
             if self._streak < _STREAK:
                 return None
-            graph, self._streak = Graph(self.queue, tape, _updatable_cuts(launches)), 0
+            graph, self._streak = Graph(self.queue, tape, _UPDATABLE_CUTS), 0
         self._updatable[signature] = graph
         if len(self._updatable) > _UPDATABLE_GRAPHS:
             del self._updatable[next(iter(self._updatable))]

@@ -320,7 +320,12 @@ def test_a_long_decoder_is_replayed_in_parts_as_its_cache_grows():
             _, expected = reference.run([x, expected])
             np.testing.assert_allclose(np.asarray(cache), expected, atol=1e-4)
     names = ("hipGraphLaunch", "hipModuleLaunchKernel", "hipGraphInstantiateWithFlags")
-    assert [count(log, name) for name in names] == [3 * 9, 0, 0]
+    assert [count(log, name) for name in names] == [4 * 9, 0, 0]
+    for _ in range(4):
+        calls()
+        y, _ = model.run([x, expected])
+    assert count(calls(), "hipGraphLaunch") == 2 and executable_of(model)._repeat
+    np.testing.assert_allclose(y, reference.run([x, expected])[0], atol=1e-4)
 
 
 def test_a_recurrent_layer_copies_nothing_between_its_steps():
