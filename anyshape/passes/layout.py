@@ -48,6 +48,23 @@ def sink_below_join(ins: Instruction, build: Rewriter) -> Instruction | None:
     return build(transpose, build(op, *(build(transpose.inverse, x) for x in ins.inputs)))
 
 
+@rule(Transpose)
+def turn_outer_product(ins: Instruction, build: Rewriter) -> Instruction | None:
+    """What is made of repeated vectors lies no way yet, so it is made as it is wanted. A rotary table is one."""
+    transpose = ins.op
+    assert isinstance(transpose, Transpose)
+
+    def keeps_its_order(x: Instruction) -> bool:
+        axes = [axis for axis in transpose.order if x.dims[axis] != 1]
+        return axes == sorted(axes)
+
+    match ins.inputs:
+        case [Instruction(Elementwise() as op, operands) as table] if build.uses(table) == 1:
+            if all(isinstance(x.op, Broadcast) and keeps_its_order(x.inputs[0]) for x in operands):
+                return build(op, *(build(transpose, x) for x in operands))
+    return None
+
+
 @rule(Reduce, Pad, Slice, Window, Gather)
 def sink_below_axis_op(ins: Instruction, build: Rewriter) -> Instruction | None:
     """Do the same along the axes' old places."""
@@ -102,6 +119,5 @@ def sink_below_reshape(ins: Instruction, build: Rewriter) -> Instruction | None:
 
 
 def layout(module: Module) -> Module:
-    return rewrite(
-        module, [*SIMPLIFICATIONS, sink_below_join, sink_below_axis_op, sink_below_reshape, *channel_groups.RULES]
-    )
+    sinking = [sink_below_join, sink_below_axis_op, sink_below_reshape]
+    return rewrite(module, [*SIMPLIFICATIONS, turn_outer_product, *sinking, *channel_groups.RULES])

@@ -34,6 +34,30 @@ def test_transposes_cancel_across_pointwise_ops_and_reductions():
     )
 
 
+def test_an_outer_product_is_made_in_the_order_in_which_it_is_read():
+    assert_rewrites(
+        layout,
+        before="""
+        main(rates: f32[1, 4, 1], places: f32[b, 1, n]) {
+          %0 = broadcast[[b, 4, 1]](rates)
+          %1 = dot(%0, places)
+          %2 = transpose[[0, 2, 1]](%1)
+          %3 = pointwise[cos](%2)
+          return %3
+        }""",
+        after="""
+        main(rates: f32[1, 4, 1], places: f32[b, 1, n]) {
+          %0 = reshape[[1, 1, 4]](rates)
+          %1 = broadcast[[b, n, 4]](%0)
+          %2 = reshape[[b, n, 1]](places)
+          %3 = broadcast[[b, n, 4]](%2)
+          %4 = pointwise[mul](%1, %3)
+          %5 = pointwise[cos](%4)
+          return %5
+        }""",
+    )
+
+
 def test_a_pooling_window_moves_with_its_axis():
     assert_rewrites(
         layout,
