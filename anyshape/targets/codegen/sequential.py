@@ -65,7 +65,7 @@ def cumulative(group: Group, portion: Portion) -> Tasks:
     return Tasks(sym.product(x.dims[:-1]), length, write)
 
 
-def _own_axes(scatter: Instruction, axis: int) -> int:
+def own_axes(scatter: Instruction, axis: int) -> int:
     """Along how many of the addressed axes each update stays where it is, as in the rows of a ScatterElements."""
     data, _, *indices = scatter.inputs
     dims = indices[0].dims
@@ -86,7 +86,7 @@ def scatter(group: Group, portion: Portion) -> Tasks:
     """
     op, (data, updates, *indices) = group.anchor.op, group.anchor.inputs
     assert isinstance(op, ops.Scatter)
-    start, end = op.axis + (own := _own_axes(group.anchor, op.axis)), op.axis + len(indices)
+    start, end = op.axis + (own := own_axes(group.anchor, op.axis)), op.axis + len(indices)
     outer, addressed, inner, listed = data.dims[:start], data.dims[start:end], data.dims[end:], indices[0].dims[own:]
     places, slab, count = sym.product(addressed), sym.product(inner), sym.product(listed)
     run = sym.clamp(slab, 1, portion.run)

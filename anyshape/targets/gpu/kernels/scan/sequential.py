@@ -10,7 +10,7 @@ from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.sequential import KERNELS, Portion
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
-from anyshape.targets.gpu.kernels.families import Request, Tier, family
+from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 
 _THREADS = 256
 _RESIDENT = 4  # blocks that a multiprocessor runs at once
@@ -20,6 +20,8 @@ _STEP = 400  # nanoseconds; a step mostly waits for memory
 @family("cumulative", "scatter", tier=Tier.SPECIAL)
 def task_per_thread(request: Request) -> list[Kernel]:
     group = request.group
+    if group.kind == "scatter" and group.body.outputs != (group.anchor,):
+        raise Declined("needs a result in the scatter's own type, since it updates that in place")
     tasks, emit = KERNELS[group.kind](group, Portion(8)), Emitter()
     thread = emit.define("thread", emit.call("thread_id", DType.i32), _THREADS)
     block = emit.define("block", emit.call("block_x", DType.i32), INT_MAX)

@@ -1,6 +1,6 @@
 // A merge sort of rows of keys, which keeps the least k of each. Blocks have 256 threads; sort.py gives their grids.
 //
-// Phase 0 sorts tiles in shared memory with a bitonic network. Short rows share a tile. Each later phase merges four
+// Phase 0 sorts tiles in registers with a bitonic network. Short rows share a tile. Each later phase merges four
 // runs into one: a thread takes a key, and finds its rank in the other three by binary search. Runs lie side by side,
 // cut to k keys, and the phases alternate between the two halves of the workspace.
 // S gives the type Key; rows(), n() and k(); key(row, at); and take(row, place, key), which gets the result.
@@ -18,7 +18,7 @@ DEVICE bool operator<(SortKey<u64> a, SortKey<u64> b) { return a.rank == b.rank 
 template <class S>
 struct MergeSort {
   typedef typename S::Key Key;
-  static constexpr int TILE = 1024, THREADS = 256, WAYS = 4;
+  static constexpr int TILE = 1024, THREADS = 256, HELD = TILE / THREADS, WAYS = 4;
   const S& s;
   Key* workspace;
 
@@ -39,35 +39,57 @@ struct MergeSort {
       written_by(phase, row)[run * kept(span) + place] = key;
   }
 
+  static DEVICE void order(Key& low, Key& high) {
+    const Key first = low;
+    if (high < first) low = high, high = first;
+  }
+
+  // Keep the lesser or the greater of each pair with the thread whose number differs in the bits of `mask`.
+  template <bool MIRRORED>
+  static DEVICE void exchange(Key (&keys)[HELD], Key* tile, int mask, bool lesser) {
+    Key theirs[HELD];
+    if (mask < WAVE) {
+      LANES(HELD) theirs[lane] = shuffle_xor(keys[lane], mask);
+    } else {
+      barrier();
+      LANES(HELD) tile[lane * THREADS + thread_id()] = keys[lane];
+      barrier();
+      LANES(HELD) theirs[lane] = tile[lane * THREADS + (thread_id() ^ mask)];
+    }
+    LANES(HELD) {
+      const Key other = theirs[MIRRORED ? HELD - 1 - lane : lane];
+      if ((other < keys[lane]) == lesser) keys[lane] = other;
+    }
+  }
+
+  // A thread holds four adjacent slots. Each merge is mirrored at first, so that all runs ascend.
+  static DEVICE void sort_segments(Key (&keys)[HELD], int bits) {
+    SHARED Key tile[TILE];
+    if (bits > 0) order(keys[0], keys[1]), order(keys[2], keys[3]);
+    if (bits > 1) order(keys[0], keys[3]), order(keys[1], keys[2]), order(keys[0], keys[1]), order(keys[2], keys[3]);
+    for (int threads = 2; HELD * threads <= 1 << bits; threads *= 2) {
+      exchange<true>(keys, tile, threads - 1, !(thread_id() & threads / 2));
+      for (int gap = threads / 4; gap; gap /= 2) exchange<false>(keys, tile, gap, !(thread_id() & gap));
+      order(keys[0], keys[2]), order(keys[1], keys[3]), order(keys[0], keys[1]), order(keys[2], keys[3]);
+    }
+  }
+
   // A tile is segments of 2^bits slots, each of which holds a run. Spare slots sort last.
   DEVICE void sort_tiles() const {
-    SHARED Key tile[TILE];
     int bits = 0;
     while (1 << bits < minimum(s.n(), TILE)) ++bits;
-    int row[TILE / THREADS], run[TILE / THREADS], place[TILE / THREADS];
-    UNROLL for (int i = 0; i < TILE / THREADS; ++i) {
-      const int slot = i * THREADS + thread_id();
+    int row[HELD], run[HELD], place[HELD];
+    Key keys[HELD];
+    UNROLL for (int i = 0; i < HELD; ++i) {
+      const int slot = HELD * thread_id() + i;
       const u32 segment = block_x() * (TILE >> bits) + (slot >> bits);
       row[i] = segment / runs(TILE), run[i] = segment % runs(TILE), place[i] = slot & ((1 << bits) - 1);
-      Key key;
-      key.at = key.rank = -1;
-      if (row[i] < s.rows() && run[i] * TILE + place[i] < s.n()) key = s.key(row[i], run[i] * TILE + place[i]);
-      tile[slot] = key;
+      keys[i].at = keys[i].rank = -1;
+      if (row[i] < s.rows() && run[i] * TILE + place[i] < s.n()) keys[i] = s.key(row[i], run[i] * TILE + place[i]);
     }
-    for (int size = 2; size <= 1 << bits; size *= 2)
-      for (int gap = size / 2; gap; gap /= 2) {
-        barrier();
-        UNROLL for (int i = 0; i < TILE / 2 / THREADS; ++i) {
-          const int pair = i * THREADS + thread_id(), low = 2 * pair - (pair & (gap - 1));
-          const int high = low ^ (2 * gap == size ? size - 1 : gap);  // mirrored at first, so that all runs ascend
-          const Key a = tile[low], b = tile[high];
-          if (b < a) tile[low] = b, tile[high] = a;
-        }
-      }
-    barrier();
-    UNROLL for (int i = 0; i < TILE / THREADS; ++i)
-      if (row[i] < s.rows() && place[i] < length(run[i], TILE))
-        put(0, row[i], TILE, run[i], place[i], tile[i * THREADS + thread_id()]);
+    sort_segments(keys, bits);
+    UNROLL for (int i = 0; i < HELD; ++i)
+      if (row[i] < s.rows() && place[i] < length(run[i], TILE)) put(0, row[i], TILE, run[i], place[i], keys[i]);
   }
 
   DEVICE void merge(int phase) const {

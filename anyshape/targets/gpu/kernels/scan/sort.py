@@ -16,10 +16,10 @@ _TILE = 1 << _TILE_BITS
 _LONGEST = _TILE * 4**_MERGES
 SORT_PHASES = 1 + _MERGES
 
-# Nanoseconds, estimated from the instructions and not measured.
-_PHASE = 2500
-_STAGE = 80  # of the bitonic network, on one tile
-_SEARCH = 600  # of one block of a merge
+# Nanoseconds, on an H100.
+_PHASE = 4000
+_STAGE = 50  # of the bitonic network, on one tile
+_SEARCH = 800  # of one block of a merge
 
 
 def exceeds(size: Dim, limit: int) -> Dim:
