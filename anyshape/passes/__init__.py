@@ -17,6 +17,7 @@ from anyshape.passes.plan_memory import plan_memory
 from anyshape.passes.precision import narrow, precision_pass
 from anyshape.passes.reduce_dims import reduce_dims
 from anyshape.passes.scan_in_place import scan_in_place
+from anyshape.passes.separate_transposes import separate_transposes
 from anyshape.passes.shared.pipelines import Step, everywhere, pipeline
 from anyshape.passes.simplify import simplify
 from anyshape.passes.skip_padding import skip_padding_pass
@@ -47,6 +48,7 @@ __all__ = [
     "precision_pass",
     "reduce_dims",
     "scan_in_place",
+    "separate_transposes",
     "simplify",
     "skip_padding_pass",
     "watch_overflow",

@@ -15,7 +15,7 @@ from anyshape.ops.update import written
 from anyshape.targets.codegen.emitter import Mask
 from anyshape.targets.codegen.group import Group
 from anyshape.targets.codegen.ir import Value
-from anyshape.targets.codegen.lowering import Lowering, output_offset
+from anyshape.targets.codegen.lowering import Lowering
 
 
 @dataclass(frozen=True)
@@ -86,16 +86,6 @@ class Domain:
             if 1 in slopes[:-1] and slopes[-1] not in (0, 1):
                 return slopes.index(1)
         return None
-
-    @property
-    def result_axis(self) -> int | None:
-        """The axis along which a pointwise group's first output is stored, if that is not the last."""
-        if self.has_updates:
-            return None
-        index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(self.dims))
-        offset = output_offset(self.group, 0, self.stored_at(0, index))
-        slopes = [(sym.linear_in(offset, i) or (0, 0))[0] for i in index]
-        return slopes.index(1) if 1 in slopes[:-1] and slopes[-1] != 1 else None
 
     def index(self, row: Index, column: Index) -> Index:
         place = dict(zip(self.kept, row, strict=True)) | dict(zip(self.axes, column, strict=True))

@@ -25,7 +25,8 @@ T = TypeVar("T")
 class Emitter:
     """Appends statements to a function's body. It makes each pure value once within a scope."""
 
-    def __init__(self) -> None:
+    def __init__(self, index_type: DType = DType.i64) -> None:
+        self._index_type = index_type  # in which masks compare
         self.body: ir.Block = []
         self.block = self.body  # the one that statements go to
         self._known: ChainMap[Hashable, Any] = ChainMap()
@@ -114,8 +115,8 @@ class Emitter:
         if sym.provably_nonnegative(-room - 1):
             return self.value(False, DType.bool)
         if (lanes := self.lanes_of(room)) > 1 and self.lanes_of(whole := room // lanes) == 1:
-            return self("le", 0, whole)
-        return self("lt", index, extent)
+            return self("le", 0, self.value(whole, self._index_type))
+        return self("lt", self.value(index, self._index_type), extent)
 
     def both(self, *masks: Mask) -> Mask:
         present = list(dict.fromkeys(mask for mask in masks if mask is not None))

@@ -22,7 +22,6 @@ class CpuTarget(Target):
     def passes(self, options: Options) -> list[Pass]:
         from anyshape import passes
         from anyshape.targets.cpu.passes.pack_weights import pack_weights
-        from anyshape.targets.cpu.passes.separate_transposes import separate_transposes
 
         steps: list[passes.Step] = [
             passes.simplify,
@@ -43,7 +42,7 @@ class CpuTarget(Target):
             passes.join_in_place,
             passes.scan_in_place,
             passes.lower_contiguous,
-            separate_transposes,
+            passes.separate_transposes,
             passes.reduce_dims,
             passes.everywhere(partial(pack_weights, machine=self.machine), "pack_weights"),
             passes.plan_memory,

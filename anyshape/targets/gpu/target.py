@@ -45,6 +45,7 @@ class GpuTarget(Target):
 
     def passes(self, options: Options) -> list[Pass]:
         from anyshape import passes
+        from anyshape.targets.gpu.passes.absorb_casts import absorb_casts
         from anyshape.targets.gpu.passes.decode_weights import decode_weights
         from anyshape.targets.gpu.passes.defer_rows import defer_rows
         from anyshape.targets.gpu.passes.depthwise import depthwise
@@ -77,11 +78,13 @@ class GpuTarget(Target):
             passes.fuse_reduce,
             passes.fuse_pointwise,
             passes.precision_pass(options.precision, options.keep_io_types, options.wide),
+            absorb_casts,
             passes.watch_overflow if options.precision == "fp16" else None,
             passes.join_in_place,
             passes.scan_in_place,
             pack_weights,
             passes.lower_contiguous,
+            passes.everywhere(partial(passes.separate_transposes, after_products=False), "separate_transposes"),
             passes.reduce_dims,
             defer_rows,
             decode_weights,

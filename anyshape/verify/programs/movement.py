@@ -127,6 +127,23 @@ def gather_elements(g: Sketch) -> Outputs:
     return g.GatherElements(g.input("rows", 9), g.input("rows", "picks", dtype=DType.i64) - 4, axis=1)
 
 
+@sample("f16")
+def relative_positions(g: Sketch) -> Outputs:
+    """As DeBERTa has them: two gathers, one of them transposed, with the same indices for every head."""
+    x, places = g.input("batch", 3, "seq", 16), g.input(1, "seq", "seq", dtype=DType.i64)
+    x = x.reshape(-1, x.size(2), 16)
+    shape = g.Concat(x.size(0), [1, 1], axis=0)
+    scores = [g.GatherElements(x, g.Expand(i, shape), axis=2) for i in (places, g.Neg(places))]
+    return scores[0] + scores[1].transpose(0, 2, 1)
+
+
+@sample("f16")
+def joined_resizes(g: Sketch) -> Outputs:
+    x = g.input("batch", "h", "w", 64)
+    scales = g.constant([1, 2, 2, 1], DType.f32)
+    return g.Concat(*(g.Resize(x, None, scales, mode=mode) for mode in ("nearest", "linear")), axis=3)
+
+
 @sample()
 def gather_nd(g: Sketch) -> Outputs:
     return g.GatherND(g.input("batch", 4, 6, 5), g.input("batch", "picks", 2, dtype=DType.i64), batch_dims=1)

@@ -112,6 +112,10 @@ DEVICE float fast_erf(float x) {
 DEVICE u32 nonzero(u32 x) { return x ? x : 1; }
 DEVICE u32 small_divisor(i64 x) { return x >> 32 ? ~0u : nonzero(u32(x)); }
 DEVICE i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? i64(u64(a) / (b ? u64(b) : 1)) : u32(a) / nonzero(u32(b)); }
+// a / b for an a below 2^30, where `reciprocal` is 2^62 / b, rounded up.
+DEVICE u32 divided(u32 a, u64 reciprocal) {
+  return (u64(4 * a) * u32(reciprocal >> 32) + u32(u64(4 * a) * u32(reciprocal) >> 32)) >> 32;
+}
 DEVICE i64 floor_quotient(i64 a, i64 b) { return b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0; }
 DEVICE i64 broadcast(i64 a, i64 b) { return a == 1 ? b : a; }
 

@@ -19,7 +19,7 @@ from anyshape.targets.gpu.codegen.source import Source
 _EARLY_INPUTS = 128  # bytes of a thread's registers
 
 
-def _flow(statement: ir.Statement) -> tuple[object, set[object] | None]:
+def flow(statement: ir.Statement) -> tuple[object, set[object] | None]:
     """What a statement makes, and what it needs. One with an effect needs None."""
     match statement:
         case ir.Compute(result, _, operands):
@@ -51,13 +51,13 @@ def _loads_first(body: ir.Block, wanted: Callable[[ir.Load], bool], room: int) -
         while pending:
             if (next_one := pending.pop()) not in early and next_one not in taken:
                 taken.add(next_one)
-                pending += [movable[x] for x in _flow(next_one)[1] or () if x in movable]
+                pending += [movable[x] for x in flow(next_one)[1] or () if x in movable]
         early.update({x: None for x in movable.values() if x in taken})
 
     def visit(block: ir.Block) -> None:
         nonlocal room
         for statement in block:
-            made, needed = _flow(statement)
+            made, needed = flow(statement)
             load = statement if isinstance(statement, ir.Load) else None
             stays = load and not (wanted(load) and _bytes(load) <= room)
             if isinstance(statement, ir.If):
@@ -87,7 +87,7 @@ def _addresses_first(loads: ir.Block) -> tuple[ir.Block, ir.Block]:
     rest: ir.Block = []
     unknown: set[object] = set()
     for statement in loads:
-        made, needed = _flow(statement)
+        made, needed = flow(statement)
         ready = needed is not None and unknown.isdisjoint(needed)
         match statement:
             case ir.Load(_, pointer, offset, mask) if ready and (not mask or mask.lanes == 1):
@@ -130,7 +130,7 @@ def fetch_hook(
     fields: list[str] = []
     sizes, unknown = [], set(unknown)
     for statement in body:
-        made, needed = _flow(statement)
+        made, needed = flow(statement)
         if needed is None or not unknown.isdisjoint(needed):
             unknown.add(made)
         else:

@@ -118,6 +118,10 @@ class Printer:
                 return self._polynomial(x)
         return f"int({text})" if _is_small(x) else text
 
+    def offset(self, x: Dim) -> str:
+        """A C expression for an element's position in its buffer."""
+        return self.dim(x)
+
     def _division(self, function: str, a: Dim, b: Dim) -> str:
         operator, left, right = "/" if function == "floordiv" else "%", self.dim(a), self.dim(b)
         natural = sym.lower(b) >= 0 and sym.provably_nonnegative(a)
@@ -246,7 +250,7 @@ class Printer:
         parts = sym.linear_in(offset, lane) if isinstance(lane, Symbol) else None
         if not parts or parts[0] != 1 or sym.symbols(parts[1]) & self._varying:
             return None
-        address = f"{self.name(pointer)} + ({self.dim(parts[1])})" if parts[1] != 0 else self.name(pointer)
+        address = f"{self.name(pointer)} + ({self.offset(parts[1])})" if parts[1] != 0 else self.name(pointer)
         needed = min(16, lanes * pointer.dtype.size)
         start = sym.substitute(parts[1], {symbol: symbol * step for symbol, step in self.multiples.items()})
         aligned = pointer.alignment >= needed and sym.divides(needed, start * pointer.dtype.size)
@@ -280,17 +284,17 @@ class Printer:
             case ir.Load(result, pointer, offset, mask):
                 if found := self._contiguous(pointer, offset, mask, result.lanes):
                     return [f"const auto {self.name(result)} = load{found[0]}<{result.lanes}>({found[1]}{found[2]});"]
-                element = f"{self.name(pointer)}[{self.dim(offset)}]"
+                element = f"{self.name(pointer)}[{self.offset(offset)}]"
                 return [self._set(result, f"{self._lane(mask)} ? {element} : {result.dtype}()" if mask else element)]
             case ir.Store(pointer, offset, value, mask, lanes):
                 if value.lanes > 1 and (found := self._contiguous(pointer, offset, mask, lanes)):
                     return [f"store{found[0]}({found[1]}, {self.name(value)}{found[2]});"]
                 prefix = (f"LANES({lanes}) " if lanes > 1 else "") + (f"if ({self._lane(mask)}) " if mask else "")
-                return [f"{prefix}{self.name(pointer)}[{self.dim(offset)}] = {self._lane(value)};"]
+                return [f"{prefix}{self.name(pointer)}[{self.offset(offset)}] = {self._lane(value)};"]
             case ir.Allocate(pointer, count):
                 return [f"alignas(16) SHARED {pointer.dtype} {self.name(pointer)}[{count}];"]
             case ir.Address(result, pointer, offset):
-                return [self._set(result, f"i64({self.name(pointer)} + ({self.dim(offset)}))")]
+                return [self._set(result, f"i64({self.name(pointer)} + ({self.offset(offset)}))")]
             case ir.Locate(pointer, address):
                 return [f"{self.declaration(pointer)} = reinterpret_cast<{pointer.dtype}*>({self._whole(address)});"]
             case ir.Declare(variable, value):

@@ -1,7 +1,5 @@
 """Pointwise groups that transpose through shared memory."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 from models import normal, onnx_model
@@ -9,7 +7,6 @@ from targets.gpu.drafts import unbuilt_kernels
 
 import anyshape
 from anyshape.api.model import build_of, executable_of
-from anyshape.targets.gpu.kernels.loops import rows
 from anyshape.verify.programs import PROGRAMS
 
 pytestmark = pytest.mark.needs("g++")
@@ -61,13 +58,6 @@ def test_tiles_are_chosen_only_where_both_sides_are_long():
 @pytest.mark.parametrize("name", ["split_heads_f16", "rotary_f16", "append_to_cache_f16", "pointwise_chain_f16"])
 def test_groups_that_keep_their_last_axis_get_no_tiles(name):
     assert not tiled(unbuilt_kernels("sm_90", PROGRAMS[name].onnx()))
-
-
-def test_neighbouring_threads_of_a_grid_sample_take_neighbouring_pixels():
-    with mock.patch.object(rows, "RowWriter", wraps=rows.RowWriter) as writer:
-        unbuilt_kernels("sm_90", PROGRAMS["grid_sample_channels32_f32"].onnx())
-    domain, team, _ = writer.call_args.args
-    assert str(domain.dims[team.transposed]) == "columns"
 
 
 def test_tiles_write_a_part_of_a_concat_in_place():

@@ -11,24 +11,26 @@ from itertools import accumulate
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
-from anyshape.compiler.shape import Dims, unflatten
+from anyshape.compiler.shape import Dims, Index
 from anyshape.compiler.symbolic import Dim
 from anyshape.ops.views import replaced
 from anyshape.targets.base import Kernel
-from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.emitter import Emitter
 from anyshape.targets.codegen.group import UNITS
-from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen.hoisting import around_the_wait
-from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
+from anyshape.targets.gpu.codegen.offsets32 import MOST_ELEMENTS, Source32
+from anyshape.targets.gpu.codegen.source import Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, regret, teams
+from anyshape.targets.gpu.kernels.loops.unrolled import Unbranched, has_tables, indexed_axes
+from anyshape.targets.gpu.kernels.loops.walks import Walk
 
 _THREADS = 128
 _STEPS = 2  # vectors that a thread takes, whose loads are under way together
 _MOST_PARTS = 8
+_MOST_BLOCKS = MOST_ELEMENTS // _THREADS + _MOST_PARTS
 _SECTOR = 32  # bytes; two blocks that shared one would each write half of it
 
 
@@ -41,24 +43,20 @@ def _cut(domain: Domain) -> tuple[int, Dims]:
     return axis, tuple(part.dims[axis] for part in join.inputs)
 
 
-def _write_part(emit: Emitter, domain: Domain, card: Card, grid: Dims, offset: Dims, lanes: int, block: Dim) -> None:
-    """`grid` has the part's dims, with the last in vectors. Spare threads repeat its last vector, and need no mask."""
-    thread, count = emit.define("thread", emit.call("thread_id", DType.i32), _THREADS), sym.product(grid)
-    numbers = [(block * _STEPS + step) * _THREADS + thread for step in range(_STEPS)]
-    vectors = [emit.define("vector", emit("min", number, count - 1), count) for number in numbers]
-    opening = len(emit.block)
-    for vector in vectors:
-        *outer, last = (
-            0 if dim == 1 else emit.define("at", emit.value(at), dim) for at, dim in zip(unflatten(vector, grid), grid)
-        )
-        index = tuple(at + start for at, start in zip((*outer, last * lanes + ir.lane(lanes)), offset))
-        domain.store_row(Lowering(emit, domain.group), index, None)
-    emit.block[opening:] = around_the_wait(emit.block[opening:], domain.group, card, touches=False)
+def _write_part(emit: Emitter, domain: Domain, card: Card, walk: Walk, offset: Dims, block: Dim) -> None:
+    def compute(indices: list[Index]) -> None:
+        lower, opening = Unbranched(emit, domain.group), len(emit.block)
+        for index in indices:
+            domain.store_row(lower, tuple(at + start for at, start in zip(index, offset)), None)
+        lower.report_all()
+        emit.block[opening:] = around_the_wait(emit.block[opening:], domain.group, card, touches=False)
+
+    walk.write(emit, block, compute)
 
 
 @family("pointwise", tier=Tier.SPECIAL)
 def parts(request: Request) -> list[Kernel]:
-    domain, emit = Domain(request.group), Emitter()
+    domain, emit = Domain(request.group), Emitter(DType.i32)
     (axis, sizes), (team,) = _cut(domain), teams(domain, request.card)
     shapes, lanes = [replaced(domain.dims, axis, size) for size in sizes], team.lanes
     element = min(x.dtype.size for x in request.group.body.outputs)
@@ -67,15 +65,18 @@ def parts(request: Request) -> list[Kernel]:
         raise Declined("needs parts of whole vectors, which lie as the results do")
     if not all(sym.divides(_SECTOR, run) for run in runs):
         raise Declined("needs parts of whole sectors")
-    grids = [(*dims[:-1], dims[-1] // lanes) for dims in shapes]
-    counts = [sym.ceildiv(sym.product(grid), _STEPS * _THREADS) for grid in grids]
-    block = emit.define("block", emit.call("block_x", DType.i32), INT_MAX)
-    for grid, start, first, count in zip(grids, accumulate(sizes, initial=0), accumulate(counts, initial=0), counts):
-        with emit.when(emit("lt", block, first + count)):
-            own = emit.define("block", emit.value(block - first), INT_MAX)
-            _write_part(emit, domain, request.card, grid, replaced((0,) * len(grid), axis, start), lanes, own)
+    indexed = indexed_axes(request.group, [x for x, _ in domain.outputs if x.dims == domain.dims])
+    walks = [Walk(dims, lanes, _STEPS, threads=_THREADS) for dims in shapes]
+    walks = [x.sharing(indexed) if indexed and len(domain.dims) - 1 not in indexed else x for x in walks]
+    counts = [x.blocks for x in walks]
+    block = emit.define("block", emit.call("block_x", DType.i32), _MOST_BLOCKS)
+    for walk, start, first, count in zip(walks, accumulate(sizes, initial=0), accumulate(counts, initial=0), counts):
+        with emit.when(emit.below(block, first + count)):
+            own = emit.define("block", emit.value(block - first, DType.i32), _MOST_BLOCKS)
+            _write_part(emit, domain, request.card, walk, replaced((0,) * len(domain.dims), axis, start), own)
             emit.leave()
     blocks = sym.total(counts)
     cost = LAUNCH + 60 + 4 * sym.ceildiv(blocks, UNITS)  # beside a team's: more for a few blocks, and less for many
-    draft = request.source("parts").draft(emit.body, Grid(blocks, _THREADS), cost=cost)
+    source = Source32(f"{request.name}_parts", request.group, request.card)
+    draft = source.draft_of(emit.body, Grid(blocks, _THREADS), has_tables(request.group), cost)
     return [replace(draft, regret=regret(domain))]

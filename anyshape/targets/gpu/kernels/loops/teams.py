@@ -135,19 +135,7 @@ def splitting_teams(domain: Domain, card: Card) -> list[Team]:
 
 
 def _pointwise(domain: Domain, lanes: int) -> Team:
-    """Interpolation spends more on its indices than on its data, so a thread uses them several times.
-
-    Where it stores planes, as a channels-first GridSample does, neighbouring threads take neighbouring pixels.
-    """
     team, dims = Team(1, 1, lanes, along=False), domain.dims
-    gathers = [(ins.op.axis, ins) for ins in domain.group.body if isinstance(ins.op, ops.Gather)]
-    indexed = {axis for first, ins in gathers for axis in range(first, first + ins.inputs[1].shape.rank)}
-    if len(gathers) > 1 and all(ins.shape.rank == len(dims) for _, ins in gathers):
-        if len(dims) - 1 not in indexed and sym.upper(dims[-1]) > 2 * lanes > 2:
-            team = replace(team, transposed=domain.result_axis)
-        for axis in sorted(set(range(len(dims))) - indexed, reverse=True):
-            if sym.divides(SPREAD * (2 * lanes if axis == len(dims) - 1 else 1), dims[axis]):
-                return replace(team, spread=axis, lanes=min(lanes, 2) if len(dims) - 1 in indexed else lanes)
     source = domain.source_axis
     wide = source is not None and sym.upper(dims[source]) >= 8 and sym.upper(dims[-1]) > 2 * lanes > 2
     return replace(team, transposed=source) if wide else team

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -22,13 +24,19 @@ from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
-from anyshape.targets.codegen.lowering import Lowering, output_offset
-from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
+from anyshape.targets.codegen.lowering import output_offset
+from anyshape.targets.gpu.cards import Card
+from anyshape.targets.gpu.codegen.costs import fewest
+from anyshape.targets.gpu.codegen.offsets32 import Source32
+from anyshape.targets.gpu.codegen.source import Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, UNWANTED, regret
+from anyshape.targets.gpu.kernels.loops.unrolled import Unbranched, has_tables, indexed_axes
+from anyshape.targets.gpu.kernels.loops.walks import spread
 
 _VECTORS = 32  # along a tile's side
-_STEPS = 8  # vectors that a thread takes, which share the divisions that find their tile
+_THREADS = 256
+_SPREAD = 2  # tiles that a block takes together, where they have the same indices to load
 _LONGEST_STEP = 4  # elements between neighbouring threads' loads, up to which they share most of their sectors
 _MOST_SHARED = 32 * 1024  # bytes
 _MOST_INSTRUCTIONS = 64  # in a body, which is written out for each of a thread's vectors
@@ -75,9 +83,10 @@ class _Crossing:
     axis: int
     operands: list[Instruction]
     results: list[int]
+    card: Card
 
     @staticmethod
-    def each(domain: Domain) -> Iterator[_Crossing]:
+    def each(domain: Domain, card: Card) -> Iterator[_Crossing]:
         index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(domain.dims))
         loads = {x: at for x in _read_in_place(domain) if (at := _offset(domain.group, x, index)) is not None}
         stores = [output_offset(domain.group, at, domain.stored_at(at, index)) for at in range(len(domain.outputs))]
@@ -92,7 +101,7 @@ class _Crossing:
             operands = [x for x, offset in loads.items() if crosses(offset, axis)]
             results = [at for at, offset in enumerate(stores) if crosses(offset, axis)]
             if operands or results:
-                yield _Crossing(domain, axis, operands, results)
+                yield _Crossing(domain, axis, operands, results, card)
 
     @property
     def types(self) -> list[DType]:
@@ -100,15 +109,24 @@ class _Crossing:
 
     @property
     def lanes(self) -> int:
-        return 2 if min(x.size for x in self.types) < 4 else 1
+        """Pairs of narrow elements, unless a gather would load them apart."""
+        gathers = any(isinstance(x.op, ops.Gather) for x in self.domain.group.body)
+        return 2 if min(x.size for x in self.types) < 4 and not gathers else 1
 
     @property
     def side(self) -> int:
         return _VECTORS * self.lanes
 
+    @cached_property
+    def spread(self) -> int | None:
+        """An axis, such as that of the heads, along which the indices of the gathers stay the same."""
+        dims, indexed = self.domain.dims, indexed_axes(self.domain.group, [x for x, _ in self.domain.outputs])
+        others = [at for at in range(len(dims) - 1) if at not in (*indexed, self.axis) and fewest(dims[at]) >= _SPREAD]
+        return others[-1] if indexed and others and self.card.deep_unrolling else None
+
     @property
-    def threads(self) -> int:
-        return _VECTORS * self.side // _STEPS
+    def parts(self) -> int:
+        return 1 if self.spread is None else _SPREAD
 
     @property
     def pitch(self) -> int:
@@ -118,6 +136,7 @@ class _Crossing:
     @property
     def grid(self) -> Dims:
         dims = self.domain.dims
+        dims = dims if self.spread is None else replaced(dims, self.spread, sym.ceildiv(dims[self.spread], _SPREAD))
         return tuple(sym.ceildiv(x, self.side) if at in (self.axis, len(dims) - 1) else x for at, x in enumerate(dims))
 
     @property
@@ -128,36 +147,45 @@ class _Crossing:
 
     def _walk(self, emit: Emitter, tile: Index, thread: Dim, crossing: bool) -> list[tuple[Index, Mask, Dim]]:
         """Each vector that a thread takes: its index, its mask, and its place in shared memory."""
-        found, dims, lines = [], self.domain.dims, self.side // _STEPS
+        found, dims, lines = [], self.domain.dims, _THREADS // _VECTORS
         along = thread % _VECTORS * self.lanes + ir.lane(self.lanes)
         for first in range(0, self.side, lines):
             row, column = (first + thread // _VECTORS, along)[:: -1 if crossing else 1]
             i, j = tile[self.axis] * self.side + row, tile[-1] * self.side + column
             mask = emit.both(emit.below(i, dims[self.axis]), emit.below(j, dims[-1]))
-            found.append(((*replaced(tile, self.axis, i)[:-1], j), mask, row * self.pitch + column))
+            index = (*replaced(tile, self.axis, i)[:-1], j)
+            for part, at in enumerate([index] if self.spread is None else spread(index, dims, self.spread, _SPREAD)):
+                found.append((at, mask, (part * self.side + row) * self.pitch + column))
         return found
 
     def write(self) -> ir.Block:
-        emit, domain, group = Emitter(), self.domain, self.domain.group
-        thread = emit.define("thread", emit.call("thread_id", DType.i32), self.threads)
-        block = emit.define("block", emit.call("block_x", DType.i32), INT_MAX)
-        place = unflatten(emit.define("tile", emit.value(block), sym.product(self.grid)), self.grid)
-        tile = tuple(0 if count == 1 else emit.define("at", emit.value(i), count) for i, count in zip(place, self.grid))
-        tiles = [emit.allocate("tile", dtype, self.side * self.pitch) for dtype in self.types]
+        """All loads come before any store, so that they are under way together."""
+        emit, domain = Emitter(DType.i32), self.domain
+        thread = emit.define("thread", emit.call("thread_id", DType.i32), _THREADS)
+        place = unflatten(emit.define("tile", emit.call("block_x", DType.i32), sym.product(self.grid)), self.grid)
+        tile = tuple(
+            0 if count == 1 else emit.define("at", emit.value(i, DType.i32), count)
+            for i, count in zip(place, self.grid)
+        )
+        tiles = [emit.allocate("tile", dtype, self.parts * self.side * self.pitch) for dtype in self.types]
         arriving, leaving = dict(zip(self.operands, tiles)), dict(zip(self.results, tiles[len(self.operands) :]))
+        lower, along, across = (
+            Unbranched(emit, domain.group),
+            *(self._walk(emit, tile, thread, x) for x in (False, True)),
+        )
         emit.do("wait_for_inputs")
-        if arriving:  # here and below, all loads come before any store, so that they are under way together
-            lower, walk = Lowering(emit, group), self._walk(emit, tile, thread, crossing=True)
-            loaded = [(arriving[x], at, lower.value(x, index, mask)) for index, mask, at in walk for x in arriving]
-            for shared, at, value in loaded:
-                emit.store(shared, at, value)
+        loaded = [(arriving[x], at, lower.value(x, index, mask)) for index, mask, at in across for x in arriving]
+        others = [x for x in _read_in_place(domain) if x not in arriving and not isinstance(x.op, ops.Elementwise)]
+        for x, (index, mask, _) in product(others, along):  # remembered, for after the barrier
+            lower.value(x, index, mask)
+        for shared, at, value in loaded:
+            emit.store(shared, at, value)
+        if arriving:
             emit.do("barrier")
         computed = []
-        for index, mask, at in self._walk(emit, tile, thread, crossing=False):
-            lower = Lowering(emit, group)
+        for index, mask, at in along:
             lower.given = {x: emit.load(shared, at) for x, shared in arriving.items()}
             computed += [(n, index, mask, at, lower.value(x, index, mask)) for n, (x, _) in enumerate(domain.outputs)]
-        lower = Lowering(emit, group)
         for position, index, mask, at, value in computed:
             if position in leaving:
                 emit.store(leaving[position], at, value)
@@ -165,9 +193,10 @@ class _Crossing:
                 lower.store(position, domain.stored_at(position, index), value, mask)
         if leaving:
             emit.do("barrier")
-            for index, mask, at in self._walk(emit, tile, thread, crossing=True):
+            for index, mask, at in across:
                 for position, shared in leaving.items():
                     lower.store(position, domain.stored_at(position, index), emit.load(shared, at), mask)
+        lower.report_all()
         return emit.body
 
 
@@ -176,12 +205,16 @@ def transposes(request: Request) -> list[Kernel]:
     domain = Domain(request.group)
     if domain.has_updates or any(x.dims != domain.dims for x, _ in domain.outputs):
         raise Declined("needs whole results of the same dims")
-    if not (crossing := next((x for x in _Crossing.each(domain) if sym.upper(x.room) >= 0), None)):
+    if not (crossing := next((x for x in _Crossing.each(domain, request.card) if sym.upper(x.room) >= 0), None)):
         raise Declined("needs a large operand or result that lies across the others")
-    shared = crossing.side * crossing.pitch * sum(x.size for x in crossing.types)
+    shared = crossing.parts * crossing.side * crossing.pitch * sum(x.size for x in crossing.types)
     if shared > _MOST_SHARED or len(request.group.body.instructions) > _MOST_INSTRUCTIONS:
         raise Declined("needs a small group")
     cost = LAUNCH + UNWANTED * (1 - sym.is_nonnegative(crossing.room))
-    grid = Grid(sym.product(crossing.grid), crossing.threads)
-    draft = request.source("tiled").draft(crossing.write(), grid, cost=cost)
-    return [replace(draft, regret=regret(domain))]
+    source, grid = (
+        Source32(f"{request.name}_tiled", request.group, request.card),
+        Grid(sym.product(crossing.grid), _THREADS),
+    )
+    return [
+        replace(source.draft_of(crossing.write(), grid, has_tables(request.group), cost), regret=2 * regret(domain))
+    ]

@@ -1,6 +1,6 @@
 """Give a transposition a kernel of its own, where another kernel would have to move its vectors a lane at a time.
 
-The copy transposes whole squares in registers, which costs a fraction of that.
+The copy transposes whole squares, in registers or in shared memory, which costs a fraction of that.
 """
 
 from __future__ import annotations
@@ -24,22 +24,27 @@ def _strided_tables(body: Module) -> set[Instruction]:
         data, *indices = user.inputs
         return isinstance(user.op, ops.Gather) and data is x and user.op.axis + len(indices) < x.shape.rank
 
+    def taps(x: Instruction) -> int:
+        return sum(taps(user) if isinstance(user.op, ops.Cast) else takes_rows(user, x) for user in body.users[x])
+
     return {
         x
         for x in body.parameters
-        if sum(takes_rows(user, x) for user in body.users[x]) >= _TAPS
+        if taps(x) >= _TAPS
         and sym.lower(x.dims[-1]) >= WIDE
         and x.shape.strides[-1] != 1
         and all(stride != 0 or dim == 1 for dim, stride in zip(x.dims, x.shape.strides))
     }
 
 
-def separate_transposes(module: Module) -> Module:
+def separate_transposes(module: Module, after_products: bool = True) -> Module:
+    """Without `after_products`, a product stores its own result transposed, as a GPU's epilogues can."""
+
     def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
         if not isinstance(op := ins.op, ops.Fused) or op.kind not in ("dot", "conv", "pointwise", "reduce"):
             return None
-        tables = _strided_tables(op.body)
-        cuts = [scattering_views(x) if tables or op.kind in ("dot", "conv") else [] for x in op.body.outputs]
+        tables, is_cut = _strided_tables(op.body), after_products and op.kind in ("dot", "conv")
+        cuts = [scattering_views(x) if tables or is_cut else [] for x in op.body.outputs]
         if not (tables or any(cuts)):
             return None
         body = Body()
