@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import TypeAlias
 
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.shape import Dims
 from anyshape.ops import (
     Attention,
@@ -34,7 +34,7 @@ from anyshape.ops import (
 )
 from anyshape.ops.update import written
 from anyshape.ops.views import view_chain
-from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, is_repeatable, outline
+from anyshape.passes.shared.outline import CONTRACTIONS, Cluster, is_repeatable, outline, weighs_windows
 
 _MAX_OPERANDS = 160  # of all members together; this bounds a kernel's code and its arguments
 _MAX_PARTS = 16  # of all concats together, since a kernel tests each part for each element
@@ -177,6 +177,18 @@ def _follows_reduction(x: Instruction) -> bool:
     return isinstance(view_chain(x)[0].op, Reduce)
 
 
+def _window_epilogues(module: Module) -> set[Instruction]:
+    """What follows a depthwise convolution element by element, with no other operands than constants."""
+    found: set[Instruction] = set()
+    for ins in module.instructions:
+        variable = [x for x in ins.inputs if not isinstance(view_chain(x)[0].op, Constant)]
+        if weighs_windows(ins) or (
+            isinstance(ins.op, Elementwise | Reshape) and variable and found.issuperset(variable)
+        ):
+            found.add(ins)
+    return found
+
+
 def _read_once(ins: Instruction) -> set[int]:
     """The operands of a dot, conv or attention kernel that are read once, so that making them inside costs nothing.
 
@@ -212,14 +224,16 @@ def _partition(module: Module) -> list[_Kernel]:
     reads: dict[Instruction, list[_Read]] = defaultdict(list)
     for x in module.outputs:
         reads[x].append(_Read(len(module.instructions)))
-    kernels, deadlines = [], _deadlines(module)
+    kernels, deadlines, epilogues = [], _deadlines(module), _window_epilogues(module)
     for position, ins in reversed(list(enumerate(module.instructions))):
         if isinstance(ins.op, View):
             reads[ins.inputs[0]] += [read.through(ins, 0) for read in reads.pop(ins, [])]
         elif is_repeatable(ins) and _are_several_loads(reads[ins]):
             reads[ins.inputs[0]] += [replace(read, role=_OTHER, borrowed=True) for read in reads.pop(ins)]
         elif isinstance(ins.op, Elementwise | Reduce | Concat | Pad | Gather):
-            if not (read := _admit(ins, reads[ins])):
+            first = min(reads[ins], key=lambda read: read.position).kernel
+            is_parted = ins in epilogues and first and first.root.rows  # from its window, by a norm or a pooling
+            if is_parted or not (read := _admit(ins, reads[ins])):
                 kernels.append(kernel := _Kernel(position))
                 read = _admit(ins, [_Read(position, kernel, _ROOT)]) or _Read(position, kernel)
             assert read.kernel

@@ -28,7 +28,7 @@ from anyshape.ops.region import producer, updated_operand
 from anyshape.ops.views import view_chain
 from anyshape.passes.shared.coordinates import coordinates
 from anyshape.passes.shared.magnitudes import Magnitudes
-from anyshape.passes.shared.outline import CONTRACTIONS, Body, matrix_operands, with_views
+from anyshape.passes.shared.outline import CONTRACTIONS, Body, matrix_operands, weighs_windows, with_views
 
 _SMALLEST_WEIGHT = 4096  # elements; biases and scales are smaller, and stay exact
 _LARGEST = {DType.f16: (2 - 2**-10) * 2.0**15, DType.bf16: (2 - 2**-7) * 2.0**127}
@@ -69,7 +69,7 @@ def _natures(
                     nature = _Nature.ACTIVATION
             case op if isinstance(op, CONTRACTIONS):
                 nature = _Nature.ACTIVATION
-            case Reduce("add" | "mul") | Cumulative("add" | "mul"):
+            case Reduce("add" | "mul") | Cumulative("add" | "mul") if not weighs_windows(ins):
                 nature |= _Nature.SUM
             case op if op in _BOUNDED:
                 nature &= _Nature.ACTIVATION

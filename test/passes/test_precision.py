@@ -5,8 +5,10 @@ from passes.rewriting import assert_rewrites
 
 import anyshape
 from anyshape.api.model import build_of
+from anyshape.api.recipe import Recipe
 from anyshape.compiler.dtype import DType
-from anyshape.ops import Dot
+from anyshape.compiler.pipeline import run_passes
+from anyshape.ops import Dot, Fused
 from anyshape.passes.fuse_gemm_pointwise import fuse_gemm_pointwise
 from anyshape.passes.fuse_pointwise import fuse_reduce
 from anyshape.passes.precision import narrow
@@ -141,3 +143,22 @@ def test_coordinates_keep_their_fractions(draw, target):
     inputs = [random.uniform(-1, 1, x.dims).astype(np.float16) for x in model.inputs]
     (expected,) = anyshape.compile(source, "ref").run([x.astype(np.float32) for x in inputs])
     np.testing.assert_allclose(model.run(inputs)[0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "reader", ["y = GlobalAveragePool(a)", "t = Transpose<perm = [0, 2, 3, 1]>(a)  y = LayerNormalization(t, b)"]
+)
+def test_a_depthwise_convolution_keeps_its_epilogue_and_is_stored_once_in_16_bits(reader):
+    text = f"""(float[n, 8, h, w] x) => (float[] y) {{
+        e = Conv(x, m)  c = Conv<group = 8, pads = [1, 1, 1, 1]>(e, k, b)  a = Relu(c)  {reader}
+    }}"""
+    weights = {
+        "m": np.eye(8, dtype="f")[..., None, None],
+        "k": np.ones((8, 1, 3, 3), "f"),
+        "b": np.arange(8, dtype="f"),
+    }
+    passes = Recipe.of("gpu:sm_90", "fp16").passes
+    main = run_passes(anyshape.parse_onnx(onnx_model(text, **weights)), passes).main
+    (window,) = (x for x in main.instructions if isinstance(x.op, Fused) and "window" in str(x.op.body))
+    assert "relu" in str(window.op.body)
+    assert [shape.dtype for shape in window.shapes] == [DType.f16]

@@ -8,7 +8,21 @@ from dataclasses import dataclass, replace
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Constant, Instruction, Module, Op, Parameter, merged_nodes
-from anyshape.ops import Attention, Broadcast, Cast, Conv, Dequantize, Dot, Fused, Iota, Pointwise, Sizes, View
+from anyshape.ops import (
+    Attention,
+    Broadcast,
+    Cast,
+    Conv,
+    Dequantize,
+    Dot,
+    Fused,
+    Iota,
+    Pointwise,
+    Reduce,
+    Sizes,
+    View,
+    Window,
+)
 from anyshape.ops.folding import uniform_value
 from anyshape.ops.views import view_chain
 
@@ -54,6 +68,14 @@ def unscaled_product(x: Instruction) -> Instruction | None:
     while x.dtype.is_integer and x.op in (Pointwise("add"), Pointwise("sub")):
         x = x.inputs[0]
     return x if is_byte_product(x) else None
+
+
+def weighs_windows(ins: Instruction) -> bool:
+    """Whether it is a depthwise convolution, written as a reduction."""
+    match ins:
+        case Instruction(Reduce("add"), [Instruction(Pointwise("mul"), [x, weights])]) if x is not weights:
+            return isinstance((x.inputs[0] if isinstance(x.op, Cast) else x).op, Window)
+    return False
 
 
 def matrix_operands(ins: Instruction) -> tuple[Instruction, ...]:

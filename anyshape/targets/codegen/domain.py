@@ -77,6 +77,19 @@ class Domain:
         return along > across if along != across else self.axes[-1] > self.kept[-1]
 
     @property
+    def operand_strides(self) -> list[Dims]:
+        """For each input that the first reduction reads, its stride along each axis, or 0 where it has none."""
+        index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(self.dims))
+        offsets = sorted(_offsets(self.stages[0][0].inputs[0], index), key=str)
+        return [tuple((sym.linear_in(offset, i) or (0, 0))[0] for i in index) for offset in offsets]
+
+    def repeated_loads(self, axis: int) -> int:
+        """How many addresses of a pointwise group's inputs stay the same along an axis, and change along others."""
+        index = tuple(Symbol(f"i{at}'", extent=dim) for at, dim in enumerate(self.dims))
+        offsets = {offset for x, _ in self.outputs if x.dims == self.dims for offset in _offsets(x, index)}
+        return sum(index[axis] not in (own := sym.symbols(offset)) and not own.isdisjoint(index) for offset in offsets)
+
+    @property
     def source_axis(self) -> int | None:
         """The axis along which a pointwise group's input lies, if one lies across the results, as in a transpose."""
         index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(self.dims))
@@ -129,10 +142,13 @@ class Domain:
         """Store the outputs that have one element a row. In a pointwise group that is all of them."""
         self._store(lower, False, row, self.row_dims, mask)
 
-    def store_element(self, lower: Lowering, row: Index, column: Index, mask: Mask) -> None:
-        self._store(lower, True, self.index(row, column), self.dims, mask)
+    def store_element(self, lower: Lowering, row: Index, column: Index, mask: Mask, own: Mask = None) -> None:
+        """Where `own` is false, the element exists but is another thread's to store."""
+        self._store(lower, True, self.index(row, column), self.dims, mask, own)
 
-    def _store(self, lower: Lowering, per_element: bool, index: Index, dims: Dims, mask: Mask) -> None:
+    def _store(
+        self, lower: Lowering, per_element: bool, index: Index, dims: Dims, mask: Mask, own: Mask = None
+    ) -> None:
         for position, x in self._selected(per_element):
             place = reindex(index, dims, x.dims)
             value, output = lower.value(x, place, mask), self.group.body.outputs[position]
@@ -140,7 +156,7 @@ class Domain:
                 place, live = lower.updated(output, place, mask)
             else:
                 place, live = self.stored_at(position, place), mask
-            lower.store(position, place, value, live)
+            lower.store(position, place, value, lower.emit.both(live, own))
 
     @property
     def has_updates(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -98,9 +99,11 @@ class Emitter:
     def combine(self, combiner: str, x: Value) -> Value:
         return x if x.lanes == 1 else self._pure(ir.Combine, x.dtype, 1, combiner, x)
 
-    def define(self, hint: str, x: Value, extent: Dim | None = None, lo: sym.Bound = 0) -> Symbol:
-        """A new symbol for an integer value, which is at least `lo` and below `extent`."""
-        symbol = Symbol(f"{hint}{next(self._numbers)}'", lo, extent=extent)  # the tick keeps it apart from the model's
+    def define(
+        self, hint: str, x: Value, extent: Dim | None = None, lo: sym.Bound = 0, hi: sym.Bound = math.inf
+    ) -> Symbol:
+        """A new symbol for an integer value, which lies from `lo` to `hi` and below `extent`."""
+        symbol = Symbol(f"{hint}{next(self._numbers)}'", lo, hi, extent)  # the tick keeps it apart from the model's
         self._varying[symbol] = x.lanes
         self.emit(ir.Define(symbol, x))
         return symbol

@@ -7,7 +7,9 @@ index arithmetic and cost no memory. Only a template's result is pushed forward,
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import reduce
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -44,6 +46,7 @@ class Lowering:
         self.given: dict[Instruction, Value] = {}  # reductions, whose values the schedule supplies for its row
         self.live: Mask = None  # false where a hook is called for no element, and must report nothing
         self._pointers: dict[Instruction, Pointer] = dict(zip(group.body.parameters, group.inputs))
+        self._watched: list[Value] | None = None  # the magnitudes that `watching_once` is yet to look at
 
     def value(self, ins: Instruction, index: Index, mask: Mask = None) -> Value:
         """The element at `index`. Where the mask is false, the index may be out of range and the value is junk."""
@@ -168,6 +171,21 @@ class Lowering:
         with self.emit.when(self.emit.combine("max", self.emit.both(bad, mask, self.live) or bad)):
             self.emit.store(self.group.fault, int(kind == NOT_FINITE), 4 * SITE + kind)
 
+    @contextmanager
+    def watching_once(self) -> Iterator[None]:
+        """Report the overflows of straight-line code at its end. No load would pass the branch of an earlier report."""
+        self._watched = []
+        yield
+        watched, self._watched = self._watched, None
+        if watched:
+            self._watch(reduce(lambda a, b: self.emit("max", a, b), watched), None)
+
+    def _watch(self, size: Value, mask: Mask) -> None:
+        if self._watched is None:
+            self.report(NOT_FINITE, self.emit("not", self.emit("lt", size, LIMIT)), mask)
+        else:
+            self._watched.append(self.emit.combine("max", self.emit.masked(mask, size, 0)))
+
     # Arithmetic
 
     def compute(self, ins: Instruction, operands: Sequence[Value], mask: Mask = None) -> Value:
@@ -175,7 +193,7 @@ class Lowering:
         emit, op = self.emit, ins.op
         if isinstance(op, ops.Cast):
             if op.watched:
-                self.report(NOT_FINITE, emit("not", emit("lt", emit("abs", operands[0]), LIMIT)), mask)
+                self._watch(emit("abs", operands[0]), None if _is_loaded(ins) else mask)
             return emit.cast(operands[0], op.dtype)
         if isinstance(op, ops.Bitcast):
             return emit.bitcast(emit.cast(operands[0], ins.inputs[0].dtype), op.dtype)

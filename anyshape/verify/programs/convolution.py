@@ -35,6 +35,13 @@ def conv(g: Sketch, c: int, o: int, taps: int, stride: int = 1, groups: int = 1,
     return g.Relu(convolved(g, g.input("batch", c, "h", "w"), o, taps, stride, groups, dilation))
 
 
+@sample("f32", "to_fp16", c=48, taps=7)
+@sample("f16", c=96, taps=3, stride=2)
+def depthwise_channels_last(g: Sketch, c: int, taps: int, stride: int = 1) -> Outputs:
+    x = g.input("batch", "h", "w", c).transpose(0, 3, 1, 2)
+    return g.Relu(convolved(g, x, c, taps, stride, groups=c)).transpose(0, 2, 3, 1)
+
+
 @sample("f32", "f16")
 def conv_1d(g: Sketch) -> Outputs:
     return g.Gelu(convolved(g, g.input("batch", 16, "n"), 24, 5, stride=2))

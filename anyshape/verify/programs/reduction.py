@@ -82,6 +82,13 @@ def instance_norm(g: Sketch) -> Outputs:
     return g.InstanceNormalization(g.input("batch", 3, "n"), g.weight(3), g.weight(3))
 
 
+@sample("f32", "f16", groups=4)
+@sample("f16", groups=16)
+def group_norm_channels_last(g: Sketch, groups: int) -> Outputs:
+    x = g.input("batch", "h", "w", 16).transpose(0, 3, 1, 2) + 10
+    return g.GroupNormalization(x, g.weight(16), g.weight(16), num_groups=groups).transpose(0, 2, 3, 1)
+
+
 @sample()
 def masked_mean(g: Sketch) -> Outputs:
     mask = g.Unsqueeze(g.input("batch", "seq", dtype=DType.i64, name="mask").cast(DType.f32), [2])

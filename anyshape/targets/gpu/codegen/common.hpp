@@ -97,7 +97,9 @@ DEVICE To saturated(From x, To lowest, To highest) {
 // NaN wins.
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+#ifndef NATIVE_MAGNITUDE
 DEVICE float magnitude(float x) { return bit_cast<float>(bit_cast<u32>(x) << 1 >> 1); }
+#endif
 DEVICE double magnitude(double x) { return bit_cast<double>(bit_cast<u64>(x) << 1 >> 1); }
 
 DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
@@ -141,6 +143,7 @@ DEVICE Vec<T, N> load(const T* p, bool live = true) {
   if (live) bits = *reinterpret_cast<const decltype(bits)*>(p);
   if constexpr ((sizeof(T) == 2 || is_byte<T>() || is_fp8<T>()) && sizeof bits >= 8)
     LANES(int(sizeof bits / 4)) keep_whole(bits[lane]);
+  if constexpr (sizeof(T) == 2 && N == 2) keep_whole(bits);
   return bit_cast<Vec<T, N>>(bits);
 }
 
@@ -205,26 +208,29 @@ DEVICE T shuffle_xor(T x, int lanes) {
 }
 
 // Combine over a team of TEAM threads that lie STRIDE apart, in a block of THREADS. All of them get the same result.
-template <class Combine, int TEAM, int STRIDE, int THREADS, class T>
-DEVICE T team_reduce(T x) {
+template <class Combine, int TEAM, int STRIDE, int THREADS, class T, int N>
+DEVICE Vec<T, N> team_reduce(Vec<T, N> x) {
   constexpr int SPAN = TEAM * STRIDE, STEP = STRIDE > WAVE ? STRIDE : WAVE;
-  UNROLL for (int lanes = STRIDE; lanes < SPAN && lanes < WAVE; lanes *= 2) x = Combine()(x, shuffle_xor(x, lanes));
+  UNROLL for (int lanes = STRIDE; lanes < SPAN && lanes < WAVE; lanes *= 2)
+    LANES(N) x[lane] = Combine()(x[lane], shuffle_xor(x[lane], lanes));
   if constexpr (SPAN > STEP) {
-    SHARED T parts[THREADS];
-    const int t = thread_id(), first = t / SPAN * SPAN + t % STRIDE;
+    SHARED Vec<T, N> parts[THREADS / STEP][STRIDE];
+    const int t = thread_id(), first = t / SPAN * (SPAN / STEP);
     barrier();
-    parts[t] = x;
+    if (t % STEP < STRIDE) parts[t / STEP][t % STRIDE] = x;
     barrier();
-    x = parts[first];
-    UNROLL for (int at = STEP; at < SPAN; at += STEP) x = Combine()(x, parts[first + at]);
+    x = parts[first][t % STRIDE];
+    UNROLL for (int at = 1; at < SPAN / STEP; ++at) {
+      const Vec<T, N> part = parts[first + at][t % STRIDE];
+      LANES(N) x[lane] = Combine()(x[lane], part[lane]);
+    }
   }
   return x;
 }
 
-template <class Combine, int TEAM, int STRIDE, int THREADS, class T, int N>
-DEVICE Vec<T, N> team_reduce(Vec<T, N> x) {
-  LANES(N) x[lane] = team_reduce<Combine, TEAM, STRIDE, THREADS>(x[lane]);
-  return x;
+template <class Combine, int TEAM, int STRIDE, int THREADS, class T>
+DEVICE T team_reduce(T x) {
+  return team_reduce<Combine, TEAM, STRIDE, THREADS>(Vec<T, 1>{x})[0];
 }
 
 #endif

@@ -104,6 +104,17 @@ def _addresses_first(loads: ir.Block) -> tuple[ir.Block, ir.Block]:
     return first, rest
 
 
+def _weights(group: Group) -> set[ir.Pointer]:
+    return {pointer for pointer, constant in zip(group.inputs, group.constant) if constant}
+
+
+def inputs_first(body: ir.Block, group: Group) -> ir.Block:
+    """Start the loads of a loop's round before its first store."""
+    weights = _weights(group)
+    loads, rest = _loads_first(body, lambda load: load.pointer not in weights, _EARLY_INPUTS)
+    return [*loads, *rest]
+
+
 def around_the_wait(
     body: ir.Block, group: Group, card: Card, early_weights: int = 64, touches: bool = True
 ) -> ir.Block:
@@ -111,7 +122,7 @@ def around_the_wait(
 
     With `touches`, their addresses are worked out before the wait, which pays in a kernel that is all latency.
     """
-    weights = {pointer for pointer, constant in zip(group.inputs, group.constant) if constant}
+    weights = _weights(group)
     before, rest = _loads_first(body, lambda load: load.pointer in weights, early_weights)
     after, rest = _loads_first(rest, lambda load: True, _EARLY_INPUTS)
     addresses, after = _addresses_first(after) if card.dependent_launch and touches else ([], after)

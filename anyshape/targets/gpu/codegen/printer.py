@@ -21,6 +21,7 @@ _FUNCTIONS = {"min": "minimum", "max": "maximum", "pow": "power", "fma": "multip
 _APPROXIMATIONS = {"exp": "fast_exp({})", "erf": "fast_erf({})", "tanh": "fast_tanh({})", "sqrt": "fast_sqrt({})"}
 _APPROXIMATIONS |= {"div": "{} * fast_reciprocal({})"}
 _INT_MAX = (1 << 31) - 1
+_WRITTEN_OUT = 4  # lanes. The time to unroll a loop grows with the whole function, and short vectors come by thousands
 
 
 def _is_small(x: Dim) -> bool:
@@ -179,11 +180,11 @@ class Printer:
     def _whole(self, x: Value | Pointer) -> str:
         return self._literal(x) if isinstance(x, Literal) else self.name(x)
 
-    def _lane(self, x: Value) -> str:
-        return self._whole(x) + ("[lane]" if x.lanes > 1 else "")
+    def _lane(self, x: Value, lane: str = "[lane]") -> str:
+        return self._whole(x) + (lane if x.lanes > 1 else "")
 
-    def _compute(self, name: str, result: DType, operands: tuple[Value, ...]) -> str:
-        args, dtype = [self._lane(x) for x in operands], operands[-1].dtype
+    def _compute(self, name: str, result: DType, operands: tuple[Value, ...], lane: str = "[lane]") -> str:
+        args, dtype = [self._lane(x, lane) for x in operands], operands[-1].dtype
         if name == "cast":
             if dtype.is_short_float or result.is_short_float:
                 return f"to_{result}({args[0]})"
@@ -269,6 +270,9 @@ class Printer:
                 return [f"const auto {self.name(result)} = from_bytes({self.name(x)});"]
             case ir.Compute(result, name, operands):
                 self._computed[result] = statement
+                if result.dtype == DType.f32 and 1 < result.lanes <= _WRITTEN_OUT:
+                    lanes = (self._compute(name, result.dtype, operands, f".e[{at}]") for at in range(result.lanes))
+                    return [f"const {self.declaration(result)} = {{{', '.join(lanes)}}};"]
                 return [self._set(result, self._compute(name, result.dtype, operands))]
             case ir.Evaluate(result, dim):
                 return [self._set(result, self.dim(dim))]

@@ -76,6 +76,10 @@ DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 #endif
 
 #if __CUDA_ARCH__ >= 890
@@ -91,6 +95,8 @@ DEVICE void mma_k8(float (&d)[4], u32 a0, u32 a1, u32 b) {
 }
 #endif
 
+#define NATIVE_MAGNITUDE
+DEVICE float magnitude(float x) { return fabsf(x); }  // which the next instruction takes at no cost
 DEVICE float max_number(float a, float b) { return fmaxf(a, b); }  // passes over a NaN
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }

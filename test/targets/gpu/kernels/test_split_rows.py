@@ -52,3 +52,23 @@ def test_phases_come_only_with_few_long_rows_and_survive_a_growing_workspace():
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
             executable_of(model).poison()
         assert (len(executable_of(model).profile(inputs)) > len(model.launches)) == split
+
+
+@pytest.mark.parametrize("dims", [(2, 3001, 8), (2, 8, 50004)], ids=["across", "along"])
+def test_a_norm_reads_twice_and_stays_accurate_far_from_zero(dims):
+    """The difference of two sums would lose all of this variance. A first element far out must not matter either."""
+    axis, shape = np.argmax(dims), ", ".join("n" if dim > 8 else str(dim) for dim in dims)
+    text = f"""(float[{shape}] x) => (float[] y) {{
+        m = ReduceMean(x, axes)  d = Sub(x, m)  q = Mul(d, d)  v = ReduceMean(q, axes)  s = Sqrt(v)  y = Div(d, s)
+    }}"""
+    model = anyshape.compile(onnx_model(text, axes=np.array([axis])), "emu:gfx942")
+    x = normal(*dims) + 3000
+    np.moveaxis(x, axis, 0)[0, 0] = 0
+    exact = x.astype(np.float64)
+    want = (exact - exact.mean(axis, keepdims=True)) / exact.std(axis, keepdims=True)
+    assert len(executable_of(model).profile([x])) == 2
+    for kernel in build_of(model).kernels:
+        executable_of(model).costs.pin([kernel])
+        (got,) = model.run([x])
+        np.testing.assert_allclose(got.std(axis, dtype=np.float64), 1, rtol=1e-4)
+        np.testing.assert_allclose(got, want, atol=1e-2)  # a sum of 10⁷ in fp32 leaves the mean a few 10⁻³ out

@@ -193,7 +193,7 @@ def test_narrow_convolutions(channels, outs, taps, conv, tmp_path):
 def test_a_thread_takes_several_depthwise_windows(taps, stride, tmp_path):
     tracer, conv = Tracer(), ops.Conv((stride, stride), (1, 1), (taps // 2,) * 2, (taps // 2,) * 2, groups=16)
     y = tracer(conv, tracer.parameter("x", DType.f16, [B, M, N, 16]), weight(tracer, DType.f16, 16, taps, taps, 1))
-    check(tracer, y.cast(DType.f16), [(2, 3, 8), (1, 5, 13)], tmp_path, 1, kind=r"const i64 start\d")
+    check(tracer, y.cast(DType.f16), [(2, 3, 8), (1, 5, 13)], tmp_path, 1, kind=r"const int tile\d")
 
 
 @pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40), (80, 128)])

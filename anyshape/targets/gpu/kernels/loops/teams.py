@@ -18,7 +18,9 @@ from anyshape.targets.gpu.codegen.costs import BANDWIDTH
 _HELD = 4  # the 16-byte vectors of a row that one thread holds
 _WIDEST_WINDOW = 16  # taps that are unrolled
 _LARGEST_WINDOW = 64
+_SMALL_TEAM = 16  # threads
 SPREAD = 4
+_REPEATED = 2  # addresses that a spread thread loads once, as in a group norm, from which that pays
 LAUNCH = 900  # nanoseconds, in a replayed graph
 UNWANTED = 1 << 40  # nanoseconds, more than any other variant costs
 _LATENCY = 500  # nanoseconds, of a load and the reduction after it
@@ -33,7 +35,6 @@ class Team:
     lanes: int
     along: bool = True  # vectors run along the row, and not across adjacent rows
     loops: bool = False
-    coarsening: int = 1  # the rows that a thread takes together, whose windows overlap
     spread: int | None = None  # an axis cut in `SPREAD` parts: a thread takes a place in each, with the same indices
     transposed: int | None = None  # the axis along which neighbouring threads go, if it is not the last
     multiples: Mapping[Symbol, int] = field(default_factory=dict)  # what must divide a size
@@ -41,15 +42,34 @@ class Team:
 
     @property
     def threads(self) -> int:
-        return max(self.size, 128) if self.along or self.size == 1 else 256
+        """A card starts only so many blocks in a microsecond, so a block whose threads do little has more of them."""
+        if not (self.along or self.size == 1):
+            return 256
+        return max(self.size, 128 if self.steps * self.lanes >= 8 else 256)
 
-    def cost(self, blocks: Dim, vectors: Dim) -> Dim:
+    def cost(self, rows: Dim, vectors: Dim, walks: int) -> Dim:
         """A launch, and what orders one group's teams. It leaves out the memory traffic, which they all share."""
         if self.along:
-            return LAUNCH + (32 - self.lanes if self.loops else (self.size * self.steps).bit_length())
-        iterations = sym.ceildiv(vectors, self.size * self.steps)
-        work = iterations * self.steps * (self.coarsening + 1) + 4 * self.size
-        return LAUNCH + sym.ceildiv(blocks * self.threads, 128 * UNITS) * work + 40 * iterations
+            return LAUNCH + self._rank(rows, vectors)
+        blocks, iterations = sym.ceildiv(rows, self.threads // self.size), sym.ceildiv(vectors, self.size * self.steps)
+        if not self.loops:
+            return LAUNCH + 40 + sym.ceildiv(rows, 128 * UNITS) * (2 * self.steps + 4)
+        rounds, further = walks * iterations, sym.maximum(sym.ceildiv(blocks, UNITS) - 1, 0)
+        block = 12 * self.steps * rounds + 60 if self.size == 1 else 25 * self.steps * rounds + 300
+        return LAUNCH + rounds * (300 + 30 * self.steps) + further * block
+
+    def _rank(self, rows: Dim, vectors: Dim) -> Dim:
+        """Whole vectors come before single elements, and then the smallest team that holds a row.
+
+        A small team that loops has its place where the rows are short, or are many and not very long.
+        """
+        if not self.loops:
+            return (self.size * self.steps).bit_length() + 4 * (self.steps > _HELD)
+        if self.size > _SMALL_TEAM:
+            return 32 - self.lanes
+        span = self.size * self.steps
+        many = sym.minimum(rows - 24 * UNITS, 64 * span - vectors)
+        return 40 - 27 * sym.is_nonnegative(sym.maximum(2 * span - vectors, many))
 
 
 def regret(domain: Domain) -> Dim:
@@ -58,7 +78,7 @@ def regret(domain: Domain) -> Dim:
     if not _along(domain):  # twice the memory traffic, and one thread's way through a row
         return rows * length // (8 * UNITS) + _LATENCY * (length // 2)
     steps = (len(domain.stages) + domain.has_element_outputs) * sym.ceildiv(length, 2048)
-    return _LATENCY * (steps * (rows + 4 * UNITS) // (4 * UNITS))  # a block of 512 threads for each row
+    return _LATENCY * (steps * (rows + UNITS) // UNITS)  # a block of 512 threads for each row
 
 
 def decoding_time(group: Group) -> Dim:
@@ -73,8 +93,8 @@ def _lanes(group: Group) -> int:
     return 16 // min(sizes, default=4)
 
 
-def _dividing(lanes: int, size: Dim) -> int:
-    return lanes if sym.divides(lanes, size) else _dividing(lanes // 2, size)
+def dividing(lanes: int, size: Dim) -> int:
+    return lanes if sym.divides(lanes, size) else dividing(lanes // 2, size)
 
 
 def _power_of_two(at_least: int) -> int:
@@ -92,12 +112,12 @@ def teams(domain: Domain, card: Card) -> list[Team]:
     if not _along(domain):
         return _across(domain, card)
     most, full = card.most_threads, _lanes(domain.group)
-    lanes = _dividing(full, domain.column_dims[-1])
+    lanes = dividing(full, domain.column_dims[-1])
     count = sym.product(domain.column_dims) // lanes
     if not isinstance(count, int):
         return _for_any_length(domain, card, most)
     held = _HELD * min(full // lanes, 2)
-    size = min(max(_power_of_two(-(-count // held)), min(_power_of_two(count), 16)), most)
+    size = min(max(_power_of_two(-(-count // held)), min(_power_of_two(count), 16 if lanes > 2 else 8)), most)
     if count > 2 * held * size:
         return [Team(size, 2, lanes, loops=True)]
     return [Team(size, -(-count // size), lanes, early_weights=256 if card.dependent_launch and size <= 256 else 64)]
@@ -108,15 +128,15 @@ def _for_any_length(domain: Domain, card: Card, most: int) -> list[Team]:
     full, last, length = _lanes(domain.group), domain.column_dims[-1], sym.product(domain.column_dims)
     symbols = sorted(sym.symbols(last), key=str) if not sym.divides(full, last) else []
     multiples = next(({x: full} for x in symbols if sym.divides(full, sym.substitute(last, {x: full * x}))), {})
-    lanes = _dividing(full, last)
+    lanes = dividing(full, last)
     ladder = [(16, 2), (card.wave, _HELD), (4 * card.wave, _HELD), (512, _HELD)]
     found = []
     if multiples or lanes == full:
         found += [Team(size, steps, full, multiples=multiples) for size, steps in ladder if size <= most]
         found.append(Team(most, 2, full, loops=True, multiples=multiples))
     if lanes < full:  # each element has a mask, which at wave 64 takes two of the hundred scalar registers
-        found += [Team(32, 4, lanes), Team(128, 8, lanes), Team(most // 2, 4, lanes, loops=True)]
-    enough = [team for team in found if not team.loops and team.size * team.steps * team.lanes >= sym.upper(length)]
+        found += [Team(_SMALL_TEAM, 8, lanes, loops=True), Team(128, 8, lanes), Team(most // 2, 4, lanes, loops=True)]
+    enough = [team for team in found if team.size * team.steps * team.lanes >= sym.upper(length)]
     return [
         team
         for team in found
@@ -129,7 +149,11 @@ def splitting_teams(domain: Domain, card: Card) -> list[Team]:
     """Teams for rows that several blocks share. Few vectors lie side by side, so the most threads go along a row."""
     usual, steps = teams(domain, card), _HELD if card.deep_unrolling else 2
     if _along(domain):
-        return [Team(256, steps, x.lanes, loops=True, multiples=x.multiples) for x in usual if x.loops]
+        return [
+            Team(256, steps, x.lanes, loops=True, multiples=x.multiples)
+            for x in usual
+            if x.loops and x.size > _SMALL_TEAM
+        ]
     side_by_side = sym.upper(sym.ceildiv(domain.row_dims[-1] if domain.row_dims else 1, usual[0].lanes))
     return [Team(256 // _power_of_two(int(min(side_by_side, 8))), steps, usual[0].lanes, along=False, loops=True)]
 
@@ -138,6 +162,8 @@ def _pointwise(domain: Domain, lanes: int) -> Team:
     team, dims = Team(1, 1, lanes, along=False), domain.dims
     source = domain.source_axis
     wide = source is not None and sym.upper(dims[source]) >= 8 and sym.upper(dims[-1]) > 2 * lanes > 2
+    if not wide and len(dims) > 1 and not domain.has_updates and domain.repeated_loads(len(dims) - 2) >= _REPEATED:
+        return replace(team, spread=len(dims) - 2)
     return replace(team, transposed=source) if wide else team
 
 
@@ -146,21 +172,16 @@ def _across(domain: Domain, card: Card) -> list[Team]:
     lanes, last, count = _lanes(domain.group), rows[-1] if rows else 1, sym.product(columns)
     lanes = 2 if domain.reduces_innermost else lanes  # the lanes' loads are then separate, and threads must stay close
     if isinstance(last, int) and (len(rows) > 1 or last < lanes):
-        lanes = _dividing(lanes, last)
+        lanes = dividing(lanes, last)
     if not domain.stages:
         return [_pointwise(domain, lanes)]
-    if not isinstance(count, int):
-        return [Team(size, 2, lanes, along=False, loops=True) for size in (1, 16)]
-    taps = columns[-1] if columns else 1
-    if count <= _WIDEST_WINDOW:
-        found = [Team(1, count, lanes, along=False)]
-    else:
-        line = taps if isinstance(taps, int) and taps <= _WIDEST_WINDOW and card.deep_unrolling else 2
-        found = [Team(size, steps, lanes, along=False, loops=True) for size, steps in ((1, line), (16, 2))]
-    overlap = any(
-        isinstance(ins.op, ops.Window) and ins.op.dilation == 1 and sym.upper(ins.op.stride - ins.dims[-1]) < 0
-        for ins in domain.group.body
-    )
-    if overlap and card.deep_unrolling and len(rows) > 1 and sym.upper(rows[-2]) >= 4 and len(domain.stages) == 1:
-        found.append(replace(found[0], coarsening=4))
-    return found
+    if isinstance(count, int) and count <= _WIDEST_WINDOW:
+        return [Team(1, count, lanes, along=False)]
+    steps = _HELD if card.deep_unrolling else 2
+    line = steps if not columns or not isinstance(columns[-1], int) or not card.deep_unrolling else columns[-1]
+    sizes = {1: line if steps < line <= _WIDEST_WINDOW else steps, 16: steps, 64: steps}
+    return [
+        Team(size, own, lanes, along=False, loops=True)
+        for size, own in sizes.items()
+        if size < 64 or sym.upper(count) > 128
+    ]
