@@ -69,7 +69,7 @@ class Domain:
         if not self.axes or sym.product(self.row_dims) == 1:
             return bool(self.axes)
         index = tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(self.dims))
-        offsets = _offsets(self.stages[0][0].inputs[0], index)
+        offsets = _offsets(self.stages[0][0].inputs[0], index, tables=True)
         along, across = (
             sum((sym.linear_in(offset, index[axis]) or (0, 0))[0] == 1 for offset in offsets)
             for axis in (self.axes[-1], self.kept[-1])
@@ -170,8 +170,11 @@ class Domain:
         return index
 
 
-def _offsets(value: Instruction, index: Index) -> set[Dim]:
-    """The offsets at which the inputs are read for one element, as far as views and padding decide them."""
+def _offsets(value: Instruction, index: Index, tables: bool = False) -> set[Dim]:
+    """The offsets at which the inputs are read for one element, as far as views and padding decide them.
+
+    With `tables`, those within the first row of what is gathered from count too.
+    """
     pending, seen, found = [(value, index)], set(), set()
     while pending:
         if (item := pending.pop()) in seen:
@@ -183,6 +186,9 @@ def _offsets(value: Instruction, index: Index) -> set[Dim]:
                 found.add(ins.shape.address(index))
             case ops.View() as view:
                 pending.append((ins.inputs[0], view.source_index(index, ins.inputs[0].dims)))
+            case ops.Gather(axis) if tables:
+                table, *indices = ins.inputs
+                pending.append((table, (*index[:axis], *(0,) * len(indices), *index[axis + indices[0].shape.rank :])))
             case ops.Elementwise() | ops.Pad() | ops.Concat():
                 pending += [(x, index) for x in ins.inputs if x.shape.rank == len(index)]
     return found

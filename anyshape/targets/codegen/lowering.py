@@ -46,7 +46,8 @@ class Lowering:
         self.given: dict[Instruction, Value] = {}  # reductions, whose values the schedule supplies for its row
         self.live: Mask = None  # false where a hook is called for no element, and must report nothing
         self._pointers: dict[Instruction, Pointer] = dict(zip(group.body.parameters, group.inputs))
-        self._watched: list[Value] | None = None  # the magnitudes that `watching_once` is yet to look at
+        self._watched: list[Value] | None = None  # the magnitudes that `reporting_once` is yet to look at
+        self._faults: dict[int, Value] | None = None  # and whether there has been a fault of each kind
 
     def value(self, ins: Instruction, index: Index, mask: Mask = None) -> Value:
         """The element at `index`. Where the mask is false, the index may be out of range and the value is junk."""
@@ -161,22 +162,30 @@ class Lowering:
 
     def _is_clamped(self, x: Instruction, index: Index, extent: Dim) -> bool:
         """Whether indices are held to an axis already, as those of a resize are."""
-        match x:
+        base, views = view_chain(x)
+        match base:
             case Instruction(ops.Pointwise("min"), [Instruction(ops.Pointwise("max"), [_, low]), high]):
+                index = source_index(views, index)
                 return (self._symbolic(low, index), self._symbolic(high, index)) == (0, extent - 1)
         return False
 
     def report(self, kind: int, bad: Value, mask: Mask) -> None:
         """Set the fault word, or the overflow word, if `bad` holds in a live lane."""
-        with self.emit.when(self.emit.combine("max", self.emit.both(bad, mask, self.live) or bad)):
+        bad = self.emit.combine("max", self.emit.both(bad, mask, self.live) or bad)
+        if self._faults is not None:
+            self._faults[kind] = self.emit("or", self._faults[kind], bad) if kind in self._faults else bad
+            return
+        with self.emit.when(bad):
             self.emit.store(self.group.fault, int(kind == NOT_FINITE), 4 * SITE + kind)
 
     @contextmanager
-    def watching_once(self) -> Iterator[None]:
-        """Report the overflows of straight-line code at its end. No load would pass the branch of an earlier report."""
-        self._watched = []
+    def reporting_once(self) -> Iterator[None]:
+        """Report the faults of straight-line code at its end. No load would pass the branch of an earlier report."""
+        self._watched, self._faults = [], {}
         yield
-        watched, self._watched = self._watched, None
+        watched, faults, self._watched, self._faults = self._watched, self._faults, None, None
+        for kind, bad in faults.items():
+            self.report(kind, bad, None)
         if watched:
             self._watch(reduce(lambda a, b: self.emit("max", a, b), watched), None)
 

@@ -111,6 +111,13 @@ def grid_sample(g: Sketch, channels: int) -> Outputs:
     return g.GridSample(g.input("batch", channels, "h", "w"), g.input("batch", "rows", "columns", 2))
 
 
+@sample("f16")
+def roi_align(g: Sketch) -> Outputs:
+    x, boxes = g.input(2, 16, "h", "w"), g.Abs(g.input("regions", 4)) * 4
+    images = g.Mod(g.input("regions", dtype=DType.i64), g.constant(2, DType.i64))
+    return g.RoiAlign(x, boxes, images, output_height=2, output_width=3, sampling_ratio=2)
+
+
 @sample("f32", "f16", "to_fp16", launches=1)
 def embedding(g: Sketch) -> Outputs:
     words = g.Gather(g.weight(200, 40), g.input("batch", "seq", dtype=DType.i64))

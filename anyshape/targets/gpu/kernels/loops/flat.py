@@ -23,8 +23,8 @@ from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.gpu.codegen.offsets32 import MOST_ELEMENTS, Source32
 from anyshape.targets.gpu.codegen.source import Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.kernels.loops.gathers import Unmasked, has_tables, indexed_axes
 from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, UNWANTED, Team, regret, teams
-from anyshape.targets.gpu.kernels.loops.unrolled import Unbranched, has_tables, indexed_axes
 from anyshape.targets.gpu.kernels.loops.walks import Walk
 
 _MOST_LANES = 8
@@ -41,11 +41,11 @@ def _write(group: Group, walk: Walk) -> ir.Block:
 
     def compute(indices: list[Index]) -> None:
         """All loads come before any store, so that they are under way together."""
-        lower = Unbranched(emit, group)
-        values = [(at, index, lower.value(x, index)) for index in indices for at, x in enumerate(_stored(group))]
-        for position, index, value in values:
-            lower.store(position, index, value)
-        lower.report_all()
+        lower = Unmasked(emit, group)
+        with lower.reporting_once():
+            values = [(at, index, lower.value(x, index)) for index in indices for at, x in enumerate(_stored(group))]
+            for position, index, value in values:
+                lower.store(position, index, value)
 
     emit.do("wait_for_inputs")
     walk.write(emit, emit.define("block", emit.call("block_x", DType.i32), MOST_ELEMENTS // walk.threads), compute)

@@ -157,7 +157,7 @@ class RowWriter:
             if domain.has_element_outputs and self.team.loops:
                 self._store_backwards(lower, row, row_mask, member)
             elif domain.has_element_outputs:
-                with lower.watching_once():
+                with lower.reporting_once():
                     for column, mask in self._columns(0, member):
                         domain.store_element(lower, row, column, emit.both(row_mask, mask))
             if domain.has_row_outputs:
@@ -169,7 +169,7 @@ class RowWriter:
         emit, count, iterations = self.emit, self.columns.count, self.iterations
         with emit.loop(iterations, self.chunk, self.chunks, "iteration") as iteration:
             opening = len(emit.block)
-            with lower.watching_once():
+            with lower.reporting_once():
                 for number in self._numbers(iterations - 1 - iteration, member):
                     column, tail = self.columns.at(emit, emit.define("vector", emit("min", number, count - 1), count))
                     self.domain.store_element(lower, row, column, emit.both(row_mask, tail), emit.below(number, count))
@@ -213,7 +213,7 @@ class RowWriter:
 
         with emit.loop(self.iterations, self.chunk, self.chunks, "iteration") as iteration, ExitStack() as watches:
             for lower in rows:
-                watches.enter_context(lower.watching_once())
+                watches.enter_context(lower.reporting_once())
             columns = self._columns(iteration, member)
             for column, mask in columns:
                 for (lower, ins), total in totals.items():

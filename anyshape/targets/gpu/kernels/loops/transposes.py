@@ -24,14 +24,14 @@ from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import Group
-from anyshape.targets.codegen.lowering import output_offset
+from anyshape.targets.codegen.lowering import Lowering, output_offset
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen.costs import fewest
 from anyshape.targets.gpu.codegen.offsets32 import Source32
 from anyshape.targets.gpu.codegen.source import Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.kernels.loops.gathers import Unmasked, has_tables, indexed_axes
 from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, UNWANTED, regret
-from anyshape.targets.gpu.kernels.loops.unrolled import Unbranched, has_tables, indexed_axes
 from anyshape.targets.gpu.kernels.loops.walks import spread
 
 _VECTORS = 32  # along a tile's side
@@ -159,8 +159,14 @@ class _Crossing:
         return found
 
     def write(self) -> ir.Block:
+        lower = Unmasked(Emitter(DType.i32), self.domain.group)
+        with lower.reporting_once():
+            self._write_tile(lower)
+        return lower.emit.body
+
+    def _write_tile(self, lower: Lowering) -> None:
         """All loads come before any store, so that they are under way together."""
-        emit, domain = Emitter(DType.i32), self.domain
+        emit, domain = lower.emit, self.domain
         thread = emit.define("thread", emit.call("thread_id", DType.i32), _THREADS)
         place = unflatten(emit.define("tile", emit.call("block_x", DType.i32), sym.product(self.grid)), self.grid)
         tile = tuple(
@@ -169,10 +175,7 @@ class _Crossing:
         )
         tiles = [emit.allocate("tile", dtype, self.parts * self.side * self.pitch) for dtype in self.types]
         arriving, leaving = dict(zip(self.operands, tiles)), dict(zip(self.results, tiles[len(self.operands) :]))
-        lower, along, across = (
-            Unbranched(emit, domain.group),
-            *(self._walk(emit, tile, thread, x) for x in (False, True)),
-        )
+        along, across = (self._walk(emit, tile, thread, crossing) for crossing in (False, True))
         emit.do("wait_for_inputs")
         loaded = [(arriving[x], at, lower.value(x, index, mask)) for index, mask, at in across for x in arriving]
         others = [x for x in _read_in_place(domain) if x not in arriving and not isinstance(x.op, ops.Elementwise)]
@@ -196,8 +199,6 @@ class _Crossing:
             for index, mask, at in across:
                 for position, shared in leaving.items():
                     lower.store(position, domain.stored_at(position, index), emit.load(shared, at), mask)
-        lower.report_all()
-        return emit.body
 
 
 @family("pointwise", tier=Tier.SPECIAL)

@@ -127,16 +127,16 @@ class _Writer:
         totals = {(place, ins): nothing(emit, ins) for place in self.places for ins in reductions}
         if outer:
             variables = {key: emit.variable(x, self.tile.lanes) for key, x in totals.items()}
-            with emit.loop(math.prod(outer), hint="line") as line, lower.watching_once():
+            with emit.loop(math.prod(outer), hint="line") as line, lower.reporting_once():
                 totals = {key: emit.read(variable) for key, variable in variables.items()}
                 self._accumulate(totals, rows, unflatten(line, outer))
                 for key, variable in variables.items():
                     emit.assign(variable, totals[key])
             totals = {key: emit.read(variable) for key, variable in variables.items()}
         else:
-            with lower.watching_once():
+            with lower.reporting_once():
                 self._accumulate(totals, rows, ())
-        with lower.watching_once():
+        with lower.reporting_once():
             self._store(totals, rows)
         rest = around_the_wait(emit.body[opening:], self.domain.group, card, self.tile.early_weights, touches=False)
         return [*emit.body[:opening], *rest]

@@ -1,10 +1,8 @@
-"""What the pointwise families share whose threads each take many elements, in straight-line code."""
+"""What the pointwise families need to know of a group's gathers."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial, reduce
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -18,28 +16,13 @@ from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.gpu.codegen.hoisting import flow
 
 
-class Unbranched(Lowering):
-    """Keeps its faults until `report_all`, since no load would pass the branch of an earlier report.
-
-    Its kernel is valid only where `has_tables`, and so a gather needs no mask.
-    """
-
-    def __init__(self, emit: Emitter, group: Group) -> None:
-        super().__init__(emit, group)
-        self._faults: dict[int, dict[ir.Value, None]] = defaultdict(dict)
+class Unmasked(Lowering):
+    """For a kernel that is valid only where it `has_tables`, and whose gathers therefore need no mask."""
 
     def indexed(
         self, axis: int, data: Instruction, indices: Sequence[Instruction], index: Index, mask: Mask
     ) -> tuple[Index, Mask]:
         return super().indexed(axis, data, indices, index, mask)[0], None
-
-    def report(self, kind: int, bad: ir.Value, mask: Mask) -> None:
-        self._faults[kind][self.emit.combine("max", self.emit.both(bad, mask) or bad)] = None
-
-    def report_all(self) -> None:
-        for kind, faults in self._faults.items():
-            super().report(kind, reduce(partial(self.emit, "or"), faults), None)
-        self._faults.clear()
 
 
 def has_tables(group: Group) -> Dim:
@@ -50,7 +33,7 @@ def has_tables(group: Group) -> Dim:
 def indexed_axes(group: Group, values: Sequence[Instruction]) -> set[int]:
     """The axes of some values of equal dims along which the indices of their gathers change."""
     emit, index = Emitter(), tuple(Symbol(f"i{axis}'", extent=dim) for axis, dim in enumerate(values[0].dims))
-    lower = Unbranched(emit, group)
+    lower = Unmasked(emit, group)
     for x in values:
         lower.value(x, index)
     axes: dict[object, set[int]] = {i: {axis} for axis, i in enumerate(index)}
