@@ -219,22 +219,26 @@ class Printer:
     def _to_bytes(self, x: Value, dtype: DType) -> str:
         """The conversion saturates and may round, so it takes the place of the steps before it that do no more."""
         self.uses_bytes = True
-        while True:
-            match self._computed.get(x):
-                case ir.Compute(_, name, (inner, Literal(number=number)) | (Literal(number=number), inner)) if (
-                    (name == "min" and number >= dtype.highest)
-                    or (name == "max" and number <= dtype.lowest)
-                    or (name == "add" and number == 0)
-                ):
-                    x = inner
-                case ir.Compute(_, "add", (inner, Literal(number=number))) if (
-                    number in range(-255, 256) and (step := self._computed.get(inner)) and step.name == "round"
-                ):
-                    return f"to_bytes<{dtype}, false>(rounded_plus({self.name(step.operands[0])}, {int(number)}))"
-                case ir.Compute(_, "round", (inner,)):
-                    return f"to_bytes<{dtype}, true>({self.name(inner)})"
-                case _:
-                    return f"to_bytes<{dtype}, false>({self.name(x)})"
+        match self._computed.get(x := self._unclamped(x, dtype)):
+            case ir.Compute(_, "add", (inner, Literal(number=number))) if (
+                number in range(-255, 256) and (step := self._computed.get(inner)) and step.name == "round"
+            ):
+                return f"to_bytes<{dtype}, false>(rounded_plus({self.name(step.operands[0])}, {int(number)}))"
+            case ir.Compute(_, "round", (inner,)):
+                return f"to_bytes<{dtype}, true>({self.name(self._unclamped(inner, dtype))})"
+        return f"to_bytes<{dtype}, false>({self.name(x)})"
+
+    def _unclamped(self, x: Value, dtype: DType) -> Value:
+        match self._computed.get(x):
+            case ir.Compute(_, "relu", (inner,)) if not dtype.is_signed:
+                return self._unclamped(inner, dtype)
+            case ir.Compute(_, name, (inner, Literal(number=number)) | (Literal(number=number), inner)) if (
+                (name == "min" and number >= dtype.highest)
+                or (name == "max" and number <= dtype.lowest)
+                or (name == "add" and number == 0)
+            ):
+                return self._unclamped(inner, dtype) if inner.lanes == x.lanes else x
+        return x
 
     # Statements
 

@@ -48,8 +48,11 @@ DEVICE Vec<Byte, N> to_bytes(const Vec<float, N>& x) {
   UNROLL for (int at = N - 2; at >= 0; at -= 2) {  // packing shifts the word up, so the last pair goes first
     Vec<i32, 2> pair;
     LANES(2) {
-      if constexpr (NEAREST) asm("cvt.rni.s32.f32 %0, %1;" : "=r"(pair[lane]) : "f"(x[at + lane]));
-      else asm("cvt.rzi.s32.f32 %0, %1;" : "=r"(pair[lane]) : "f"(x[at + lane]));
+      // Without this sum, ptxas 13.0 merges a ReLU into the conversion, as an instruction that an H100 finds illegal.
+      float y;
+      asm("add.rn.f32 %0, %1, %2;" : "=f"(y) : "f"(x[at + lane]), "f"(0.f));
+      if constexpr (NEAREST) asm("cvt.rni.s32.f32 %0, %1;" : "=r"(pair[lane]) : "f"(y));
+      else asm("cvt.rzi.s32.f32 %0, %1;" : "=r"(pair[lane]) : "f"(y));
     }
     if constexpr (is_i8<Byte>()) asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(words[at / 4]) : "r"(pair[1]), "r"(pair[0]));
     else asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(words[at / 4]) : "r"(pair[1]), "r"(pair[0]));
