@@ -28,7 +28,14 @@ from anyshape.ops.region import producer, updated_operand
 from anyshape.ops.views import view_chain
 from anyshape.passes.shared.coordinates import coordinates
 from anyshape.passes.shared.magnitudes import Magnitudes
-from anyshape.passes.shared.outline import CONTRACTIONS, Body, matrix_operands, weighs_windows, with_views
+from anyshape.passes.shared.outline import (
+    CONTRACTIONS,
+    Body,
+    matrix_operands,
+    unscaled_product,
+    weighs_windows,
+    with_views,
+)
 
 _SMALLEST_WEIGHT = 4096  # elements; biases and scales are smaller, and stay exact
 _LARGEST = {DType.f16: (2 - 2**-10) * 2.0**15, DType.bf16: (2 - 2**-7) * 2.0**127}
@@ -68,6 +75,8 @@ def _natures(
                 elif value.size > _SMALLEST_WEIGHT and sum(dim > 1 for dim in value.shape) > 1:
                     nature = _Nature.ACTIVATION
             case op if isinstance(op, CONTRACTIONS):
+                nature = _Nature.ACTIVATION
+            case Cast() if ins.inputs[0].dtype.is_integer and unscaled_product(ins.inputs[0]):
                 nature = _Nature.ACTIVATION
             case Reduce("add" | "mul") | Cumulative("add" | "mul") if not weighs_windows(ins):
                 nature |= _Nature.SUM

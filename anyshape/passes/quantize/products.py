@@ -17,7 +17,7 @@ from anyshape.compiler.builder import Builder
 from anyshape.compiler.dtype import FP8_LARGEST, Array, DType
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import transform
-from anyshape.ops import Conv, Dot, Pointwise, Reshape
+from anyshape.ops import Conv, Dot, Pad, Pointwise, Reduce, Reshape, Window
 from anyshape.ops.decompositions.integer_products import integer_conv, integer_dot
 from anyshape.ops.dequantize import of_arrays
 from anyshape.ops.storage import FP8
@@ -142,6 +142,16 @@ def _best_int8(readers: Sequence[Layer], seen: Channels) -> _Int8:
     return min(codings, key=lambda x: max(x.loss(y, seen) for y in readers) * (_WORTHWHILE if x is plain else 1))
 
 
+def _opening_of_max_pool(x: Instruction) -> Instruction | None:
+    """The padding or the first window of the max pool whose result is `x`, if it is one."""
+    if not (isinstance(x.op, Reduce) and x.op.combiner == "max"):
+        return None
+    opening = None
+    while isinstance((x := x.inputs[0]).op, Window | Pad):
+        opening = x
+    return opening
+
+
 def quantize_products(
     module: Module, layers: Sequence[Layer], seen: Mapping[Instruction, Channels], to: str
 ) -> tuple[Module, list[Loss]]:
@@ -155,6 +165,8 @@ def quantize_products(
     coded = {view_chain(x.input)[0]: codings[x.input] for x in layers if x.ins in chosen}
     # An add reads these as bytes too, so that no floats are stored. A transformer's residual would not bear that.
     shared = {x: coding for x, coding in coded.items() if coding.is_uniform and x.op == Pointwise("relu")}
+    # Coding keeps the order of values, so a max pool may read bytes as well as write them.
+    pooled = {pad: coding for x, coding in coded.items() if coding.is_uniform and (pad := _opening_of_max_pool(x))}
 
     def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | None:
         tensors = [Tensor(tracer, x) for tracer in [Tracer.on(build)] for x in inputs]
@@ -165,6 +177,8 @@ def quantize_products(
             reason = codings[layer.input].obstacle(layer) or f"{to} would lose {loss:.1%} of its result"
             build.note(f"computed in floats: {reason}")
             return build(ins.op, *inputs)
+        if ins in pooled:
+            return build(ins.op, pooled[ins].decoded(tensors[0]).ins, *inputs[1:])
         if ins.op == Pointwise("add") and any(own := [shared.get(view_chain(x)[0]) for x in ins.inputs]):
             return build(ins.op, *((coding.decoded(x) if coding else x).ins for coding, x in zip(own, tensors)))
         return None
