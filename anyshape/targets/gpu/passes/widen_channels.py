@@ -4,27 +4,35 @@ A large one with any other K or count of channels gets zeros on both sides, at t
 any convolution of bytes, until its pixels are whole words.
 
 A convolution over very few channels, such as an image network's first, would then multiply little but zeros. So its
-input is padded, and as many of its rows as the vertical stride are folded into the channels. The taps of a window
-along the width are then adjacent in memory, so they count as channels too, through overlapping strides. A 7×7
-convolution of 3 channels with stride 2 becomes a 4×1 convolution of 56.
+input is padded, and its strides are folded into the channels: a 7×7 convolution of 3 channels with stride 2 becomes a
+4×4 convolution of 16. If a pixel is still one vector, the taps along the last axis count as channels too, through
+overlapping strides, so that a 3×3 convolution of 3 channels becomes a 3×1 convolution of 24.
 
-Where the stride does not divide the window's height, the last taps have zero weights, so an infinity or a NaN in the
-input also reaches the outputs just above those that read it. Floats are therefore widened only under a `precision`.
+Where a stride does not divide the window's side, the last taps have zero weights, so an infinity or a NaN in the input
+also reaches the outputs just before those that read it. Floats are therefore widened only under a `precision`.
 Integers stay exact, and a cast to fp8 leaves no infinity, so bytes of both kinds always are.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from itertools import chain
+from operator import mul
+
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Constant, Instruction, Module
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
+from anyshape.compiler.shape import Dims
+from anyshape.compiler.symbolic import Dim
 from anyshape.ops import Broadcast, Conv, Dot, Pad, Reshape, Transpose, Window
 from anyshape.ops.folding import fold
 from anyshape.ops.views import replaced
 from anyshape.targets.gpu.cards import Card
 
 _MANY_USES, _DEEP = 128, 128  # with fewer, a copy of the input costs about as much as unaligned loads do
+_LONG = 32  # taps
 
 
 def _few(dtype: DType) -> int:
@@ -32,32 +40,44 @@ def _few(dtype: DType) -> int:
     return 16 if dtype.is_byte else 8
 
 
-def _fold_rows(build: Rewriter, x: Instruction, rows: int) -> Instruction:
-    """`[N, H, W, C]` as `[N, H / rows, W, rows * C]`, with the channels padded."""
-    n, height, width, channels = x.dims
-    x = build(Transpose((0, 1, 3, 2, 4)), build(Reshape((n, height // rows, rows, width, channels)), x))
-    x = build(Reshape((n, height // rows, width, rows * channels)), x)
-    return build(Pad((0,) * 4, (0, 0, 0, -rows * channels % _few(x.dtype))), x, build.constant(0, x.dtype))
+def _fold_strides(build: Rewriter, x: Instruction, strides: tuple[int, ...], channels: int) -> Instruction:
+    """`[N, H, W, C]` as `[N, H / s, W / t, s * t * C]`, and so in any rank, with zeros up to `channels`."""
+    rank, sides = x.shape.rank, [side // stride for side, stride in zip(x.dims[1:], strides)]
+    x = build(Reshape((x.dims[0], *chain(*zip(sides, strides)), x.dims[-1])), x)
+    x = build(Transpose((0, *range(1, 2 * rank - 3, 2), *range(2, 2 * rank - 3, 2), 2 * rank - 3)), x)
+    x = build(Reshape((x.dims[0], *sides, sym.product(x.dims[rank - 1 :]))), x)
+    return build(
+        Pad((0,) * rank, replaced((0,) * rank, rank - 1, channels - x.dims[-1])), x, build.constant(0, x.dtype)
+    )
+
+
+def _padded(build: Rewriter, x: Instruction, before: Dims, sides: Sequence[Dim]) -> Instruction:
+    after = (side - ahead - own for side, ahead, own in zip(sides, before, x.dims[1:]))
+    return build(Pad((0, *before, 0), (0, *after, 0)), x, build.constant(0, x.dtype))
 
 
 def _widen(ins: Instruction, build: Rewriter) -> Instruction | None:
     assert isinstance(ins.op, Conv)
     conv, (x, w) = ins.op, ins.inputs
-    if not (isinstance(w.op, Constant) and conv.groups == 1 and conv.dilations == (1, 1)):
+    if not (isinstance(w.op, Constant) and {conv.groups, *conv.dilations} == {1}):
         return None
-    outs, tall, wide, channels = w.op.value.shape
-    rows = conv.strides[0]
-    if not 0 < channels < _few(x.dtype) or tall < rows:
+    (outs, *window, own), strides, few = w.op.value.shape, conv.strides, _few(x.dtype)
+    taps, folded = [-(-side // stride) for side, stride in zip(window, strides)], own * math.prod(strides)
+    if not 0 < own < few or any(side < stride for side, stride in zip(window, strides)):
         return None
-    taps, zero = -(-tall // rows), build.constant(0, x.dtype)
-    height, width = (ins.dims[1] + taps - 1) * rows, sym.maximum(ins.dims[2] - 1, 0) * conv.strides[1] + wide
-    after = (height - conv.before[0] - x.dims[1], width - conv.before[1] - x.dims[2])
-    x = _fold_rows(build, build(Pad((0, *conv.before, 0), (0, *after, 0)), x, zero), rows)
-    x = build(Transpose((0, 1, 2, 4, 3)), build(Window(2, ins.dims[2], wide, conv.strides[1]), x))
-    x = build(Reshape((*x.dims[:3], x.dims[3] * x.dims[4])), x)
-    w = _fold_rows(build, build(Pad((0,) * 4, (0, taps * rows - tall, 0, 0)), w, build.constant(0, w.dtype)), rows)
-    y = build(Conv((1, 1), (1, 1), (0, 0), (0, 0)), x, build(Reshape((outs, taps, 1, x.dims[3])), w))
-    return build(Reshape(ins.dims), y)
+    if taps[-1] > _LONG and 2 * folded < few:  # its own taps are rows enough
+        return None
+    unit = few if folded <= 8 else 2 * few  # a matrix instruction takes two vectors
+    channels, rank, zeros, ones = folded + -folded % unit, x.shape.rank, (0,) * len(taps), (1,) * len(taps)
+    sides = [(count + tap - 1) * stride for count, tap, stride in zip(ins.dims[1:], taps, strides)]
+    x = _fold_strides(build, _padded(build, x, conv.before, sides), strides, channels)
+    w = _fold_strides(build, _padded(build, w, zeros, list(map(mul, taps, strides))), strides, channels)
+    if channels == few:
+        x = build(Window(rank - 2, ins.dims[-2], taps[-1], 1), x)
+        x = build(Transpose((*range(rank - 1), rank, rank - 1)), x)
+        x = build(Reshape((*x.dims[:-2], taps[-1] * channels)), x)
+        w = build(Reshape((outs, *taps[:-1], 1, x.dims[-1])), w)
+    return build(Reshape(ins.dims), build(Conv(ones, ones, zeros, zeros), x, w))
 
 
 def _unit(ins: Instruction, precision: str | None) -> int:
