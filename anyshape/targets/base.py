@@ -63,7 +63,7 @@ class Kernel:
     estimate: Cost = field(default=Cost((), ()), repr=False)  # at the built-in rates, which a cost table may replace
     workspace: Dim = field(default=0, repr=False)  # in bytes
     variant: str = field(default="", repr=False)  # the same in every build, such as "gemm_wgmma/64x64_r2"
-    overreach: int = field(default=0, repr=False)  # the bytes past the end of a weight that it may prefetch
+    overreach: int = field(default=0, repr=False)  # the bytes past the end of a weight that it may read
     notes: tuple[str, ...] = field(default=(), repr=False)  # the slow paths that it takes, each as "what: why"
     regret: Dim = field(default=0, repr=False)  # if its cost only ranks it: the nanoseconds that its absence may cost
 

@@ -91,6 +91,12 @@ def repeated_constant(x: Instruction, rank: int) -> Array | None:
     return None
 
 
+def repeated(build: Builder, value: Array, like: Instruction) -> Instruction:
+    """A constant with the dims of `like`, but for its own last one."""
+    constant, dims = build.constant(value), (*like.dims[:-1], value.shape[-1])
+    return constant if constant.dims == dims else build(Broadcast(dims), constant)
+
+
 def with_views(build: Builder, x: Instruction, views: Iterable[Instruction]) -> Instruction:
     for view in views:
         x = build.copy(view, [x])

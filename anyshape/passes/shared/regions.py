@@ -2,20 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 
 from anyshape.compiler.builder import Builder
-from anyshape.compiler.ir import Instruction, Module, merged_nodes
+from anyshape.compiler.ir import Constant, Instruction, Module, merged_nodes
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Fused, Region, Reshape, View
 from anyshape.ops.region import updated_operand
 from anyshape.ops.views import view_chain
 
 
-def _has_own_results(ins: Instruction) -> bool:
+def has_own_results(ins: Instruction) -> bool:
     """Whether it is a group that writes into no operand, as those of a region must be."""
     return isinstance(ins.op, Fused) and not any(updated_operand(ins, at) for at in range(len(ins.shapes)))
+
+
+def steps_of(module: Module) -> list[Instruction]:
+    """The instructions that do some work."""
+    return [ins for ins in module.instructions if (ins.inputs or ins.op.modules) and not isinstance(ins.op, View)]
+
+
+def either(build: Builder, ways: Sequence[Sequence[Instruction]], outside: Container[Instruction]) -> list[Instruction]:
+    """The results of a region with a sequence for each way to compute them, from constants and values `outside`."""
+    operands: dict[Instruction, None] = {}
+
+    def visit(x: Instruction, found: dict[Instruction, None]) -> None:
+        if (base := view_chain(x)[0]) in outside or isinstance(base.op, Constant):
+            operands[x] = None
+        elif x not in found:
+            for operand in x.inputs:
+                visit(operand, found)
+            found[x] = None
+
+    members, sequences = [dict[Instruction, None]() for _ in ways], []
+    for outputs, found in zip(ways, members):
+        for x in outputs:
+            visit(x, found)
+    for outputs, found in zip(ways, members):
+        inner = Builder()
+        new = {x: inner.parameter(f"x{at}", x.shape) for at, x in enumerate(operands)}
+        for ins in found:
+            new[ins] = inner.copy(ins, [new[x] for x in ins.inputs])
+        sequences.append(inner.finish(new[x] for x in outputs))
+    return build.results(build(Region(tuple(sequences)), *operands))[: len(ways[0])]
 
 
 def sole_readers(module: Module) -> dict[Instruction, Instruction]:
@@ -25,11 +55,10 @@ def sole_readers(module: Module) -> dict[Instruction, Instruction]:
         user = module.sole_user(ins)
         return reader(user) if user and isinstance(user.op, Reshape) else user
 
-    steps = [ins for ins in module.instructions if (ins.inputs or ins.op.modules) and not isinstance(ins.op, View)]
     return {
         ins: after
-        for ins, after in pairwise(steps)
-        if _has_own_results(ins) and _has_own_results(after) and len(ins.shapes) == 1 and reader(ins) is after
+        for ins, after in pairwise(steps_of(module))
+        if has_own_results(ins) and has_own_results(after) and len(ins.shapes) == 1 and reader(ins) is after
     }
 
 

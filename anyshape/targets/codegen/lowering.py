@@ -7,9 +7,10 @@ index arithmetic and cost no memory. Only a template's result is pushed forward,
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from itertools import accumulate
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -24,7 +25,7 @@ from anyshape.ops.views import replaced, source_index, view_chain
 from anyshape.targets.codegen.decoding import decode
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.group import SITE, Group
-from anyshape.targets.codegen.ir import Literal, Pointer, Value
+from anyshape.targets.codegen.ir import Literal, Pointer, Value, is_lane
 from anyshape.targets.plan.abi import BAD_INDEX, NOT_FINITE, ZERO_DIVISOR
 
 _LONGEST_START = 3  # terms in the place where a part of a concat starts; a longer sum is computed once and named
@@ -45,6 +46,7 @@ class Lowering:
         self.emit, self.group = emit, group
         self.given: dict[Instruction, Value] = {}  # reductions, whose values the schedule supplies for its row
         self.live: Mask = None  # false where a hook is called for no element, and must report nothing
+        self.across_threads: Callable[[Value], Value] = lambda x: x  # adds up a sum that an epilogue makes in parts
         self._pointers: dict[Instruction, Pointer] = dict(zip(group.body.parameters, group.inputs))
         self._watched: list[Value] | None = None  # the magnitudes that `reporting_once` is yet to look at
         self._faults: dict[int, Value] | None = None  # and whether there has been a fault of each kind
@@ -255,24 +257,37 @@ class Lowering:
 
     def push(self, source: Instruction, index: Index, value: Value, mask: Mask = None) -> None:
         """Take the element of `source` at `index` through all that depends on it, and store the outputs reached."""
-        for position, (place, result) in self.pushed({source: value}, index, mask).items():
+        for position, place, result in self.pushed({source: value}, index, mask):
             self.store(position, place, result, mask)
 
-    def pushed(self, sources: Mapping[Instruction, Value], index: Index, mask: Mask) -> dict[int, tuple[Index, Value]]:
-        """For each output that depends on the `sources`, the index and value of the element that theirs become."""
-        reached = {source: (index, value) for source, value in sources.items()}
+    def pushed(self, sources: Mapping[Instruction, Value], index: Index, mask: Mask) -> list[tuple[int, Index, Value]]:
+        """The elements that those of the `sources` become, each with the position of its output and its index there.
+
+        An output has one, or past a concat one for each part.
+        """
+        reached = {source: [(index, value)] for source, value in sources.items()}
         for ins in self.group.body.instructions:
             if not (known := [reached[x] for x in ins.inputs if x in reached]):
                 continue
-            index, value = known[0]
             if isinstance(ins.op, ops.Reshape | ops.Transpose):
-                reached[ins] = ins.op.result_index(index, ins.inputs[0].dims), value
+                reached[ins] = [(ins.op.result_index(at, ins.inputs[0].dims), value) for at, value in known[0]]
             elif isinstance(ins.op, ops.Fill):
-                reached[ins] = index, value
+                reached[ins] = known[0]
+            elif isinstance(ins.op, ops.Reduce):  # along the last axis, in which the lanes lie
+                ((at, x),) = known[0]
+                lanes = dict.fromkeys(filter(is_lane, sym.symbols(*at)), 0)
+                row = (sym.substitute(i, lanes) for i in at[:-1])
+                reached[ins] = [((*row, 0), self.across_threads(self.emit.combine(ins.op.combiner, x)))]
+            elif isinstance(ins.op, ops.Concat):
+                axis = ins.op.axis
+                parts = zip(known, accumulate((x.dims[axis] for x in ins.inputs), initial=0))
+                reached[ins] = [(replaced(at, axis, at[axis] + start), x) for own, start in parts for at, x in own]
             else:
-                operands = [reached[x][1] if x in reached else self.value(x, index, mask) for x in ins.inputs]
-                reached[ins] = index, self.compute(ins, operands, mask)
-        return {position: reached[x] for position, x in enumerate(self.group.body.outputs) if x in reached}
+                reached[ins] = []
+                for number, (at, _) in enumerate(known[0]):
+                    operands = [reached[x][number][1] if x in reached else self.value(x, at, mask) for x in ins.inputs]
+                    reached[ins].append((at, self.compute(ins, operands, mask)))
+        return [(position, *own) for position, x in enumerate(self.group.body.outputs) for own in reached.get(x, ())]
 
     def store(self, position: int, index: Index, value: Value, mask: Mask = None) -> None:
         self.emit.store(self.group.outputs[position], output_offset(self.group, position, index), value, mask)

@@ -22,6 +22,22 @@ def _scores(q: Term, k: Term) -> Term:
     return q @ k.transpose(0, 1, 3, 2) / math.sqrt(head)
 
 
+@sample("f16", "to_fp16", spelled=True)
+@sample("f32", "f16")
+def rotated_projections(g: Sketch, spelled: bool = False) -> Outputs:
+    x, cos, sin = g.input("batch", "seq", 64), *(g.input("batch", "seq", 8) for _ in range(2))
+    q, k, v = (linear(g, x, 16 * n).reshape(x.size(0), x.size(1), n, 16).transpose(0, 2, 1, 3) for n in (4, 1, 1))
+
+    def rotated(y: Term) -> Term:
+        if not spelled:
+            return g.RotaryEmbedding(y, cos, sin)
+        low, high = g.Split(y, axis=3, num_outputs=2, results=2)
+        c, s = (g.Unsqueeze(g.Concat(t, t, axis=2), [1]) for t in (cos, sin))
+        return y * c + g.Concat(g.Neg(high), low, axis=3) * s
+
+    return [rotated(q), rotated(k), v]
+
+
 @sample("f32", "f16", "bf16", launches=1, head=64)
 @sample("f32", "f16", launches=1, head=32)
 @sample("f32", "f16", launches=1, head=80)

@@ -47,9 +47,19 @@ def conv_1d(g: Sketch) -> Outputs:
     return g.Gelu(convolved(g, g.input("batch", 16, "n"), 24, 5, stride=2))
 
 
-@sample()
+@sample("f32", "to_fp16")
 def conv_3d(g: Sketch) -> Outputs:
     return convolved(g, g.input(1, 3, "d", "h", "w"), 4, 3)
+
+
+@sample("f16")
+def conv_3d_strided(g: Sketch) -> Outputs:
+    return convolved(g, g.input("batch", 16, "d", 5, "w"), 40, 3, stride=2)
+
+
+@sample("to_fp16")
+def conv_of_samples(g: Sketch) -> Outputs:
+    return convolved(g, g.input("batch", 1, "n"), 32, 10, stride=5)
 
 
 @sample("f32", "f16")

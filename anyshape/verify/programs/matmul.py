@@ -99,6 +99,18 @@ def gated_halves(g: Sketch, width: int) -> Outputs:
     return value * g.Gelu(gate) + g.input("batch", "seq", width)
 
 
+@sample("f16", "to_fp16", "to_bf16", kind="post")
+@sample("f16", "to_fp16", kind="gated")
+def norm_between_products(g: Sketch, kind: str) -> Outputs:
+    x = g.input("batch", "seq", 416)
+    x = x + linear(g, x, 416)
+    if kind == "post":
+        y = g.LayerNormalization(x, g.weight(416), g.weight(416))
+        return [g.Gelu(linear(g, y, 72)), y * 2]
+    y = g.RMSNormalization(x, g.weight(416))
+    return [g.Sigmoid(linear(g, y, 40)) * linear(g, y, 40), x * 2]
+
+
 @sample("f32", "f16")
 def dot_of_last_rows(g: Sketch) -> Outputs:
     return linear(g, g.Slice(g.input("batch", "seq", 64), [-2], [1 << 62], [1]), 40)
@@ -129,6 +141,13 @@ def quantized_linear(g: Sketch) -> Outputs:
     y = g.MatMulInteger(x, g.weight(752, 96, dtype=DType.u8) * 28) + g.weight(96, dtype=DType.i32)
     y = y.cast(DType.f32) * g.constant([2.0**-12, 2.0**-13] * 48) + g.Slice(x, [0], [96], [1]).cast(DType.f32)
     return quantized(g, y, 1, DType.i8)
+
+
+@sample(to="u8")
+@sample(to="i8")
+def relu_to_bytes(g: Sketch, to: str) -> Outputs:
+    x = g.Relu(g.input("rows", 64) * 64)
+    return [quantized(g, x, 1, DType[to]), g.Clip(x, 0, 100).cast(DType[to])]
 
 
 def in_fp8(g: Sketch, x: Term, scale: Term, to: str = "e4m3", axis: int = 1) -> Term:

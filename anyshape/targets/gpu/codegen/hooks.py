@@ -103,11 +103,13 @@ def _add_finish(
     sizes: tuple[Dim, Dim, Dim],
     place: Callable[[Dim, Dim, Dim], Index],
     accumulators: dict[Instruction, Value],
+    prepare: Callable[[Hook], object] = id,
 ) -> None:
     lanes = next(iter(accumulators.values())).lanes
     emit, live = Hook(source, sizes, lanes, in_range=True), Value(DType.bool, 1, "live")
     emit.lower.live = live
-    for position, (index, value) in emit.lower.pushed(accumulators, place(*emit.index), emit.mask).items():
+    prepare(emit)
+    for position, index, value in emit.lower.pushed(accumulators, place(*emit.index), emit.mask):
         emit.lower.store(position, index, value, emit.both(live, emit.mask))
     source.sizes(result_rows=sizes[1], result_vectors=sym.ceildiv(sizes[2], lanes))
     function = emit.function("finish", [*emit.parameters, *accumulators.values(), live])
@@ -121,14 +123,16 @@ def add_epilogue(
     _add_finish(source, sizes, place, {source.group.anchor: Value(dtype, lanes, "acc")})
 
 
-def add_product_epilogue(source: Source, problem: Matmul, lanes: int) -> None:
-    """A gated product needs an even count of lanes, and stores half as many."""
+def add_product_epilogue(source: Source, problem: Matmul, lanes: int, prepare: Callable[[Hook], object] = id) -> None:
+    """A gated product needs an even count of lanes, and stores half as many. `prepare` gets the emitter first."""
     (batch, m, n, _), dtype = problem.sizes, problem.a.dtype.accumulator
     if not problem.gates:
-        return add_epilogue(source, (batch, m, n), problem.place, dtype, lanes)
+        return _add_finish(
+            source, (batch, m, n), problem.place, {source.group.anchor: Value(dtype, lanes, "acc")}, prepare
+        )
     outer = problem.gates[0].dims[:-1]
     halves = {x: Value(dtype, lanes // 2, hint) for x, hint in zip(problem.gates, ("even", "odd"), strict=True)}
-    _add_finish(source, (batch, m, n // 2), lambda b, i, j: (*unflatten(b * m + i, outer), j), halves)
+    _add_finish(source, (batch, m, n // 2), lambda b, i, j: (*unflatten(b * m + i, outer), j), halves, prepare)
     source.member(f"GATED_FINISH(Vec<{dtype}, {lanes}>)")
 
 

@@ -125,7 +125,13 @@ class Source:
         self._members += ["", *self.printer.method(function, *more_parameters)]
 
     def draft(
-        self, body: ir.Block | str, *grids: Grid, valid: Dim = 0, cost: Cost | Dim = 0, workspace: Dim = 0
+        self,
+        body: ir.Block | str,
+        *grids: Grid,
+        valid: Dim = 0,
+        cost: Cost | Dim = 0,
+        workspace: Dim = 0,
+        overreach: int = 0,
     ) -> Kernel:
         """The variant, yet to be compiled. `body` is kernel IR, or a template that gets the hooks and tensor maps.
 
@@ -148,7 +154,7 @@ class Source:
             valid=all_nonnegative(valid, *limits),
             estimate=cost if isinstance(cost, Cost) else Cost.of(cost),
             workspace=workspace,
-            overreach=max((reach for _, reach in prefetches), default=0),
+            overreach=max([overreach, *(reach for _, reach in prefetches)]),
         )
 
     def _hooks(self) -> list[str]:

@@ -117,5 +117,6 @@ def variants(request: Request) -> list[Kernel]:
     for candidate in general:
         if drafts := candidate.variants(request, reasons):
             gap = [f"{candidate.offer.__name__} does not take these sizes"]
-            return special + drafts + ([] if candidate.is_total(request) else general[-1].variants(request, gap)[:1])
+            is_enough = candidate is general[-1] or candidate.is_total(request)
+            return special + drafts + ([] if is_enough else general[-1].variants(request, gap)[:1])
     return special

@@ -12,7 +12,7 @@ from anyshape.targets.gpu.runtime.launcher import Calls, Dialect, LaunchWords
 
 _MOST_MAPS, _MAP_WORDS = 4, 16
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # launch attributes, of nine words each
-_SWIZZLE_128, _PROMOTE_128 = 3, 2
+_PROMOTE_128 = 2
 
 
 def _pair(emit: Calls, low: ValueLike, high: ValueLike) -> Value:
@@ -91,7 +91,8 @@ def _arguments(emit: Calls, launch: LaunchWords) -> Pointer:
             emit.address(launch.words, start + tensor_map.DIMS),
             emit.address(launch.words, start + tensor_map.STRIDES),
         )
-        modes = [emit.value(mode, DType.i32) for mode in (0, _SWIZZLE_128, _PROMOTE_128, 0)]
+        plain, promotion = (emit.value(mode, DType.i32) for mode in (0, _PROMOTE_128))
+        modes = plain, emit.load(narrow, tensor_map.SWIZZLE), promotion, plain
         steps = emit.address(narrow, tensor_map.STEPS)
         with emit.when(emit("eq", emit.load(narrow, tensor_map.IM2COL), 0)):
             emit.runtime("tiled", *tensor, emit.address(narrow, tensor_map.BOX), steps, *modes)

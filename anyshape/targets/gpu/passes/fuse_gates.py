@@ -12,13 +12,12 @@ from itertools import combinations, pairwise
 import numpy as np
 
 from anyshape.compiler.builder import Builder
-from anyshape.compiler.dtype import Array
 from anyshape.compiler.ir import Instruction, Module, merged_nodes
 from anyshape.compiler.rewrite import transform
 from anyshape.ops import Broadcast, Dot, Elementwise, Slice
 from anyshape.ops.folding import uniform_value
 from anyshape.passes.shared.epilogues import epilogue
-from anyshape.passes.shared.outline import Cluster, outline, repeated_constant
+from anyshape.passes.shared.outline import Cluster, outline, repeated, repeated_constant
 from anyshape.passes.shared.weights import Weights
 
 Pair = tuple[Instruction, Instruction]
@@ -26,12 +25,6 @@ Pair = tuple[Instruction, Instruction]
 
 def _weights(ins: Instruction) -> Weights | None:
     return Weights.of(ins) if ins.dtype.is_float else None
-
-
-def _repeated(build: Builder, value: Array, like: Instruction) -> Instruction:
-    """A constant with the dims of `like`, but for its own last one."""
-    constant, dims = build.constant(value), (*like.dims[:-1], value.shape[-1])
-    return constant if constant.dims == dims else build(Broadcast(dims), constant)
 
 
 def _meet(module: Module, pair: Pair, position: dict[Instruction, int], taken: set[Instruction]) -> list[Instruction]:
@@ -77,7 +70,7 @@ def _split_halves(module: Module) -> Module:
                 )
             value = repeated_constant(x, 1)
             assert value is not None
-            return _repeated(build, np.split(value, 2, -1)[cut.starts[-1] != 0], x)
+            return repeated(build, np.split(value, 2, -1)[cut.starts[-1] != 0], x)
 
         build.nodes = merged_nodes([*chain, ins])
         weights = _weights(chain[0])

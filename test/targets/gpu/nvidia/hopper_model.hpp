@@ -165,10 +165,10 @@ template <class T> void mma(T, float (&d)[4], const Vec<u32, 4>& a, u32 b0, u32 
 // hopper.hpp
 
 struct TensorMap {
-  i64 im2col, address, offset, type, rank, dims[5], strides[4], box[5], steps[5], lower[3], upper[3];
+  i64 im2col, address, offset, type, rank, swizzle, dims[5], strides[4], box[5], steps[5], lower[3], upper[3];
 };
 inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
-inline u32 swizzled(u32 at) { return at ^ (at >> 7 & 7) << 4; }
+inline u32 swizzled(u32 at, int bytes) { return at ^ (at >> 7) % (bytes / 16) << 4; }
 inline void prefetch_map(const TensorMap&) {}
 inline void fence_mbarrier_init() {}
 inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
@@ -198,21 +198,22 @@ inline void store_async(int rank, u32 to, Mbarrier mbarrier, float a, float b, f
   memcpy(&sim.blocks[rank].shared.at(to), four, 16), mbarrier.change(rank, 0, -16);
 }
 
-// Copy `rows` rows of 128 bytes. `step` moves the coordinates `at` on to the next row.
+// Copy `rows` rows. `step` moves the coordinates `at` on to the next row.
 template <class Step>
 void copy_rows(int rank, u32 to, const TensorMap& m, Mbarrier mbarrier, int rows, std::vector<i64> at, Step step) {
-  const int size = 128 / m.box[0];
+  const int bytes = 16 << m.swizzle, size = bytes / m.box[0];
   for (int row = 0; row < rows; ++row, step(at)) {
     i64 from = m.address + m.offset;
     bool inside = true;
     for (int axis = 1; axis < m.rank; ++axis)
       from += at[axis] * m.strides[axis - 1], inside &= 0 <= at[axis] && at[axis] < m.dims[axis];
     for (int i = 0; i < m.box[0]; ++i) {
-      char* const place = &sim.blocks[rank].shared.at(swizzled(to + row * 128 + i * size));
+      char* const place = &sim.blocks[rank].shared.at(swizzled(to + row * bytes + i * size, bytes));
       inside&& at[0] + i < m.dims[0] ? memcpy(place, (char*)from + (at[0] + i) * size, size) : memset(place, 0, size);
+      if (m.type == 11) *(u32*)place = (*(u32*)place + 0x1000) >> 13 << 13;  // to the nearest tf32
     }
   }
-  mbarrier.change(rank, 0, -128 * rows);
+  mbarrier.change(rank, 0, -bytes * rows);
 }
 
 inline void copy_box(int rank, u32 to, const TensorMap& m, Mbarrier mbarrier, std::vector<i64> start) {
@@ -231,13 +232,20 @@ inline void tma_load(u32 to, const TensorMap& m, Mbarrier mbarrier, int c, int x
 template <bool PAIR> void tma_load_shuffled(u32 to, const TensorMap& m, Mbarrier mbarrier, int x, int y) {
   for (int i = 0; i <= PAIR; ++i) copy_box(PAIR ? i : sim.me->rank, to, m, mbarrier, {x, 0, 0, 0, y});
 }
-inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int channel, int x, int y, int image, u16 dx,
-                            u16 dy) {
-  copy_rows(sim.me->rank, to, m, mbarrier, m.box[1], {channel, x + dx, y + dy, image}, [&](auto& at) {
-    if ((at[1] += m.steps[1]) - dx < m.dims[1] + m.upper[0]) return;
-    at[1] = m.lower[0] + dx;
-    if ((at[2] += m.steps[2]) - dy >= m.dims[2] + m.upper[1]) at[2] = m.lower[1] + dy, ++at[3];
+inline void copy_windows(u32 to, const TensorMap& m, Mbarrier mbarrier, std::vector<i64> start, std::vector<i64> tap) {
+  for (size_t i = 0; i < tap.size(); ++i) start[1 + i] += tap[i];
+  copy_rows(sim.me->rank, to, m, mbarrier, m.box[1], start, [&](auto& at) {
+    for (size_t i = 0; i < tap.size(); at[1 + i] = m.lower[i] + tap[i], ++i)
+      if ((at[1 + i] += m.steps[1 + i]) - tap[i] < m.dims[1 + i] + m.upper[i]) return;
+    ++at.back();
   });
+}
+inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int c, int x, int y, int image, u16 dx, u16 dy) {
+  copy_windows(to, m, mbarrier, {c, x, y, image}, {dx, dy});
+}
+inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int c, int x, int y, int z, int image, u16 dx,
+                            u16 dy, u16 dz) {
+  copy_windows(to, m, mbarrier, {c, x, y, z, image}, {dx, dy, dz});
 }
 
 inline int warpgroup() { return thread_id() / 128; }
@@ -272,6 +280,7 @@ template <class T, class Sum> Sum described(u64 matrix, int line, int k, bool tr
     }();
     return values[x.bits];
   }
+  if constexpr (sizeof(T) == 4) return bit_cast<float>(bit_cast<u32>(x) >> 13 << 13);
   return summand<Sum>(x);
 }
 

@@ -82,17 +82,22 @@ def check(
     precision="tf32",
     card="sm_90",
     draw=None,
+    tolerance=1e-2,
+    last=None,
 ):
     """Run the variants that match `kind`, of the program's loop or else its last launch, beside the interpreter.
 
-    For a list of results, those of as many last launches run. `draw` makes an input, in place of `random`.
+    For a list of results, those of as many last launches run, or else the `last` so many.
+    `draw` makes an input, in place of `random`.
     """
     target, options = targets.resolve(f"gpu:{card}"), Options(precision, all_variants=every)
     results = y if isinstance(y, list) else [y]
     program = run_passes(tracer.program((f"y{at}", x) for at, x in enumerate(results)), target.passes(options))
-    sites, cases = [ins for ins in program.main if isinstance(ins.op, ops.Fused)], []
-    for number, site in enumerate([ins for ins in sites if ins.op.kind == "loop"][:1] or sites[-len(results) :]):
-        constant = tuple(isinstance(view_chain(x)[0].op, ops.Constant) for x in site.inputs)
+    (sites, buffer_of), cases = last_sequences(program.main), []
+    for number, site in enumerate(
+        [ins for ins in sites if ins.op.kind == "loop"][:1] or sites[-(last or len(results)) :]
+    ):
+        constant = tuple(isinstance(buffer_of(x).op, ops.Constant) for x in site.inputs)
         group = Group(site.op.kind, site.op.body, constant, 16)
         drafts = variants(Request(f"kernel{number}", group, target.card, options))
         cases += [(site, group, draft) for draft in drafts if re.search(kind, draft.source)]
@@ -104,10 +109,12 @@ def check(
         inputs = [(draw or random)(port.dtype, d) for d, port in zip(dims, program.inputs)]
         values, sizes = dict(zip(program.main.parameters, inputs)), signature.bind(program.inputs, dims)
         values = {x: [value] for x, value in values.items()}
-        evaluate_module(program.main, inputs, sizes, lambda ins, _, results, seen=values: seen.update({ins: results}))
+        evaluate_module(program.main, inputs, sizes, note := lambda x, _, results, to=values: to.update({x: results}))
+        for region in [x for x in program.main if isinstance(x.op, ops.Region)]:
+            evaluate_module(region.op.sequences[-1], [values[x][0] for x in region.inputs], sizes, note)
         sizes = sizes | {UNITS: 2, SITE: 0}
         for site, group, draft in (case for case in cases if sym.evaluate(case[2].valid, sizes) >= 0):
-            buffers = [np.ascontiguousarray(values[view_chain(x)[0]][0]) for x in site.inputs]
+            buffers = [followed(values[buffer_of(x)][0], draft.overreach) for x in site.inputs]
             got = [
                 np.array(~x if x.dtype.kind in "iu" else x.astype("f") * np.nan, x.dtype, order="C")
                 for x in values[site]
@@ -122,7 +129,24 @@ def check(
                 if x.dtype.kind in "iu":
                     np.testing.assert_array_equal(x, wanted, err_msg=where)
                 else:
-                    np.testing.assert_allclose(x.astype("f"), wanted.astype("f"), rtol=1e-2, atol=4e-3, err_msg=where)
+                    np.testing.assert_allclose(
+                        x.astype("f"), wanted.astype("f"), tolerance, 0.4 * tolerance, err_msg=where
+                    )
+
+
+def last_sequences(module):
+    """The groups that the interpreter runs, and a function from an operand of one to the value that holds it."""
+    sites, outer = [], {}
+    for ins in module:
+        inner = ins.op.sequences[-1] if isinstance(ins.op, ops.Region) else None
+        outer.update(zip(inner.parameters, ins.inputs) if inner else ())
+        sites += [x for x in inner or [ins] if isinstance(x.op, ops.Fused)]
+    return sites, lambda x: view_chain(outer.get(base := view_chain(x)[0], base))[0]
+
+
+def followed(x, overreach):
+    """A copy, with as many bytes after it that are NaN in every type of float."""
+    return np.concatenate([np.frombuffer(x.tobytes(), np.uint8), np.full(overreach, 255, np.uint8)])
 
 
 def random(dtype, dims):
@@ -138,16 +162,23 @@ def weight(tracer, dtype, *dims):
 
 def test_every_gemm_tile(tmp_path):
     tracer = Tracer()
-    y = tracer.parameter("x", DType.f16, [M, 760]).dot(weight(tracer, DType.f16, 160, 760).transpose((1, 0)))
-    y = y + weight(tracer, DType.f32, 160) + tracer.parameter("residual", DType.f16, [M, 160]).widen()
-    check(tracer, y.cast(DType.f16), [(1, 261)], tmp_path, len(TILES), every=True)
+    y = tracer.parameter("x", DType.f16, [M, 1592]).dot(weight(tracer, DType.f16, 152, 1592).transpose((1, 0)))
+    y = y + weight(tracer, DType.f32, 152) + tracer.parameter("residual", DType.f16, [M, 152]).widen()
+    check(tracer, y.cast(DType.f16), [(1, 261)], tmp_path, sum(not x.tf32x3 for x in TILES), every=True)
+
+
+def test_short_rows_whose_weights_stay_in_shared_memory(tmp_path):
+    tracer = Tracer()
+    y = tracer.parameter("x", DType.f16, [M, 24]).dot(weight(tracer, DType.f16, 136, 24).transpose((1, 0)))
+    kinds = r"KEEPS_B = true[\s\S]*_(64x32|128x128_pingpong_paired)_r\d\("
+    check(tracer, y.cast(DType.f16), [(1, 3400)], tmp_path, 2, kinds, every=True)
 
 
 def test_tiles_in_bands(tmp_path, monkeypatch):
     monkeypatch.setattr(gemm_wgmma, "_CACHED_BYTES", 0)
     monkeypatch.setattr(gemm_wgmma, "_BAND_ROWS", 256)
     tracer = Tracer()
-    y = tracer.parameter("x", DType.f16, [M, 64]).dot(weight(tracer, DType.f16, 288, 64).transpose((1, 0)))
+    y = tracer.parameter("x", DType.f16, [M, 448]).dot(weight(tracer, DType.f16, 288, 448).transpose((1, 0)))
     check(tracer, y.cast(DType.f16), [(1, 330)], tmp_path, 2)
 
 
@@ -155,7 +186,10 @@ def test_tiles_in_bands(tmp_path, monkeypatch):
 def test_a_batch_of_products_with_an_odd_width(dtype, tmp_path):
     tracer = Tracer()
     a, b = tracer.parameter("a", dtype, [B, M, 72]), tracer.parameter("b", dtype, [B, 37, 72])
-    check(tracer, a.dot(b.transpose((0, 2, 1))).transpose((1, 0, 2)), [(3, 70)], tmp_path, 1)
+    y = a.dot(b.transpose((0, 2, 1))).transpose((1, 0, 2))
+    check(
+        tracer, y, [(3, 70)], tmp_path, 1, draw=lambda kind, dims: random(np.float16, dims).astype(kind)
+    )  # tf32's bits
 
 
 @pytest.mark.parametrize(
@@ -164,13 +198,37 @@ def test_a_batch_of_products_with_an_odd_width(dtype, tmp_path):
         (72, (3, 2), ops.Conv((2, 1), (1, 2), (1, 2), (0, 1))),
         (3, (7, 7), ops.Conv((2, 2), (1, 1), (3, 3), (3, 3))),
         (16, (5,), ops.Conv((3,), (2,), (4,), (4,))),
+        (1, (10,), ops.Conv((5,), (1,), (0,), (0,))),
+        (24, (2, 3, 2), ops.Conv((2, 1, 2), (1, 1, 2), (1, 1, 0), (0, 1, 2))),
+        (3, (3, 3, 3), ops.Conv((1, 2, 1), (1, 1, 1), (1, 1, 1), (1, 1, 1))),
     ],
 )
 def test_convolutions(channels, taps, conv, tmp_path):
     tracer = Tracer()
-    x = tracer.parameter("x", DType.f16, [B, *(M, N)[: len(taps)], channels])
+    x = tracer.parameter("x", DType.f16, [B, *(M, N, 5)[: len(taps)], channels])
     y = tracer(conv, x, weight(tracer, DType.f16, 32, *taps, channels)).apply("relu")
     check(tracer, y, [(3, 11, 9)], tmp_path, 1)
+
+
+@pytest.mark.parametrize(("channels", "outputs"), [(48, 48), (128, 32)])
+def test_a_group_multiplies_only_its_own_channels(channels, outputs, tmp_path):
+    tracer = Tracer()
+    x = tracer.parameter("x", DType.f16, [B, M, 3 * channels])
+    y = tracer(ops.Conv((1,), (1,), (1,), (1,), 3), x, weight(tracer, DType.f16, 3 * outputs, 3, channels))
+    check(tracer, y, [(2, 37)], tmp_path, 1, "gemm_wgmma")
+
+
+def test_fp32_as_three_products_keeps_its_precision_and_its_infinities(tmp_path):
+    def with_extremes(dtype, dims):
+        x = random(dtype, dims)
+        x[:4, 5] = np.inf, -np.inf, np.nan, np.finfo(dtype).min
+        return x
+
+    tracer, w = Tracer(), RNG.standard_normal((200, 72)) / 200**0.5
+    w[5, :2], w[9, 2] = (0.5, 0), -np.inf
+    y = tracer.parameter("x", DType.f32, [M, 200]).dot(tracer.constant(w, DType.f32))
+    options = {"every": True, "precision": None, "draw": with_extremes, "tolerance": 4e-6}
+    check(tracer, y, [(1, 140)], tmp_path, 6, "TF32X3 = true", **options)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,8 @@ def conv_halo(request: Request) -> list[Kernel]:
     shared = columns * column_bytes + 2 * stages * halo.stage_bytes + _MBARRIER_BYTES
     grid = Grid(sym.minimum(tiles, units), _THREADS, across, shared, resident=1, maps=maps)
     rounds = 16 * sym.ceildiv(tiles, units)
-    # A start, and the weights' KiB; then the busiest unit's tiles, and the KiB that their products read.
-    counts = (16, columns * column_bytes // 64, rounds, rounds * (k * dtype.size * (64 + columns) // 512))
+    # A start, and the weights' KiB; then the busiest unit's stages, and the KiB that their products read.
+    loads = rounds * halo.taps[2] * -(-halo.channels // step)
+    counts = (16, columns * column_bytes // 64, loads, rounds * (k * dtype.size * (64 + columns) // 512))
     valid = sym.minimum(hooks.fit(m, tiles), *(x - 1 for x in (*pixels.dims, *pixels.strides)))
     return [source.draft("conv_halo", grid, valid=valid, cost=Cost(counts, RATES["conv_halo/halo"]))]

@@ -57,7 +57,8 @@ def gemm_narrow(request: Request) -> list[Kernel]:
     _add_row_hooks(source, problem, extents)
     hooks.add_load(source, "load_b", problem.b, 8)
     hooks.add_product_epilogue(source, problem, 2 * fragments)
-    tiles, warps, resident = sym.ceildiv(m, _ROWS), _THREADS // 32, 2
+    tiles, warps = sym.ceildiv(m, _ROWS), _THREADS // 32
+    resident = 4 if fragments * chunks <= 2 else 2  # so little work a tile needs more loads under way
     units: Dim = sym.maximum(UNITS // sym.maximum(batch, 1), 1)
     blocks = sym.minimum(sym.maximum(sym.ceildiv(tiles, warps), sym.minimum(tiles, units)), resident * units)
     each = sym.ceildiv(batch * tiles, UNITS)

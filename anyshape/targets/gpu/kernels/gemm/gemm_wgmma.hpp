@@ -1,14 +1,18 @@
 // GEMM and implicit-GEMM convolution on Hopper. One thread feeds a ring of shared-memory stages through TMA,
 // and one or two warpgroups multiply. Blocks are persistent: each takes every grid_x()-th tile.
 //
-// P gives the sizes batches(), m() and n(); STEPS, the count of 128-byte steps along K; the epilogue,
-// with LANES_N lanes; the instruction, as multiply(), and its accumulators' type Sum; and:
+// P gives the sizes batches(), m() and n(); STEPS, the count of steps of ROW_BYTES along K, and DEPTH, of instructions in
+// one; the epilogue, with LANES_N lanes; the instruction, as multiply(), and its accumulators' type Sum; and:
 //   ROWS, COLUMNS  one warpgroup's share of a tile
 //   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
 //   SPLIT          blocks of a cluster that share the K of one tile, and exchange their accumulators
 //   SPAN           steps after which the matrix cores' sums are promoted: added to others, in full fp32
+//   KEEPS_B        all of a block's tiles have the same B, and each stage the same step of it, so it is loaded once
+//   WINDOWS        the spatial axes of A's im2col map, or 0 for a product. A convolution's groups are the batch
 //   BAND           rows of tiles that are taken column by column, so that a B too large for the cache is read less
 //   PAIRED         two blocks of a cluster take tiles one above the other, and each loads half of B for both
+//   ROW_SUMS       how many sums of each row of A a folded norm needs, and ROW_VECTORS, of its result: see row_sums.py
+//   TF32X3         the operands are fp32. The producer's other warps cut each stage into parts: see tf32x3.hpp
 //
 // A thread's accumulators are pairs of columns, eight apart. With LANES_N of 8, B's map shuffles each 32 rows so that
 // four such pairs are eight adjacent columns, and the epilogue makes 16-byte accesses straight from the registers.
@@ -18,6 +22,7 @@
 #include "nvidia/hopper.hpp"
 #include "nvidia/ring.hpp"
 #include "nvidia/swizzle.hpp"
+#include "nvidia/tf32x3.hpp"
 
 constexpr __device__ int between(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 
@@ -25,78 +30,113 @@ template <class P>
 struct WgmmaGemm {
   typedef typename P::Sum Sum;
   static constexpr int TILE_M = P::PING_PONG ? P::ROWS : P::ROWS * P::GROUPS, PAIR = P::PAIRED ? 2 : 1;
-  static constexpr int CLUSTER = P::SPLIT * PAIR, A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + P::COLUMNS * 128;
+  static constexpr int CLUSTER = P::SPLIT * PAIR, A_BYTES = TILE_M * P::ROW_BYTES, B_BYTES = P::COLUMNS * P::ROW_BYTES;
+  static constexpr int LOADED_BYTES = A_BYTES + B_BYTES;
+  static constexpr int STAGE_BYTES = LOADED_BYTES * (P::TF32X3 ? 2 : 1), CUTTERS = 96;
   static constexpr int SLABS = P::ROWS / 64, V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V),
                        VECTORS = SLABS * 2 * ACROSS;
   static constexpr int INBOX_BYTES = P::SPLIT > 1 ? TILE_M * P::COLUMNS * 4 : 0, OWN_STEPS = P::STEPS / P::SPLIT;
   static constexpr int CONSUMERS = 128 * P::GROUPS, OWN = VECTORS / P::SPLIT, PROMOTIONS = (OWN_STEPS - 1) / P::SPAN;
 
+  // TMA is slow on rows that lie outside a tensor. So the last tile moves up from `own`, and leaves the rows above that
+  // to its neighbour. If A is lower than a tile, so is its map's box.
   struct Tile {
-    int batch, m, n;
+    int batch, m, own, n;
   };
 
+  typedef Swizzle<P::ROW_BYTES> Layout;
   typedef RingCursor<P::STAGES> Cursor;
 
   const P& p;
   const u32 ring = shared_offset(dynamic_shared()), inbox = ring + P::STAGES * STAGE_BYTES;
   const Mbarrier full{inbox + INBOX_BYTES}, empty = full[P::STAGES], delivered = empty[P::STAGES];
+  const Mbarrier ready = P::TF32X3 ? delivered[1] : full;
   const int rank = block_x() % CLUSTER, first = block_x() / CLUSTER, stride = grid_x() / CLUSTER;
+  const int step0 = rank % P::SPLIT * P::STEPS / P::SPLIT;
+  const int steps = P::STEPS % P::SPLIT ? (rank % P::SPLIT + 1) * P::STEPS / P::SPLIT - step0 : OWN_STEPS;
   const u32 tiles_n = (p.n() + P::COLUMNS - 1) / P::COLUMNS, tiles_m = (p.m() + PAIR * TILE_M - 1) / (PAIR * TILE_M);
-  const int tiles = p.batches() * tiles_m * tiles_n;
+  const int tiles = p.batches() * tiles_m * tiles_n, box_rows = minimum(TILE_M, p.m());
 
   DEVICE Tile tile(u32 number) const {
     const u32 top = number / (P::BAND * tiles_n) * P::BAND, rest = number - top * tiles_n;
     const u32 height = P::BAND == 1 ? 1 : minimum<u32>(P::BAND, p.batches() * tiles_m - top);
     const u32 above = top + rest % height, batch = P::BATCHED ? above / tiles_m : 0;
-    return {int(batch), int((above - batch * tiles_m) * PAIR + rank % PAIR) * TILE_M, int(rest / height) * P::COLUMNS};
+    const int own = ((above - batch * tiles_m) * PAIR + rank % PAIR) * TILE_M;
+    return {int(batch), minimum(own, p.m() - box_rows), own, int(rest / height) * P::COLUMNS};
   }
 
   DEVICE void load_b(const TensorMap& map, Tile t, int step, int stage) const {
     const int k = step / P::TAP_STEPS * P::CHANNELS + step % P::TAP_STEPS * P::STEP_K;
     const int half = rank % PAIR * P::COLUMNS / 2;
-    const u32 to = ring + stage * STAGE_BYTES + A_BYTES + half * 128;
+    const u32 to = ring + stage * STAGE_BYTES + A_BYTES + half * P::ROW_BYTES;
     if constexpr (V == 8)
-      tma_load_shuffled<P::PAIRED>(to, map, full[stage], k, (t.n + half) / 32);
+      tma_load_shuffled<P::PAIRED>(to, map, full[stage], k, (t.batch * P::B_BATCH_ROWS + t.n + half) / 32);
     else
       tma_load(to, map, full[stage], k, t.n, P::B_BATCHED ? t.batch : 0);
   }
 
+  struct Origin {
+    int x, y, z, image;
+  };
+
+  DEVICE Origin first_window(Tile t) const {
+    if constexpr (P::WINDOWS) {
+      const u32 line = u32(t.m) / u32(p.width()), plane = line / u32(p.height()), image = plane / u32(p.depth());
+      return {int(t.m - line * p.width()) * P::STRIDE_X - P::PAD_X, int(line - plane * p.height()) * P::STRIDE_Y - P::PAD_Y,
+              int(plane - image * p.depth()) * P::STRIDE_Z - P::PAD_Z, int(image)};
+    }
+    return {};
+  }
+
+  static DEVICE void load_tap(u32 to, const TensorMap& map, Mbarrier landed, int channel, Origin o, u32 tap) {
+    const u16 dx = tap % P::TAPS_X * P::DILATION_X, dy = tap / P::TAPS_X % P::TAPS_Y * P::DILATION_Y;
+    if constexpr (P::WINDOWS == 3)
+      tma_load_im2col(to, map, landed, channel, o.x, o.y, o.z, o.image, dx, dy, tap / (P::TAPS_X * P::TAPS_Y) * P::DILATION_Z);
+    else
+      tma_load_im2col(to, map, landed, channel, o.x, o.y, o.image, dx, dy);
+  }
+
   DEVICE void produce(const TensorMap& a, const TensorMap& b) const {
-    const int step0 = rank % P::SPLIT * OWN_STEPS;
+    const u32 a_bytes = box_rows * P::ROW_BYTES;
     // Weights do not depend on the kernel before, so the first stages of them load while it still runs.
     int early = P::B_IS_WEIGHT ? (OWN_STEPS < P::STAGES ? OWN_STEPS : P::STAGES) : 0;
     for (int s = 0; s < early; ++s) {
-      full[s].arrive_expecting(STAGE_BYTES);
+      full[s].arrive_expecting(a_bytes + B_BYTES);
       load_b(b, tile(first), step0 + s, s);
     }
     Cursor at;
     for (int number = first; number < tiles; number += stride) {
       const Tile t = tile(number);
-      int x = 0, y = 0, image = 0;
-      if constexpr (P::WINDOWS) {
-        const u32 line = u32(t.m) / u32(p.width());
-        image = line / u32(p.height());
-        x = (t.m - line * p.width()) * P::STRIDE_X - P::PAD_X;
-        y = (line - image * p.height()) * P::STRIDE_Y - P::PAD_Y;
-      }
+      const Origin origin = first_window(t);
       if (number == first) wait_for_inputs();
-      for (int step = step0; step < step0 + OWN_STEPS; ++step, at.advance()) {
+      for (int step = step0; step < step0 + steps; ++step, at.advance()) {
         if (early) {
           --early;
         } else {
           empty[at.stage].wait(at.phase ^ 1);
-          full[at.stage].arrive_expecting(STAGE_BYTES);
-          load_b(b, t, step, at.stage);
+          const bool has_b = P::KEEPS_B && number >= first + P::STAGES / P::STEPS * stride;
+          full[at.stage].arrive_expecting(a_bytes + (has_b ? 0 : B_BYTES));
+          if (!has_b) load_b(b, t, step, at.stage);
         }
         const u32 to = ring + at.stage * STAGE_BYTES, tap = u32(step) / P::TAP_STEPS;
         const int k = u32(step) % P::TAP_STEPS * P::STEP_K;
         if constexpr (P::WINDOWS)
-          tma_load_im2col(to, a, full[at.stage], k, x, y, image, tap % P::TAPS_X * P::DILATION_X,
-                          tap / P::TAPS_X * P::DILATION_Y);
+          load_tap(to, a, full[at.stage], t.batch * P::CHANNELS + k, origin, tap);
         else
           tma_load(to, a, full[at.stage], k, t.m, P::A_BATCHED ? t.batch : 0);
       }
     }
+  }
+
+  DEVICE void cut(int thread) const {
+    Cursor at;
+    for (int number = first; number < tiles; number += stride)
+      ROLLED for (int step = 0; step < steps; ++step, at.advance()) {
+        full[at.stage].wait(at.phase);
+        cut_into_tf32<LOADED_BYTES, CUTTERS>(dynamic_shared() + at.stage * STAGE_BYTES, thread);
+        fence_async_proxy();
+        ready[at.stage].arrive();
+      }
   }
 
   DEVICE void release(int stage) const {
@@ -109,17 +149,24 @@ struct WgmmaGemm {
 
   typedef Sum Accumulators[SLABS][P::COLUMNS / 8][4];
 
+  static DEVICE void multiply(Accumulators& acc, u64 a, u64 b, bool accumulate) {
+    UNROLL for (int k = 0; k < P::DEPTH; ++k)
+      UNROLL for (int s = 0; s < SLABS; ++s) P::multiply(acc[s], a + 4 * P::ROW_BYTES * s + 2 * k, b + 2 * k, accumulate || k);
+  }
+
   // The last step's products are still under way when this returns.
-  template <int STEPS>
-  DEVICE void main_loop(Accumulators& acc, Cursor& at, int row0) const {
+  DEVICE void main_loop(Accumulators& acc, Cursor& at, int row0, int count) const {
     int previous = 0;
-    ROLLED for (int step = 0; step < STEPS; ++step, at.advance()) {
+    ROLLED for (int step = 0; step < count; ++step, at.advance()) {
       const u32 stage = ring + at.stage * STAGE_BYTES;
-      const u64 a = Swizzle<128>::descriptor(stage + row0 * 128), b = Swizzle<128>::descriptor(stage + A_BYTES);
-      full[at.stage].wait(at.phase);
+      const u64 a = Layout::descriptor(stage + row0 * P::ROW_BYTES), b = Layout::descriptor(stage + A_BYTES);
+      ready[at.stage].wait(at.phase);
       wgmma_fence();
-      UNROLL for (int k = 0; k < 4; ++k)
-        UNROLL for (int s = 0; s < SLABS; ++s) P::multiply(acc[s], a + 512 * s + 2 * k, b + 2 * k, step || k);
+      if constexpr (P::TF32X3) {  // the small terms first, while the sum is small and so loses little
+        multiply(acc, a + LOADED_BYTES / 16, b, step);
+        multiply(acc, a, b + LOADED_BYTES / 16, true);
+      }
+      multiply(acc, a, b, step || P::TF32X3);
       wgmma_commit();
       wgmma_wait<1>();
       if (step) release(previous);
@@ -183,13 +230,33 @@ struct WgmmaGemm {
     const int own_row, rank;
     typename P::PerColumn columns[COLUMNS_AHEAD];
     typename P::PerElement elements[AHEAD];
+    Vec<float, P::ROW_SUMS ? P::ROW_SUMS : 1> row_sums[DOWN];
 
     DEVICE Epilogue(const P& p, Tile t, int own_row, int rank) : p(p), t(t), own_row(own_row), rank(rank) {}
 
     DEVICE void start() {
       UNROLL for (int c = 0; c < COLUMNS_AHEAD; ++c) fetch_column(c);
       UNROLL for (int i = 0; i < AHEAD; ++i) fetch_element(i);
+      if constexpr (P::ROW_SUMS > 0) finish_norm();
     }
+
+    DEVICE P in_row(int i) const {
+      P own = p;
+      if constexpr (P::ROW_SUMS > 0) own.row_sums = row_sums[i % DOWN];
+      return own;
+    }
+
+    // The tiles of a row, and the blocks that split one's K, take turns to store 32 columns of the norm's result.
+    DEVICE void finish_norm() {
+      UNROLL for (int i = 0; i < DOWN; ++i) LANES(P::ROW_SUMS) row_sums[i][lane] = p.part_of_sum(lane, safe_row(i), thread_id() % 4);
+      UNROLL for (int i = 0; i < DOWN; ++i) LANES(P::ROW_SUMS) row_sums[i][lane] = P::quad_sum(row_sums[i][lane]);
+      constexpr int SHARES = (P::SPLIT + 1) / 2;
+      const int share = t.n / P::COLUMNS * SHARES + rank % P::SPLIT / 2, shares = (p.n() + P::COLUMNS - 1) / P::COLUMNS * SHARES;
+      for (int v = 4 * share + thread_id() % 4; v < P::ROW_VECTORS; v += 4 * shares)
+        UNROLL for (int i = 0; i < DOWN; ++i) in_row(i).store_row(safe_row(i), v, is_own(i));
+    }
+
+    DEVICE bool is_own(int i) const { return t.own <= row(i) && row(i) < p.m(); }
 
     DEVICE int number(int i) const { return i * P::SPLIT + rank % P::SPLIT; }
     DEVICE int row(int i) const { return t.m + own_row + number(i) / 2 % SLABS * 64 + number(i) % 2 * 8; }
@@ -200,8 +267,8 @@ struct WgmmaGemm {
     DEVICE void fetch_element(int i) { p.fetch_element(t.batch, safe_row(i), safe_vector(i), elements[i % AHEAD]); }
 
     DEVICE void finish(int i, const Vec<Sum, V>& total) {
-      const bool live = row(i) < p.m() && vector(i) == safe_vector(i);
-      p.finish(t.batch, safe_row(i), safe_vector(i), total, live, columns[i / DOWN % COLUMNS_AHEAD], elements[i % AHEAD]);
+      const bool live = is_own(i) && vector(i) == safe_vector(i);
+      in_row(i).finish(t.batch, safe_row(i), safe_vector(i), total, live, columns[i / DOWN % COLUMNS_AHEAD], elements[i % AHEAD]);
       if (i + AHEAD < OWN) fetch_element(i + AHEAD);
       if (i % DOWN == DOWN - 1 && i / DOWN + COLUMNS_AHEAD < OWN / DOWN) fetch_column(i / DOWN + COLUMNS_AHEAD);
     }
@@ -220,11 +287,11 @@ struct WgmmaGemm {
       Accumulators acc, promoted = {};
       if (P::PING_PONG && number != first) named_barrier_sync(group);
       ROLLED for (int span = 0; span < PROMOTIONS; ++span) {
-        main_loop<P::SPAN>(acc, at, row0);
+        main_loop(acc, at, row0, P::SPAN);
         drain(acc, at);
         add(promoted, acc);
       }
-      main_loop<OWN_STEPS - PROMOTIONS * P::SPAN>(acc, at, row0);
+      main_loop(acc, at, row0, steps - PROMOTIONS * P::SPAN);
       if (P::PING_PONG && number + stride < tiles) named_barrier_arrive(1 - group);
       drain(acc, at);
       if constexpr (PROMOTIONS > 0) {
@@ -253,6 +320,7 @@ DEVICE void gemm_wgmma(const P p, const TensorMap& a, const TensorMap& b) {
     UNROLL for (int s = 0; s < P::STAGES; ++s) {
       gemm.full[s].init(1);
       gemm.empty[s].init((P::PING_PONG ? 1 : P::GROUPS) * Gemm::PAIR);
+      if (P::TF32X3) gemm.ready[s].init(Gemm::CUTTERS);
     }
     if (P::SPLIT > 1) {
       gemm.delivered.init(1);
@@ -266,6 +334,7 @@ DEVICE void gemm_wgmma(const P p, const TensorMap& a, const TensorMap& b) {
   if (thread_id() >= Gemm::CONSUMERS) {
     if (P::MOVES_REGISTERS) setmaxnreg_dec<40>();
     if (thread_id() == Gemm::CONSUMERS) gemm.produce(a, b);
+    if (const int cutter = thread_id() - Gemm::CONSUMERS - 32; P::TF32X3 && cutter >= 0) gemm.cut(cutter);
   } else {
     if (P::MOVES_REGISTERS) setmaxnreg_inc<232>();
     gemm.consume();

@@ -13,12 +13,14 @@ from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import Grid, Source
 from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
-from anyshape.targets.gpu.kernels.gemm.tma_operands import STEP_BYTES, TmaMatrices, TmaWindows
+from anyshape.targets.gpu.kernels.gemm import row_sums
+from anyshape.targets.gpu.kernels.gemm.tma_operands import INSTRUCTION_BYTES, TmaMatrices, TmaWindows, swizzle_bytes
 from anyshape.targets.gpu.kernels.gemm.wgmma_tiles import TILES, GemmWork, shortlist
 from anyshape.targets.gpu.nvidia import instructions
 
 _CACHED_BYTES = 16 << 20  # the largest B that stays in the L2 cache while A streams past
 _BAND_ROWS = 1024
+SHORTEST_TF32X3 = 128  # K. The error of FMA grows with it, and that of three products of tf32 hardly does
 
 
 def _operands(problem: Matmul) -> tuple[TmaMatrices | TmaWindows, TmaMatrices]:
@@ -41,57 +43,74 @@ def _is_total(request: Request) -> bool:
 
 
 def _describe_windows(source: Source, a: TmaWindows) -> None:
-    values = {"TAPS": a.taps, "STRIDE": a.steps, "DILATION": a.dilations, "PAD": [-c for c in a.corners[0]]}
-    for at, axis in enumerate("XY"):
-        source.define(**{f"{key}_{axis}": value[at] for key, value in values.items()})
-    source.sizes(width=a.positions[0], height=a.positions[1])
+    pads = [-corner for corner in a.corners[0]]
+    values = {"TAPS": (*a.taps, 1), "STRIDE": (*a.steps, 1), "DILATION": (*a.dilations, 1), "PAD": (*pads, 0)}
+    source.define(**{f"{key}_{axis}": value for key, own in values.items() for axis, value in zip("XYZ", own)})
+    source.sizes(**dict(zip(("width", "height", "depth"), (*a.positions, 1))))
 
 
-@family("dot", "conv", tier=Tier.ASYNCHRONOUS, is_total=_is_total)
+@family("dot", "conv", row_sums.SUMMING, row_sums.NORMED, tier=Tier.ASYNCHRONOUS, is_total=_is_total)
 def gemm_wgmma(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     (batch, m, n, k), dtype = problem.sizes, problem.a.dtype
     as_tf32 = dtype == DType.f32 and request.options.precision == "tf32"
-    if not (card.wgmma and (dtype.is_half or dtype.is_byte or as_tf32)):
+    tf32x3 = dtype == DType.f32 and not as_tf32
+    if not (card.wgmma and (dtype.is_half or dtype.is_byte or dtype == DType.f32)):
         raise Foreign(f"needs wgmma for {dtype}")
     if not (isinstance(k, int) and k > 0):
         raise Declined("needs a static K")
+    if tf32x3 and k < SHORTEST_TF32X3:
+        raise Declined(f"needs a K of {SHORTEST_TF32X3} to be as exact as FMA in fp32")
     a, b = _operands(problem)
-    channels = int(sym.upper(a.dims[0])) if isinstance(a, TmaWindows) else k
-    step = STEP_BYTES // dtype.size
+    channels = a.channels if isinstance(a, TmaWindows) else k
+    row_bytes = swizzle_bytes(channels * dtype.size)
+    step = row_bytes // dtype.size
     tap_steps = -(-channels // step)
-    wide = b.batch_stride == 0 and sym.divides(32, n)
-    work = GemmWork.of(problem, steps=k // channels * tap_steps, wide=wide)
-    valid = sym.minimum(hooks.fit(batch, m, n), *(x - 1 for x in _must_be_positive(problem)))
-    large, drafts = sym.upper(n) * k * dtype.size > _CACHED_BYTES, []
-    for tile in [x for x in TILES if x.suits(work)] if request.options.all_variants else shortlist(work, card):
+    work = GemmWork.of(
+        problem, steps=k // channels * tap_steps, wide=b.can_shuffle(), tf32x3=tf32x3, row_bytes=row_bytes
+    )
+    is_folded = problem.group.kind in (row_sums.SUMMING, row_sums.NORMED)
+    if is_folded and not work.wide:
+        raise Declined("needs vectors of eight columns to fold a norm")
+    most_rows = row_sums.MOST_ROWS if is_folded else hooks.LARGEST_SIZE
+    valid = sym.minimum(hooks.fit(batch, n), most_rows - m, *(x - 1 for x in _must_be_positive(problem)))
+    large, lanes, drafts = sym.upper(n) * k * dtype.size > _CACHED_BYTES, 8 if work.wide else 2, []
+    for tile in (
+        [x for x in TILES if x.suits(work)] if request.options.all_variants else shortlist(work, card, most_rows)
+    ):
         source = request.source(str(tile), "kernels/gemm/gemm_wgmma")
-        source.define(Sum=dtype.accumulator)
+        source.define(Sum=dtype.accumulator, TF32X3=tf32x3, ROW_BYTES=row_bytes)
         source.define(ROWS=tile.rows, COLUMNS=tile.columns, GROUPS=tile.groups, PING_PONG=tile.ping_pong)
-        source.define(STAGES=tile.stages(work, card), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=8 if wide else 2)
+        source.define(STAGES=tile.stages(work, card), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=lanes)
         source.define(MOVES_REGISTERS=tile.moves_registers, SPARE_BYTES=tile.prefetch_bytes(work))
         source.define(STEPS=work.steps, SPAN=tile.span(work), STEP_K=step, TAP_STEPS=tap_steps, CHANNELS=channels)
+        source.define(DEPTH=-(-min(channels, step) * dtype.size // INSTRUCTION_BYTES), B_BATCH_ROWS=b.batch_rows or 0)
         source.define(BATCHED=batch != 1, B_BATCHED=b.batch_stride != 0, B_IS_WEIGHT=problem.group.constant[b.input])
-        source.define(WINDOWS=isinstance(a, TmaWindows), WHOLE_TILES_N=sym.divides(tile.columns, n))
-        source.define(BAND=max(_BAND_ROWS // (tile.height * (1 + tile.paired)), 1) if large else 1)
+        source.define(WINDOWS=len(a.taps) if isinstance(a, TmaWindows) else 0)
+        source.define(WHOLE_TILES_N=sym.divides(tile.columns, n), KEEPS_B=tile.keeps_b(work, card))
+        source.define(
+            BAND=max(_BAND_ROWS // (tile.height * (1 + tile.paired)), 1)
+            if large and not tile.keeps_b(work, card)
+            else 1
+        )
         source.sizes(batches=batch, m=m, n=n)
         if isinstance(a, TmaWindows):
             _describe_windows(source, a)
         else:
             source.define(A_BATCHED=a.batch_stride != 0)
         source.member(instructions.from_shared("multiply", dtype, tile.columns, problem.b.dtype))
-        hooks.add_product_epilogue(source, problem, 8 if wide else 2)
-        b_map = b.shuffled(tile.columns // (1 + tile.paired)) if wide else b.tiled(tile.columns)
+        row_sums.add_hooks(source, problem)
+        hooks.add_product_epilogue(source, problem, lanes, row_sums.prepare)
+        b_map = (b.shuffled if work.wide else b.tiled)(tile.columns // (1 + tile.paired), row_bytes)
+        a_map = a.tiled(sym.minimum(tile.height, m), row_bytes)
         grid = Grid(
-            tile.blocks(work, UNITS),
+            tile.blocks(work, card, UNITS),
             tile.threads,
             shared=tile.shared_bytes(work, card),
             cluster=tile.cluster,
             resident=tile.resident,
-            maps={"a": a.tiled(tile.height).words, "b": b_map.words},
+            maps={name: replace(x, as_tf32=as_tf32).words for name, x in (("a", a_map), ("b", b_map))},
         )
         cost = costs.cost(tile, work, UNITS)
-        if isinstance(a, TmaWindows) and 4 * channels <= 3 * step:  # short rows copy slowly
-            cost = replace(cost, counts=tuple(3 * count // 2 for count in cost.counts))
-        drafts.append(source.draft("gemm_wgmma", grid, valid=valid, cost=cost))
+        drafts.append(source.draft("gemm_wgmma", grid, valid=valid, cost=cost, overreach=b.overreach * work.wide))
     return drafts

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -12,7 +14,11 @@ from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen.problems import Matmul, MatrixBatch
 from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
 
-STEP_BYTES = 128  # of K in one stage: the width of the swizzle
+T = TypeVar("T")
+
+STEP_BYTES = 128  # of K in one stage: the widest swizzle
+INSTRUCTION_BYTES = 32  # of K in one wgmma
+_REACH = {3: 256, 4: 256, 5: 32}  # the count of offsets that a tap may have along an axis, by the input's rank
 
 
 @dataclass(frozen=True)
@@ -37,27 +43,51 @@ class TmaMatrices:
             return None
         return TmaMatrices(x, layout.input, line[1], row_stride, line[0])
 
-    def tiled(self, rows: int) -> TensorMap:
+    def tiled(self, rows: Dim, row_bytes: int = STEP_BYTES) -> TensorMap:
         x, batched = self.operand, self.batch_stride != 0
         dims = (x.columns, x.rows, x.batch if batched else 1)
         strides = (self.row_stride, self.batch_stride if batched else self.row_stride * x.rows)
-        return TensorMap(self.input, x.dtype, self.offset, dims, strides, (STEP_BYTES // x.dtype.size, rows, 1))
+        return TensorMap(self.input, x.dtype, self.offset, dims, strides, (row_bytes // x.dtype.size, rows, 1))
 
-    def shuffled(self, rows: int) -> TensorMap:
-        """Row `8q + 2j + e` of each 32 lands at `8j + 2q + e`."""
-        x, box = self.operand, (STEP_BYTES // self.operand.dtype.size, 2, 4, 4, rows // 32)
+    @property
+    def batch_rows(self) -> int | None:
+        """The rows from one matrix to the next, if a shuffled map can take the batch as one matrix."""
+        rows = self.operand.rows
+        if self.batch_stride == 0:
+            return 0
+        return (
+            rows if isinstance(rows, int) and rows % 32 == 0 and self.batch_stride == rows * self.row_stride else None
+        )
+
+    def shuffled(self, rows: int, row_bytes: int = STEP_BYTES) -> TensorMap:
+        """Row `8q + 2j + e` of each 32 lands at `8j + 2q + e`. It reads the last 32 whole, as `overreach` tells."""
+        x, box = self.operand, (row_bytes // self.operand.dtype.size, 2, 4, 4, rows // 32)
         strides = tuple(self.row_stride * step for step in (1, 8, 2, 32))
-        return TensorMap(self.input, x.dtype, self.offset, (x.columns, 2, 4, 4, x.rows // 32), strides, box)
+        groups = sym.ceildiv(x.rows, 32) * (x.batch if self.batch_rows else 1)
+        return TensorMap(self.input, x.dtype, self.offset, (x.columns, 2, 4, 4, groups), strides, box)
+
+    def can_shuffle(self) -> bool:
+        """Only weights have memory after them that may be read."""
+        x = self.operand
+        is_weight = x.group.constant[self.input] and isinstance(x.rows * self.row_stride, int)
+        return self.batch_rows is not None and sym.divides(8 if is_weight else 32, x.rows)
+
+    @property
+    def overreach(self) -> int:
+        """The bytes past the operand's end that its shuffled map reads."""
+        x = self.operand
+        return 0 if sym.divides(32, x.rows) else int(sym.upper(-x.rows % 32 * self.row_stride)) * x.dtype.size
 
 
 @dataclass(frozen=True)
 class TmaWindows:
-    """A convolution in one or two dims that TMA can unfold. Pairs are (x, y)."""
+    """A convolution that TMA can unfold. Values for each spatial axis are (x, y) or (x, y, z)."""
 
     input: int
     dtype: DType
     offset: Dim
-    dims: Dims  # channels, width, height, images
+    channels: int  # of a group
+    dims: Dims  # the channels, the spatial axes and the images
     strides: Dims
     positions: Dims
     taps: tuple[int, ...]
@@ -69,43 +99,44 @@ class TmaWindows:
     def of(problem: Matmul) -> TmaWindows | None:
         ins, body = problem.group.anchor, problem.group.body
         conv, (x, w) = ins.op, ins.inputs
-        if not (isinstance(conv, ops.Conv) and conv.groups == 1 and x in body.parameters and x.shape.rank in (3, 4)):
+        if not (isinstance(conv, ops.Conv) and x in body.parameters and x.shape.rank in _REACH):
             return None
-        taps = tuple(tap for tap in w.dims[1:-1] if isinstance(tap, int))
-        upper = tuple(after - (tap - 1) * dilation for after, tap, dilation in zip(conv.after, taps, conv.dilations))
-        corners = (*(-pad for pad in conv.before), *upper)
-        if len(taps) != len(conv.strides) or not all(isinstance(c, int) and -128 <= c < 128 for c in corners):
+        *taps, channels = (dim for dim in w.dims[1:] if isinstance(dim, int))
+        reaches = [(tap - 1) * dilation for tap, dilation in zip(taps, conv.dilations)]
+        lower, upper = [-pad for pad in conv.before], [pad - reach for pad, reach in zip(conv.after, reaches)]
+        limit, size = _REACH[x.shape.rank], channels * x.dtype.size
+        if len(taps) != len(conv.strides) or max(conv.strides) > 8 or max(reaches) >= limit:
             return None
-        reach = max((tap - 1) * dilation for tap, dilation in zip(taps, conv.dilations))
-        if max(conv.strides) > 8 or reach > 255 or x.shape.strides[-1] != 1 or not isinstance(x.dims[-1], int):
+        if not all(isinstance(corner, int) and -limit <= 2 * corner < limit for corner in lower + upper):
             return None
-        dims, strides = list(x.dims[::-1]), list(x.shape.strides[::-1])
-        if x.shape.rank == 3:
-            dims.insert(2, 1)
-            strides.insert(2, 0)
-        for axis in range(1, 4):
+        if conv.groups > 1 and size % (STEP_BYTES if size > STEP_BYTES else INSTRUCTION_BYTES):
+            return None  # it would multiply the next group's channels
+
+        def inside_out(values: Sequence[T], missing: T) -> tuple[T, ...]:
+            return (*values[::-1], *[missing] * (len(values) == 1))
+
+        dims = (x.dims[-1], *inside_out(x.dims[1:-1], 1), x.dims[0])
+        strides = [x.shape.strides[-1], *inside_out(x.shape.strides[1:-1], 0), x.shape.strides[0]]
+        for axis in range(1, len(dims)):
             strides[axis] = strides[axis - 1] * dims[axis - 1] if dims[axis] == 1 else strides[axis]
-        if 0 in strides or not is_aligned(x.dtype, x.shape.offset, dims[0], *strides[1:]):
+        if strides[0] != 1 or 0 in strides or not is_aligned(x.dtype, x.shape.offset, channels, *strides[1:]):
             return None
-
-        def pair(values: tuple[int, ...]) -> tuple[int, ...]:
-            return (*values[::-1], 1)[:2]
-
         return TmaWindows(
             body.parameters.index(x),
             x.dtype,
             x.shape.offset,
-            tuple(dims),
+            channels,
+            dims,
             tuple(strides[1:]),
-            (*ins.dims[1:-1][::-1], 1)[:2],
-            pair(taps),
-            pair(conv.strides),
-            pair(conv.dilations),
-            corners=((*corners[: len(taps)][::-1], 0)[:2], (*upper[::-1], 0)[:2]),
+            inside_out(ins.dims[1:-1], 1),
+            inside_out(taps, 1),
+            inside_out(conv.strides, 1),
+            inside_out(conv.dilations, 1),
+            corners=(inside_out(lower, 0), inside_out(upper, 0)),
         )
 
-    def tiled(self, rows: int) -> TensorMap:
-        box = (STEP_BYTES // self.dtype.size, rows)
+    def tiled(self, rows: Dim, row_bytes: int = STEP_BYTES) -> TensorMap:
+        box = (row_bytes // self.dtype.size, rows)
         return TensorMap(
             self.input, self.dtype, self.offset, self.dims, self.strides, box, (1, *self.steps, 1), self.corners
         )
@@ -113,3 +144,8 @@ class TmaWindows:
 
 def is_aligned(dtype: DType, *amounts: Dim) -> bool:
     return all(sym.divides(16, amount * dtype.size) for amount in amounts)
+
+
+def swizzle_bytes(size: int) -> int:
+    """The bytes of a row in shared memory, for rows of `size` in memory. TMA is slow to fill the rest with zeros."""
+    return min(max(1 << (size - 1).bit_length(), INSTRUCTION_BYTES), STEP_BYTES)

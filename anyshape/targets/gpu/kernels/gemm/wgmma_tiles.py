@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
+from anyshape.ops.views import view_chain
 from anyshape.targets.codegen.problems import Matmul
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs
@@ -15,12 +16,14 @@ from anyshape.targets.gpu.nvidia.instructions import LONGEST_FP8_SUM
 from anyshape.targets.gpu.nvidia.rates import RATES
 
 _RESERVED_BYTES = 1024  # of shared memory, by each block on a multiprocessor
-_MOST_VARIANTS = 7
+_MOST_VARIANTS = 8
+_MOST_KEPT_TILES = 8  # across N. The grid is a multiple of them, so more would leave many units idle
+_CACHED_KIB = 8 << 10  # of weights, that the cache or a prefetch is likely to supply
 
 
 @dataclass(frozen=True)
 class GemmWork:
-    """What the choice of a tile depends on. `steps` counts 128-byte steps along K."""
+    """What the choice of a tile depends on. `steps` counts steps of `row_bytes` along K."""
 
     batch: Dim
     m: Dim
@@ -28,15 +31,27 @@ class GemmWork:
     steps: int
     wide: bool  # the epilogue takes eight columns at a time
     epilogue: int  # instructions an element, roughly
-    reads: int  # the epilogue's operands that are not weights
+    reads: int  # the epilogue's operands that are as large as its result
     longest_span: int | None = None  # of steps that the matrix cores may sum by themselves
+    tf32x3: bool = False
+    row_bytes: int = STEP_BYTES
 
     @staticmethod
-    def of(problem: Matmul, steps: int, wide: bool) -> GemmWork:
-        rows = [ins.op.scalar for ins in problem.group.body.instructions if isinstance(ins.op, ops.Pointwise)]
-        epilogue, reads = 2 + sum(6 if row.is_costly else 1 for row in rows), problem.group.reads - 1
-        longest_span = LONGEST_FP8_SUM // STEP_BYTES if problem.a.dtype.is_fp8 else None
-        return GemmWork(*problem.sizes[:3], steps, wide, epilogue, max(reads, 0), longest_span)
+    def of(problem: Matmul, steps: int, wide: bool, tf32x3: bool, row_bytes: int) -> GemmWork:
+        steps_of_elements = (ins for ins in problem.group.body.instructions if ins.dims[-1:] != (1,))
+        rows = [ins.op.scalar for ins in steps_of_elements if isinstance(ins.op, ops.Pointwise)]
+        epilogue, reads = 2 + sum(6 if row.is_costly else 1 for row in rows), _streamed_reads(problem)
+        longest_span = LONGEST_FP8_SUM // STEP_BYTES if problem.a.dtype.is_fp8 else 1 if tf32x3 else None
+        return GemmWork(*problem.sizes[:3], steps, wide, epilogue, reads, longest_span, tf32x3, row_bytes)
+
+
+def _streamed_reads(problem: Matmul) -> int:
+    group, operands = problem.group, {view_chain(x)[0] for x in problem.group.anchor.inputs}
+    places = {x.inputs[0] for x in group.body.outputs if isinstance(x.op, ops.Fill)}
+    others = (x for x, is_weight in zip(group.body.parameters, group.constant) if not is_weight)
+    dense = [x for x in others if all(stride != 0 or dim == 1 for stride, dim in zip(x.shape.strides, x.dims))]
+    places |= {x.inputs[0] for x in group.body if isinstance(x.op, ops.Reduce)}
+    return len(set(dense) - operands - places)
 
 
 @dataclass(frozen=True)
@@ -50,10 +65,11 @@ class Tile:
     ping_pong: bool = False
     split: int = 1
     paired: bool = False
+    tf32x3: bool = False
 
     def __str__(self) -> str:
         marks = "_pingpong" * self.ping_pong + "_paired" * self.paired + f"_split{self.split}" * (self.split > 1)
-        return f"{self.height}x{self.columns}{marks}_r{self.resident}"
+        return f"{self.height}x{self.columns}{marks}{'_tf32x3' * self.tf32x3}_r{self.resident}"
 
     @property
     def rates(self) -> tuple[int, ...]:
@@ -79,7 +95,7 @@ class Tile:
 
     @property
     def threads(self) -> int:
-        return 128 * self.groups + (128 if self.moves_registers else 32)
+        return 128 * self.groups + (128 if self.moves_registers or self.tf32x3 else 32)
 
     def span(self, work: GemmWork) -> int:
         """The steps between promotions, in spans as equal as they can be."""
@@ -102,19 +118,35 @@ class Tile:
     def _inbox_bytes(self) -> int:
         return 4 * self.height * self.columns * (self.split > 1)
 
-    def stages(self, work: GemmWork, card: Card) -> int:
+    def _stage_bytes(self, work: GemmWork) -> int:
+        return work.row_bytes * (self.height + self.columns) * (1 + self.tf32x3)
+
+    def _most_stages(self, work: GemmWork, card: Card) -> int:
         room = (card.shared + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES - 256 - self._inbox_bytes
-        most = min(room // (128 * (self.height + self.columns)), 12)
+        return min(room // self._stage_bytes(work), 12)
+
+    def keeps_b(self, work: GemmWork, card: Card) -> bool:
+        """Where K is short, all blocks would otherwise read the same few lines of the cache for every tile."""
+        is_plain = work.batch == 1 and self.split == 1 and not self.tf32x3
+        is_narrow = isinstance(work.n, int) and work.n <= _MOST_KEPT_TILES * self.columns
+        return is_plain and is_narrow and 2 * work.steps <= self._most_stages(work, card)
+
+    def stages(self, work: GemmWork, card: Card) -> int:
+        most = self._most_stages(work, card)
+        if self.keeps_b(work, card):
+            return min(most // work.steps, 3 * STEP_BYTES // work.row_bytes) * work.steps
         return max(min(most, work.steps // self.split * (1 if self.split > 1 else 3)), 2)
 
     def shared_bytes(self, work: GemmWork, card: Card) -> int:
-        return self.stages(work, card) * 128 * (self.height + self.columns) + self._inbox_bytes + 256
+        return self.stages(work, card) * self._stage_bytes(work) + self._inbox_bytes + 256
 
     def suits(self, work: GemmWork) -> bool:
+        if self.tf32x3 != work.tf32x3:
+            return False
         if self.promotes(work) and self.spare_registers < self.accumulators:
             return False  # promoting takes a second set of accumulators
         fits = sym.upper(work.n) > self.columns // 2 or self.columns <= 64
-        splits = work.steps % self.split == 0 and work.steps >= 3 * self.split
+        splits = work.steps >= 3 * self.split
         return fits and (self.cluster == 1 or (work.wide and (self.paired or splits)))
 
     def count(self, work: GemmWork) -> Dim:
@@ -122,16 +154,18 @@ class Tile:
         down = sym.ceildiv(work.m, self.height * (1 + self.paired))
         return work.batch * down * sym.ceildiv(work.n, self.columns) * self.cluster
 
-    def blocks(self, work: GemmWork, units: Dim) -> Dim:
+    def blocks(self, work: GemmWork, card: Card, units: Dim) -> Dim:
         if self.split > 1:
             return self.count(work)
-        return sym.minimum(self.count(work), sym.maximum(units * self.resident // self.cluster, 1) * self.cluster)
+        team = self.cluster * (sym.ceildiv(work.n, self.columns) if self.keeps_b(work, card) else 1)
+        return sym.minimum(self.count(work), sym.maximum(units * self.resident // team, 1) * team)
 
     def counts(self, work: GemmWork, units: Dim) -> list[Dim]:
-        """A start; one tile's steps; the busiest unit's steps and epilogues; and the average one's steps and reads."""
-        steps, count = work.steps // self.split, self.count(work)
+        """A start; a tile's steps; the busiest unit's steps and epilogues; the mean one's steps, reads and cold KiB."""
+        steps, count = -(-work.steps // self.split), self.count(work)
         busiest, average = 16 * sym.ceildiv(count, units), 16 * count // units
-        return [16, 16 * steps, busiest * steps, busiest * work.epilogue, average * steps, average * work.reads]
+        cold = 16 * sym.maximum(work.n * work.steps * work.row_bytes // 1024 - _CACHED_KIB, 0) // units
+        return [16, 16 * steps, busiest * steps, busiest * work.epilogue, average * steps, average * work.reads, cold]
 
 
 TILES = [
@@ -149,15 +183,26 @@ TILES = [
     Tile(64, 256, groups=2, resident=1, paired=True),
     Tile(128, 96, groups=2, resident=1, ping_pong=True),
     Tile(128, 128, groups=2, resident=1, ping_pong=True, paired=True),
+    Tile(64, 64, resident=3),
+    Tile(64, 160, groups=2, resident=1),
+    Tile(64, 160, groups=2, resident=1, ping_pong=True),
+    Tile(64, 128, groups=2, resident=1, split=4),
+    Tile(64, 32, tf32x3=True),
+    Tile(64, 64, tf32x3=True),
+    Tile(64, 64, split=2, tf32x3=True),
+    Tile(64, 64, split=4, tf32x3=True),
+    Tile(64, 64, groups=2, resident=1, tf32x3=True),
+    Tile(64, 96, groups=2, resident=1, tf32x3=True),
+    Tile(64, 128, groups=2, resident=1, tf32x3=True),
 ]
 
 
-def shortlist(work: GemmWork, card: Card) -> list[Tile]:
+def shortlist(work: GemmWork, card: Card, most_rows: int = 1 << 20) -> list[Tile]:
     heights = [size * 3 // 2**half for size in (32 << i for i in range(12)) for half in (1, 2)]
     cases = [
         replace(work, batch=batch, m=m, n=n)
         for batch in costs.samples(work.batch, [1, 16])
-        for m in costs.samples(work.m, heights)
+        for m in costs.samples(work.m, [min(x, most_rows) for x in heights])
         for n in costs.samples(work.n, [64, 512, 4096])
     ]
     return costs.shortlist([tile for tile in TILES if tile.suits(work)], cases, _MOST_VARIANTS, card.units)
