@@ -49,7 +49,9 @@ class GpuTarget(Target):
         from anyshape.targets.gpu.passes.decode_weights import decode_weights
         from anyshape.targets.gpu.passes.defer_rows import defer_rows
         from anyshape.targets.gpu.passes.depthwise import depthwise
+        from anyshape.targets.gpu.passes.fold_norms import fold_norms
         from anyshape.targets.gpu.passes.fuse_gates import fuse_gates
+        from anyshape.targets.gpu.passes.fuse_rotations import fuse_rotations
         from anyshape.targets.gpu.passes.inline_masks import inline_masks
         from anyshape.targets.gpu.passes.pack_weights import pack_weights
         from anyshape.targets.gpu.passes.persist_loops import persist_loops
@@ -74,6 +76,7 @@ class GpuTarget(Target):
             passes.everywhere(widen, "widen_channels") if self.card.matrix else None,
             fuse_gates,
             passes.fuse_horizontal,
+            fuse_rotations,
             passes.fuse_gemm_pointwise,
             passes.fuse_reduce,
             passes.fuse_pointwise,
@@ -88,6 +91,7 @@ class GpuTarget(Target):
             passes.reduce_dims,
             defer_rows,
             decode_weights,
+            fold_norms if self.card.wgmma else None,
             passes.plan_memory,
         ]
         return passes.pipeline(steps)
