@@ -153,14 +153,16 @@ def test_only_the_input_and_the_output_of_a_network_are_transposed(name):
     assert_same_meaning(program, result)
 
 
-def test_a_group_norm_is_three_launches_and_loses_nothing_to_a_large_mean():
-    g = Sketch()
-    x = g.input("batch", "h", "w", 12).transpose(0, 3, 1, 2)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["channels-last", "channels-first"])
+def test_a_group_norm_is_three_launches_and_loses_nothing_to_a_large_mean(order):
+    g, back = Sketch(), np.argsort(order).tolist()
+    x = g.input(*(("batch", "h", "w", 12)[axis] for axis in order)).transpose(*back).transpose(0, 3, 1, 2)
     grouped = g.Reshape(x, g.constant([0, 3, -1], DType.i64))
     normed = g.InstanceNormalization(grouped, g.constant([1] * 3, DType.f32), g.constant([0] * 3, DType.f32))
-    model = anyshape.compile(g.model([g.Reshape(normed, g.Shape(x)).transpose(0, 2, 3, 1)]), "cpu")
+    model = anyshape.compile(g.model([g.Reshape(normed, g.Shape(x)).transpose(0, 2, 3, 1).transpose(*order)]), "cpu")
     assert len(model.launches) == 3
     pixels = (np.random.default_rng(0).standard_normal((2, 9, 7, 3, 4)) + np.arange(999, 1003)).astype("f")
     centred = pixels - pixels.mean((1, 2, 4), np.float64, keepdims=True)
     want = centred / np.sqrt(np.square(centred).mean((1, 2, 4), keepdims=True) + 1e-5)
-    np.testing.assert_allclose(model.run([pixels.reshape(2, 9, 7, 12)])[0].reshape(want.shape), want, atol=5e-4)
+    (got,) = model.run([pixels.reshape(2, 9, 7, 12).transpose(order).copy()])
+    np.testing.assert_allclose(got.transpose(back).reshape(want.shape), want, atol=5e-4)

@@ -1,6 +1,7 @@
-"""Rules that do a group norm's work channel by channel, where the channels lie innermost.
+"""Rules that do a group norm's work channel by channel.
 
 Exporters reshape `[n, channels, h, w]` to `[n, groups, -1]`, which no strides describe if the tensor is channels-last.
+If it is channels-first, a walk along a group would divide each index by the count of pixels to find its channel.
 """
 
 from __future__ import annotations
@@ -13,12 +14,15 @@ from anyshape.ops.tracing import Tensor, Tracer
 
 
 def _image(x: Instruction) -> Instruction | None:
-    """The channels-last tensor of which `x` is the groups, if it is."""
+    """The tensor of which `x` is the groups, if it is, and if that is channels-last or has pixels of unknown count."""
     match x:
-        case Instruction(Reshape((batch, int(groups), _)), [Instruction(Transpose(order)) as image]) if len(order) > 2:
+        case Instruction(Reshape((batch, int(groups), _)), [image]) if image.shape.rank > 2:
             whole, channels = image.dims[0] == batch, image.dims[1]
-            innermost = all(place <= order[1] or dim == 1 for place, dim in zip(order, image.dims))
-            if whole and innermost and isinstance(channels, int) and 0 < groups < channels:
+            if isinstance(turn := image.op, Transpose):
+                suits = all(place <= turn.order[1] or dim == 1 for place, dim in zip(turn.order, image.dims))
+            else:
+                suits = not isinstance(sym.product(image.dims[2:]), int)
+            if whole and suits and isinstance(channels, int) and 0 < groups < channels:
                 return image if channels % groups == 0 else None
     return None
 
@@ -29,13 +33,15 @@ def _deviations(image: Instruction, pixels: tuple[int, ...], build: Rewriter) ->
     It is taken about the channel's own mean `c`, as `sum((x - c)²) + n * (c - m)²`, in which nothing cancels. So one
     kernel gives both sums of a norm, and need not wait for the group's mean.
     """
-    match image.inputs[0]:
+    is_transposed = isinstance(image.op, Transpose)
+    match image.inputs[0] if is_transposed else image:
         case Instruction(Pointwise("mul"), [Instruction(Pointwise("sub"), [source, repeated]) as a, b]) if a is b:
             if not (image.dtype.is_float and isinstance(repeated.op, Broadcast)):
                 return None
         case _:
             return None
-    x, m = (Tensor(Tracer.on(build), build(image.op, y)) for y in (source, repeated.inputs[0]))
+    operands = (build(image.op, y) if is_transposed else y for y in (source, repeated.inputs[0]))
+    x, m = (Tensor(Tracer.on(build), y) for y in operands)
     if any(m.dims[axis] != 1 for axis in pixels):
         return None
     count = sym.product(x.dims[2:])

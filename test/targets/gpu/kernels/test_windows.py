@@ -60,6 +60,14 @@ def test_a_depthwise_convolution(channels, taps, stride, pad, last):
     check(model, channels, last, (17, 19), (16, 16), (3, 3), (3, 20))
 
 
+@pytest.mark.parametrize(
+    ("options", "taps"),
+    [("pads = [3, 0, 3, 0]", (7, 1)), ("strides = [1, 2], dilations = [2, 1], pads = [2, 0, 1, 3]", (2, 4))],
+)
+def test_a_window_that_differs_between_the_axes(options, taps):
+    check(graph(f"y = Conv<group = 8, {options}>(x, k)", 8, 2, True, k=normal(8, 1, *taps)), 8, True, (17, 19), (2, 3))
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_a_causal_convolution_over_a_sequence(last):
     model = graph("y = Conv<group = 8, pads = [14, 0]>(x, k)", 8, 1, last, k=normal(8, 1, 15))

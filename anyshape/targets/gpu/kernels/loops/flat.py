@@ -70,7 +70,7 @@ def _misfit(domain: Domain, team: Team, lanes: int) -> Dim:
 @family("pointwise", tier=Tier.SPECIAL)
 def flat(request: Request) -> list[Kernel]:
     group, domain, stored = request.group, Domain(request.group), _stored(request.group)
-    dims, (team,) = stored[0].dims, teams(domain, request.card)
+    dims, team = stored[0].dims, teams(domain, request.card)[0]
     if domain.has_updates or any(x.dims != dims for x in stored) or sym.upper(sym.product(dims)) < _FEWEST:
         raise Declined("needs large, whole results of the same dims")
     if any(isinstance(x.op, ops.Dequantize) for x in group.body):

@@ -67,7 +67,7 @@ def _write_part(emit: Emitter, domain: Domain, card: Card, walk: Walk, offset: D
 @family("pointwise", tier=Tier.SPECIAL)
 def parts(request: Request) -> list[Kernel]:
     domain, emit = Domain(request.group), Emitter(DType.i32)
-    (axis, sizes), (team,) = _cut(domain), teams(domain, request.card)
+    (axis, sizes), team = _cut(domain), teams(domain, request.card)[0]
     shapes, lanes = [replaced(domain.dims, axis, size) for size in sizes], team.lanes
     element = min(x.dtype.size for x in request.group.body.outputs)
     runs = [element * sym.product(dims[axis:]) for dims in shapes]

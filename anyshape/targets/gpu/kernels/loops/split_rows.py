@@ -28,7 +28,7 @@ from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, UNWANTED, Team, reg
 
 _RESIDENT = 4  # blocks of each multiprocessor that keep the memory busy. Moments leave registers for half as many
 _LONG_ALONG, _LONG_ACROSS = 12 * 1024, 384  # vectors, from which one block takes longer than the further phases
-_PHASE = 1400  # nanoseconds, of a further launch and of combining the parts
+_PHASE = 1800  # nanoseconds, of a further launch and of combining the parts
 _PART_BYTES = 8  # enough for any type
 
 

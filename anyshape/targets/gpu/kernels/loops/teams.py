@@ -14,13 +14,13 @@ from anyshape.targets.codegen.domain import Domain
 from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen.costs import BANDWIDTH
+from anyshape.targets.gpu.kernels.loops.moments import deviations
 
 _HELD = 4  # the 16-byte vectors of a row that one thread holds
 _WIDEST_WINDOW = 16  # taps that are unrolled
 _LARGEST_WINDOW = 64
 _SMALL_TEAM = 16  # threads
 SPREAD = 4
-_REPEATED = 2  # addresses that a spread thread loads once, as in a group norm, from which that pays
 LAUNCH = 900  # nanoseconds, in a replayed graph
 UNWANTED = 1 << 40  # nanoseconds, more than any other variant costs
 _LATENCY = 500  # nanoseconds, of a load and the reduction after it
@@ -35,7 +35,7 @@ class Team:
     lanes: int
     along: bool = True  # vectors run along the row, and not across adjacent rows
     loops: bool = False
-    spread: int | None = None  # an axis cut in `SPREAD` parts: a thread takes a place in each, with the same indices
+    spread: int | None = None  # an axis cut in `SPREAD` parts: a thread takes a place in each
     transposed: int | None = None  # the axis along which neighbouring threads go, if it is not the last
     multiples: Mapping[Symbol, int] = field(default_factory=dict)  # what must divide a size
     early_weights: int = 64  # the bytes of weights that a thread loads while the kernel before it still runs
@@ -43,9 +43,8 @@ class Team:
     @property
     def threads(self) -> int:
         """A card starts only so many blocks in a microsecond, so a block whose threads do little has more of them."""
-        if not (self.along or self.size == 1):
-            return 256
-        return max(self.size, 128 if self.steps * self.lanes >= 8 else 256)
+        is_busy = self.steps * self.lanes > 8 or (self.steps * self.lanes == 8 and self.size > 1)
+        return max(self.size, 128 if is_busy and (self.along or self.size == 1) else 256)
 
     def cost(self, rows: Dim, vectors: Dim, walks: int) -> Dim:
         """A launch, and what orders one group's teams. It leaves out the memory traffic, which they all share."""
@@ -53,7 +52,7 @@ class Team:
             return LAUNCH + self._rank(rows, vectors)
         blocks, iterations = sym.ceildiv(rows, self.threads // self.size), sym.ceildiv(vectors, self.size * self.steps)
         if not self.loops:
-            return LAUNCH + 40 + sym.ceildiv(rows, 128 * UNITS) * (2 * self.steps + 4)
+            return LAUNCH + (40 if self.spread is None else 54) + sym.ceildiv(rows, 128 * UNITS) * (2 * self.steps + 4)
         rounds, further = walks * iterations, sym.maximum(sym.ceildiv(blocks, UNITS) - 1, 0)
         block = 12 * self.steps * rounds + 60 if self.size == 1 else 25 * self.steps * rounds + 300
         return LAUNCH + rounds * (300 + 30 * self.steps) + further * block
@@ -154,17 +153,22 @@ def splitting_teams(domain: Domain, card: Card) -> list[Team]:
             for x in usual
             if x.loops and x.size > _SMALL_TEAM
         ]
-    side_by_side = sym.upper(sym.ceildiv(domain.row_dims[-1] if domain.row_dims else 1, usual[0].lanes))
-    return [Team(256 // _power_of_two(int(min(side_by_side, 8))), steps, usual[0].lanes, along=False, loops=True)]
+    lanes = usual[0].lanes
+    if deviations(domain) and card.deep_unrolling and lanes > 2:  # each lane has three numbers to combine
+        lanes, steps = lanes // 2, 2 * steps
+    side_by_side = sym.upper(sym.ceildiv(domain.row_dims[-1] if domain.row_dims else 1, lanes))
+    return [Team(256 // _power_of_two(int(min(side_by_side, 8))), steps, lanes, along=False, loops=True)]
 
 
-def _pointwise(domain: Domain, lanes: int) -> Team:
+def _pointwise(domain: Domain, lanes: int) -> list[Team]:
+    """Where many of the loads are the same for each pixel, as in a group norm, a thread may also take several."""
     team, dims = Team(1, 1, lanes, along=False), domain.dims
     source = domain.source_axis
-    wide = source is not None and sym.upper(dims[source]) >= 8 and sym.upper(dims[-1]) > 2 * lanes > 2
-    if not wide and len(dims) > 1 and not domain.has_updates and domain.repeated_loads(len(dims) - 2) >= _REPEATED:
-        return replace(team, spread=len(dims) - 2)
-    return replace(team, transposed=source) if wide else team
+    if source is not None and sym.upper(dims[source]) >= 8 and sym.upper(dims[-1]) > 2 * lanes > 2:
+        return [replace(team, transposed=source)]
+    if len(dims) > 1 and not domain.has_updates and domain.repeated_loads(len(dims) - 2) > 1:
+        return [team, replace(team, spread=len(dims) - 2)]
+    return [team]
 
 
 def _across(domain: Domain, card: Card) -> list[Team]:
@@ -174,14 +178,13 @@ def _across(domain: Domain, card: Card) -> list[Team]:
     if isinstance(last, int) and (len(rows) > 1 or last < lanes):
         lanes = dividing(lanes, last)
     if not domain.stages:
-        return [_pointwise(domain, lanes)]
+        return _pointwise(domain, lanes)
     if isinstance(count, int) and count <= _WIDEST_WINDOW:
         return [Team(1, count, lanes, along=False)]
     steps = _HELD if card.deep_unrolling else 2
-    line = steps if not columns or not isinstance(columns[-1], int) or not card.deep_unrolling else columns[-1]
-    sizes = {1: line if steps < line <= _WIDEST_WINDOW else steps, 16: steps, 64: steps}
-    return [
-        Team(size, own, lanes, along=False, loops=True)
-        for size, own in sizes.items()
-        if size < 64 or sym.upper(count) > 128
-    ]
+    line = columns[-1] if card.deep_unrolling and isinstance(columns[-1], int) else steps
+    team = Team(1, line if steps < line <= _WIDEST_WINDOW else steps, lanes, along=False, loops=True)
+    found = [team, replace(team, size=16, steps=steps)]
+    if sym.upper(count) > 128:  # for few rows, which narrower vectors spread over more blocks
+        found.append(replace(team, size=64, steps=steps, lanes=lanes // 2 if lanes > 2 else lanes))
+    return found

@@ -31,6 +31,8 @@ from anyshape.targets.gpu.kernels.loops.rows import combiner, nothing
 from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, dividing
 
 _THREADS = 128
+_PLANAR_RESIDENT = 3  # blocks. With no such figure, ptxas makes the loads wait for each other to save registers
+_EARLY_WEIGHTS = 256  # bytes, which hold those of a 7×7 window
 _STRIPS = (16, 32, 48, 64)  # the channels that a block may take of each pixel
 _LONGEST = 1 << 30  # of a dim, so that an index within it has 32 bits
 _UNROLLED = 64  # taps. A larger window is a loop over its outer axes
@@ -59,6 +61,8 @@ class _Windows:
     def of(domain: Domain) -> _Windows:
         if len(domain.stages) != 1 or domain.has_element_outputs or sym.symbols(*domain.column_dims):
             raise Foreign("needs one result for each window of a static size")
+        if domain.has_updates:
+            raise Foreign("needs results that two threads may both store")
         taps = concrete(domain.column_dims)
         looped = next(at for at in range(len(taps) + 1) if math.prod(taps[at:]) <= _UNROLLED)
         slides = {
@@ -85,8 +89,6 @@ class _Tile:
 
     sizes: tuple[int, ...]
     lanes: int
-    early_weights: int = 256
-    resident: int = 0
 
 
 class _Writer:
@@ -117,7 +119,8 @@ class _Writer:
             spans[slide.tap_axis] += (size - 1) * slide.stride
         loads = math.prod(spans) + taps
         instructions = 120 + lanes * len(self.places) * (taps + 6) + loads * (5 + 2 * lanes) // 2
-        return LAUNCH + instructions // 3 + instructions * sym.ceildiv(self.blocks, UNITS)
+        tenths = sym.maximum(13, 3 + 7 * sym.ceildiv(self.blocks, UNITS))  # of a nanosecond, for each instruction
+        return LAUNCH + instructions * tenths // 10
 
     def write(self, card: Card) -> ir.Block:
         emit, lower, reductions = self.emit, self.lower, self.domain.stages[0]
@@ -138,7 +141,7 @@ class _Writer:
                 self._accumulate(totals, rows, ())
         with lower.reporting_once():
             self._store(totals, rows)
-        rest = around_the_wait(emit.body[opening:], self.domain.group, card, self.tile.early_weights, touches=False)
+        rest = around_the_wait(emit.body[opening:], self.domain.group, card, _EARLY_WEIGHTS, touches=False)
         return [*emit.body[:opening], *rest]
 
     def _corner(self) -> Index:
@@ -217,10 +220,12 @@ def _tiles(windows: _Windows) -> list[_Tile]:
     lanes = 1 if windows.is_planar else dividing(2, windows.domain.row_dims[-1])
     if len(windows.slides) == 1:
         sizes: list[tuple[int, ...]] = [(1,), (16,) if taps > 8 * stride else (8,)]
-    elif stride > 1:
-        sizes = [(1, 1), (8, 2) if windows.is_planar else (2, 2)]
+    elif windows.is_planar:
+        sizes = [(1, 1), (4, 4) if stride == 1 else (8, 2)]
+    elif taps > 9:
+        sizes = [(1, 1), (2, 4) if stride == 1 else (2, 2), (2, 7)]
     else:
-        sizes = [(1, 1), (4, 4)] if taps <= 32 or windows.is_planar else [(1, 1), (2, 4), (2, 7)]
+        sizes = [(1, 1), (4, 4) if stride == 1 else (2, 2)]
     return [_Tile(x, lanes) for x in sizes]
 
 
@@ -231,7 +236,7 @@ def windows(request: Request) -> list[Kernel]:
     found, drafts = _Windows.of(Domain(request.group)), []
     for tile in _tiles(found):
         writer, source = _Writer(found, tile), request.source("x".join(map(str, tile.sizes)))
-        grid = Grid(writer.blocks, _THREADS, resident=tile.resident)
+        grid = Grid(writer.blocks, _THREADS, resident=_PLANAR_RESIDENT * found.is_planar)
         if sym.upper(writer.valid) >= 0:
             drafts.append(source.draft(writer.write(request.card), grid, valid=writer.valid, cost=writer.cost))
     return drafts
