@@ -84,6 +84,12 @@ def integer_conv(g: Sketch) -> Outputs:
 
 
 @sample("u8")
+def integer_stem(g: Sketch) -> Outputs:
+    x, w = g.input("batch", 3, "h", "w") * 25, g.weight(32, 3, 7, 5, dtype=DType.i8) * 14
+    return g.ConvInteger(x, w, pads=[3, 2, 3, 2], strides=[2, 2])
+
+
+@sample("u8")
 def quantized_conv(g: Sketch) -> Outputs:
     x = g.input("batch", "h", "w", 32) * 28
     y = g.ConvInteger(x.transpose(0, 3, 1, 2), g.weight(32, 32, 3, 3, dtype=DType.i8) * 14, pads=[1] * 4)

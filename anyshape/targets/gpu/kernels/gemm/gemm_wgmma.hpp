@@ -7,7 +7,7 @@
 //   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
 //   SPLIT          blocks of a cluster that share the K of one tile, and exchange their accumulators
 //   SPAN           steps after which the matrix cores' sums are promoted: added to others, in full fp32
-//   KEEPS_B        all of a block's tiles have the same B, and each stage the same step of it, so it is loaded once
+//   KEEPS_B        all of a block's tiles have the same B, which the first loads into a place after the ring
 //   WINDOWS        the spatial axes of A's im2col map, or 0 for a product. A convolution's groups are the batch
 //   BAND           rows of tiles that are taken column by column, so that a B too large for the cache is read less
 //   PAIRED         two blocks of a cluster take tiles one above the other, and each loads half of B for both
@@ -32,7 +32,8 @@ struct WgmmaGemm {
   static constexpr int TILE_M = P::PING_PONG ? P::ROWS : P::ROWS * P::GROUPS, PAIR = P::PAIRED ? 2 : 1;
   static constexpr int CLUSTER = P::SPLIT * PAIR, A_BYTES = TILE_M * P::ROW_BYTES, B_BYTES = P::COLUMNS * P::ROW_BYTES;
   static constexpr int LOADED_BYTES = A_BYTES + B_BYTES;
-  static constexpr int STAGE_BYTES = LOADED_BYTES * (P::TF32X3 ? 2 : 1), CUTTERS = 96;
+  static constexpr int STAGE_BYTES = P::KEEPS_B ? A_BYTES : LOADED_BYTES * (P::TF32X3 ? 2 : 1), CUTTERS = 96;
+  static constexpr int RING_BYTES = P::STAGES * STAGE_BYTES, KEPT_BYTES = P::KEEPS_B ? P::STEPS * B_BYTES : 0;
   static constexpr int SLABS = P::ROWS / 64, V = P::LANES_N, ACROSS = P::COLUMNS / (4 * V),
                        VECTORS = SLABS * 2 * ACROSS;
   static constexpr int INBOX_BYTES = P::SPLIT > 1 ? TILE_M * P::COLUMNS * 4 : 0, OWN_STEPS = P::STEPS / P::SPLIT;
@@ -48,7 +49,7 @@ struct WgmmaGemm {
   typedef RingCursor<P::STAGES> Cursor;
 
   const P& p;
-  const u32 ring = shared_offset(dynamic_shared()), inbox = ring + P::STAGES * STAGE_BYTES;
+  const u32 ring = shared_offset(dynamic_shared()), inbox = ring + RING_BYTES + KEPT_BYTES;
   const Mbarrier full{inbox + INBOX_BYTES}, empty = full[P::STAGES], delivered = empty[P::STAGES];
   const Mbarrier ready = P::TF32X3 ? delivered[1] : full;
   const int rank = block_x() % CLUSTER, first = block_x() / CLUSTER, stride = grid_x() / CLUSTER;
@@ -65,10 +66,14 @@ struct WgmmaGemm {
     return {int(batch), minimum(own, p.m() - box_rows), own, int(rest / height) * P::COLUMNS};
   }
 
+  DEVICE u32 place_of_b(int step, int stage) const {
+    return ring + (P::KEEPS_B ? RING_BYTES + step * B_BYTES : stage * STAGE_BYTES + A_BYTES);
+  }
+
   DEVICE void load_b(const TensorMap& map, Tile t, int step, int stage) const {
     const int k = step / P::TAP_STEPS * P::CHANNELS + step % P::TAP_STEPS * P::STEP_K;
     const int half = rank % PAIR * P::COLUMNS / 2;
-    const u32 to = ring + stage * STAGE_BYTES + A_BYTES + half * P::ROW_BYTES;
+    const u32 to = place_of_b(step, stage) + half * P::ROW_BYTES;
     if constexpr (V == 8)
       tma_load_shuffled<P::PAIRED>(to, map, full[stage], k, (t.batch * P::B_BATCH_ROWS + t.n + half) / 32);
     else
@@ -114,7 +119,7 @@ struct WgmmaGemm {
           --early;
         } else {
           empty[at.stage].wait(at.phase ^ 1);
-          const bool has_b = P::KEEPS_B && number >= first + P::STAGES / P::STEPS * stride;
+          const bool has_b = P::KEEPS_B && number != first;
           full[at.stage].arrive_expecting(a_bytes + (has_b ? 0 : B_BYTES));
           if (!has_b) load_b(b, t, step, at.stage);
         }
@@ -159,7 +164,7 @@ struct WgmmaGemm {
     int previous = 0;
     ROLLED for (int step = 0; step < count; ++step, at.advance()) {
       const u32 stage = ring + at.stage * STAGE_BYTES;
-      const u64 a = Layout::descriptor(stage + row0 * P::ROW_BYTES), b = Layout::descriptor(stage + A_BYTES);
+      const u64 a = Layout::descriptor(stage + row0 * P::ROW_BYTES), b = Layout::descriptor(place_of_b(step, at.stage));
       ready[at.stage].wait(at.phase);
       wgmma_fence();
       if constexpr (P::TF32X3) {  // the small terms first, while the sum is small and so loses little
@@ -207,7 +212,7 @@ struct WgmmaGemm {
   }
 
   static DEVICE Vec<Sum, V> sum_of_parts(int i) {
-    const char* const parts = dynamic_shared() + P::STAGES * STAGE_BYTES;
+    const char* const parts = dynamic_shared() + RING_BYTES + KEPT_BYTES;
     Vec<Sum, V> total = {};
     UNROLL for (int from = 0; from < P::SPLIT; ++from)
       UNROLL for (int q = 0; q < V; q += 4) {

@@ -16,8 +16,10 @@ from anyshape.targets.gpu.nvidia.instructions import LONGEST_FP8_SUM
 from anyshape.targets.gpu.nvidia.rates import RATES
 
 _RESERVED_BYTES = 1024  # of shared memory, by each block on a multiprocessor
-_MOST_VARIANTS = 8
-_MOST_KEPT_TILES = 8  # across N. The grid is a multiple of them, so more would leave many units idle
+_MOST_VARIANTS = 9
+_MBARRIER_BYTES = 256
+_FEWEST_STAGES = 6  # of A, beside a B that is kept
+_LARGEST_TEAM = 12  # blocks across N that keep their B. The grid is a multiple of them, so more would leave units idle
 _CACHED_KIB = 8 << 10  # of weights, that the cache or a prefetch is likely to supply
 
 
@@ -118,27 +120,29 @@ class Tile:
     def _inbox_bytes(self) -> int:
         return 4 * self.height * self.columns * (self.split > 1)
 
-    def _stage_bytes(self, work: GemmWork) -> int:
-        return work.row_bytes * (self.height + self.columns) * (1 + self.tf32x3)
-
-    def _most_stages(self, work: GemmWork, card: Card) -> int:
-        room = (card.shared + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES - 256 - self._inbox_bytes
-        return min(room // self._stage_bytes(work), 12)
+    def _room(self, card: Card) -> int:
+        return (card.shared + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES - _MBARRIER_BYTES - self._inbox_bytes
 
     def keeps_b(self, work: GemmWork, card: Card) -> bool:
         """Where K is short, all blocks would otherwise read the same few lines of the cache for every tile."""
-        is_plain = work.batch == 1 and self.split == 1 and not self.tf32x3
-        is_narrow = isinstance(work.n, int) and work.n <= _MOST_KEPT_TILES * self.columns
-        return is_plain and is_narrow and 2 * work.steps <= self._most_stages(work, card)
+        if not (work.batch == 1 and self.split == 1 and isinstance(work.n, int) and not work.longest_span):
+            return False
+        fits = work.row_bytes * (work.steps * self.columns + _FEWEST_STAGES * self.height) <= self._room(card)
+        return fits and -(-work.n // self.columns) * self.cluster <= _LARGEST_TEAM * self.resident
+
+    def _layout(self, work: GemmWork, card: Card) -> tuple[int, int]:
+        """The bytes of a stage, and those of a B that is kept."""
+        a, b = work.row_bytes * self.height, work.row_bytes * self.columns
+        return (a, work.steps * b) if self.keeps_b(work, card) else ((a + b) * (1 + self.tf32x3), 0)
 
     def stages(self, work: GemmWork, card: Card) -> int:
-        most = self._most_stages(work, card)
-        if self.keeps_b(work, card):
-            return min(most // work.steps, 3 * STEP_BYTES // work.row_bytes) * work.steps
-        return max(min(most, work.steps // self.split * (1 if self.split > 1 else 3)), 2)
+        stage, kept = self._layout(work, card)
+        useful = work.steps // self.split * (1 if self.split > 1 else 3 * STEP_BYTES // work.row_bytes)
+        return max(min((self._room(card) - kept) // stage, useful, 12), 2)
 
     def shared_bytes(self, work: GemmWork, card: Card) -> int:
-        return self.stages(work, card) * self._stage_bytes(work) + self._inbox_bytes + 256
+        stage, kept = self._layout(work, card)
+        return self.stages(work, card) * stage + kept + self._inbox_bytes + _MBARRIER_BYTES
 
     def suits(self, work: GemmWork) -> bool:
         if self.tf32x3 != work.tf32x3:
@@ -172,6 +176,7 @@ TILES = [
     Tile(64, 32),
     Tile(64, 32, split=2),
     Tile(64, 64),
+    Tile(64, 64, paired=True),
     Tile(64, 64, split=2),
     Tile(64, 64, split=4),
     Tile(64, 64, groups=2, resident=1),
@@ -198,7 +203,7 @@ TILES = [
 
 
 def shortlist(work: GemmWork, card: Card, most_rows: int = 1 << 20) -> list[Tile]:
-    heights = [size * 3 // 2**half for size in (32 << i for i in range(12)) for half in (1, 2)]
+    heights = [size << octave for octave in range(14) for size in (16, 24)]
     cases = [
         replace(work, batch=batch, m=m, n=n)
         for batch in costs.samples(work.batch, [1, 16])
