@@ -469,6 +469,8 @@ def choose(flag: Dim, a: Dim, b: Dim) -> Dim:
 
 def broadcast(*args: Dim) -> Dim:
     """The size to which sizes broadcast: the one that is not 1. Whether they may is for a guard to say."""
+    if all(isinstance(x, int) for x in args):  # the first, as in compiled code: they may clash in a loop that never ran
+        return next((x for x in args if x != 1), 1)
     kept = [x for x in _flattened("broadcast", args) if x != 1]
     for x in kept:
         if all(is_one_whenever(y, x) for y in kept):

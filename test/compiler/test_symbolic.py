@@ -148,6 +148,12 @@ def test_broadcast_is_the_size_that_is_not_one(sizes, rng):
             assert sym.lower(x) <= min(others, default=1) <= sym.upper(x)
 
 
+def test_sizes_that_clash_broadcast_to_the_first_as_in_compiled_code():
+    x = sym.broadcast(Symbol("a"), Symbol("c"))
+    for values in ((2, 0), (0, 2)):
+        assert sym.evaluate(x, dict(zip(x.args, values))) == values[0]
+
+
 @many
 @given(trees())
 def test_text_reads_back_as_the_same_expression(tree):
