@@ -1,24 +1,27 @@
-"""Calibrate the cost models of NVIDIA's GEMM and attention kernels.
+"""Calibrate the cost models of NVIDIA's GEMM, convolution and attention kernels.
 
-    python bench/gpu_tiles.py measure DIR OUT [MODEL ...]    on the card: time every variant, into the folder OUT
+    python bench/gpu_tiles.py blocks OUT [BLOCK ...]         on the card: time the variants in tile_blocks.py, into OUT
+    python bench/gpu_tiles.py measure DIR OUT [MODEL ...]    on the card: the same in the real models of DIR
     python bench/gpu_tiles.py fit OUT                        anywhere: rewrite nvidia/rates.py
 
-Variants are timed inside real models, where weights are cold and kernels overlap. Each model is compiled with all of
-them, and each is pinned in turn.
+Variants are timed within a sequence of layers, where kernels overlap. Each is compiled with all of them, and each is
+pinned in turn.
 """
 
 import json
-import statistics
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import zoo
-from gpu import alone, kernel_times, on_device, weighted
+from gpu import alone, on_device, weighted
+from tile_blocks import BLOCKS
 
 import anyshape
 from anyshape.api.model import executable_of
@@ -38,35 +41,61 @@ SIZES = {"minilm": TEXT, "bert": TEXT, "resnet50": IMAGES, "smollm2": DECODE, "w
 MODELS = ["minilm", "bert_dynamo", "resnet50_dynamo", "smollm2_dynamo", "whisper_dynamo"]
 
 
-def measure(folder: Path, out: Path, name: str, meeting: Path, workers: int) -> None:
+def contests(model: anyshape.Model, inputs: dict[str, object], case: str) -> list[dict]:
+    """The times of each site's variants. One recording holds all the runs, since it is slow to start."""
     import torch
 
+    outputs, executable = [torch.from_dlpack(x).clone() for x in model.run(inputs)], executable_of(model)
+    sizes, usual = signature.bind(model.inputs, [inputs[port.name].shape for port in model.inputs]), outputs[0].float()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recording:
+        for _ in pinnings(model, sizes):
+            for _ in range(4):
+                model.run(inputs, out=outputs)
+            if not (error := float((outputs[0] - usual).norm() / usual.norm())) < 0.03:
+                print(f"{case} is off by {error:.2g}", flush=True)
+    events = (x for x in recording.profiler.kineto_results.events() if x.device_type().name == "CUDA")
+    times, before, rows = defaultdict(list), 0, []
+    for end, start, name in sorted((x.end_ns(), x.start_ns(), x.name()) for x in events):
+        times[name].append(end - max(start, before))
+        before = end
+    sizes[UNITS] = executable.units
+    for kernels, uses in Counter(launch.kernels for launch in model.launches).items():
+        timed = {
+            kernel.variant: {
+                "ns": float(np.quantile(times[kernel.name], 0.35)),  # a pin's first runs are not yet replayed
+                "counts": [sym.evaluate(x, sizes) for x in kernel.estimate.counts],
+            }
+            for kernel in kernels
+            if times[kernel.name]
+        }
+        rows.append({"case": case, "uses": uses, "timed": timed})
+    return rows
+
+
+def measure(folder: Path, out: Path, name: str, meeting: Path, workers: int) -> None:
     path = weighted(folder, name, meeting)
     model = with_all_variants(Recipe.of("gpu", "fp16", keep_io_types=False)).compile(anyshape.parse_onnx(path))
-    executable, rows = executable_of(model), []
     with alone(meeting, workers):
-        for size in SIZES[zoo.family_of(name)]:
-            inputs, times = on_device(zoo.feeds(name, size)), defaultdict(list)
-            outputs = [torch.from_dlpack(x).clone() for x in model.run(inputs)]
-            usual = outputs[0].float()
-            sizes = signature.bind(model.inputs, [inputs[port.name].shape for port in model.inputs])
-            for _ in pinnings(model, sizes):
-                for kernel, took in kernel_times(partial(model.run, inputs, out=outputs)).items():
-                    times[kernel] += took
-                if not (error := float((outputs[0] - usual).norm() / usual.norm())) < 0.03:
-                    print(f"{name} at {size} is off by {error:.2g}", flush=True)
-            sizes[UNITS] = executable.units
-            for kernels, uses in Counter(launch.kernels for launch in model.launches).items():
-                timed = {
-                    kernel.variant: {
-                        "ns": 1000 * statistics.median(times[kernel.name]),
-                        "counts": [sym.evaluate(x, sizes) for x in kernel.estimate.counts],
-                    }
-                    for kernel in kernels
-                    if times[kernel.name]
-                }
-                rows.append({"case": f"{name} {size}", "uses": uses, "timed": timed})
+        rows = [contests(model, on_device(zoo.feeds(name, x)), f"{name} {x}") for x in SIZES[zoo.family_of(name)]]
+    (out / f"{name}.json").write_text(json.dumps(list(chain(*rows))))
+
+
+def measure_block(out: Path, name: str, meeting: Path, workers: int) -> None:
+    import torch
+
+    model, rows = with_all_variants(Recipe.of("gpu")).compile(BLOCKS[name].program()), []
+    (port,), dtype = model.inputs, getattr(torch, BLOCKS[name].dtype.value)
+    with alone(meeting, workers):
+        for size in BLOCKS[name].sizes:
+            x = torch.randn(size["rows"], *port.dims[1:], dtype=dtype, device="cuda")
+            rows += contests(model, {port.name: x}, f"{name} {size['rows']}")
     (out / f"{name}.json").write_text(json.dumps(rows))
+
+
+def at_once(work: Callable[[str, Path, int], None], names: list[str], out: str) -> None:
+    Path(out).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as meeting, get_context("spawn").Pool(len(names)) as pool:
+        pool.starmap(work, [(name, Path(meeting), len(names)) for name in names], 1)
 
 
 def fit_family(family: list[str], rows: list[dict]) -> dict[str, tuple[int, ...]]:
@@ -109,11 +138,8 @@ if __name__ == "__main__":
         case ["fit", out]:
             fit(Path(out))
         case ["measure", folder, out, *chosen]:
-            Path(out).mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory() as meeting, get_context("spawn").Pool(len(chosen or MODELS)) as pool:
-                jobs = [
-                    (Path(folder), Path(out), name, Path(meeting), len(chosen or MODELS)) for name in chosen or MODELS
-                ]
-                pool.starmap(measure, jobs, 1)
+            at_once(partial(measure, Path(folder), Path(out)), chosen or MODELS, out)
+        case ["blocks", out, *chosen]:
+            at_once(partial(measure_block, Path(out)), chosen or list(BLOCKS), out)
         case _:
             sys.exit(__doc__)
