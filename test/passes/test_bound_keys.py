@@ -14,6 +14,8 @@ from anyshape.targets import signature
 POSITIONS = """
     rows = Shape<start = 2, end = 3>(q)  columns = Shape<start = 2, end = 3>(k)  m = Squeeze(rows)  n = Squeeze(columns)
     i = Range(zero, m, one)  j = Range(zero, n, one)  i2 = Unsqueeze(i, second)  behind = Sub(i2, j)"""
+LIVE = "live = Equal(padding, nothing)"
+NEAR = "far = Abs(behind)  near = LessOrEqual(far, forty)  seen = And(near, live)"
 MASKS = {
     "causal": "seen = GreaterOrEqual(behind, zero)  t = Where(seen, s, never)",
     "window": "far = Abs(behind)  out = Greater(far, forty)  bias = Where(out, lowest, nothing)  t = Add(s, bias)",
@@ -23,13 +25,18 @@ MASKS = {
     "clamped": "u = Add(s, mask)  t = Max(u, lowest)",
     "scaled": "u = Add(s, mask)  t = Mul(u, tiny)",
     "both": "seen = GreaterOrEqual(behind, zero)  u = Where(seen, s, lowest)  t = Add(u, mask)",
+    "padded": f"{LIVE}  past = GreaterOrEqual(behind, zero)  seen = And(past, live)  t = Where(seen, s, lowest)",
+    "added": "seen = GreaterOrEqual(behind, zero)  u = Where(seen, s, low)  t = Add(u, padding)",
+    "padded window": f"{LIVE}  {NEAR}  bias = Where(seen, nothing, never)  t = Add(s, bias)",
+    "finite window": f"{LIVE}  {NEAR}  t = Where(seen, s, lowest)",
 }
 CONSTANTS = {"zero": np.int64(0), "one": np.int64(1), "forty": np.int64(40), "second": np.int64([1])}
-CONSTANTS |= {"never": -np.inf, "lowest": -3e38, "nothing": 0.0, "tiny": 1e-4}
+CONSTANTS |= {"never": -np.inf, "lowest": -3e38, "low": -1e4, "nothing": 0.0, "tiny": 1e-4}
 
 
 def graph(name):
-    text = f"""(float[b, 2, m, 16] q, float[b, 2, n, 16] k, float[b, 1, m, n] mask) => (float[] y) {{ {POSITIONS}
+    text = f"""(float[b, 2, m, 16] q, float[b, 2, n, 16] k, float[b, 1, m, n] mask, float[b, 1, 1, n] padding)
+        => (float[] y) {{ {POSITIONS}
         kt = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, kt)  {MASKS[name]}  p = Softmax(t)  y = MatMul(p, k)
     }}"""
     return onnx_model(
@@ -38,11 +45,17 @@ def graph(name):
 
 
 def inputs(b, m, n):
-    """A band that moves along the keys, with a row of holes, a row that sees nothing and one that is only dimmed."""
+    """A band that moves along the keys, with a row of holes, a row that sees nothing and one that is only dimmed.
+
+    The padding is on both sides, then has a wide hole, then hides everything, and then lifts one key.
+    """
     mask = np.where(abs(np.arange(n) - 5 * np.arange(m)[:, None] - 150) < 90, 0, -1e4) * np.ones((b, 1, 1, 1))
     mask[:, :, 3:4, ::3], mask[:, :, 20:21], mask[:, :, 40:41, 7:] = -1e4, -3e38, -2
     q, k = (np.round(8 * normal(b, 2, size, 16)) / 8 for size in (m, n))  # so that a score plus -10000 is exact
-    return [q, k, mask.astype(np.float32)]
+    padding = np.zeros((4, 1, 1, n), np.float32)
+    padding[0, ..., :9], padding[0, ..., 100:], padding[1, ..., 5:95], padding[2] = -1e4, -1e4, -1e4, -1e4
+    padding[3, ..., -1:] = 2e4
+    return [q, k, mask.astype(np.float32), padding[:b]]
 
 
 def key_range(name, given):
@@ -64,6 +77,17 @@ def test_a_mask_of_positions_needs_no_reduction(name, behind, ahead):
     assert solid.all()
 
 
+@pytest.mark.parametrize("name", ["padded", "added", "padded window"])
+def test_padding_beside_positions_reduces_one_row_of_keys(name):
+    program, (first, stop, solid) = key_range(name, inputs(1, 200, 200))
+    assert {ins.inputs[0].dims[-2] for ins in program.main.instructions if isinstance(ins.op, ops.Reduce)} == {1}
+    assert (first[80], stop[80], solid[80]) == ((40, 100, True) if "window" in name else (9, 81, True))
+    if "window" in name:
+        assert (first[190], stop[190], solid[190]) == (150, 151, False)
+    else:
+        assert first[3] >= stop[3]
+
+
 def test_any_other_mask_is_read():
     _, (first, stop, solid) = key_range("stored", inputs(1, 70, 600))
     assert (first[10], stop[10], solid[10]) == (111, 290, True)
@@ -74,7 +98,7 @@ def test_any_other_mask_is_read():
 @pytest.mark.parametrize("name", MASKS)
 def test_the_result_stays(name, target):
     model, reference = anyshape.compile(graph(name), target), anyshape.compile(graph(name), "ref")
-    for sizes in [(2, 70, 600), (1, 1, 2100), (1, 200, 130), (1, 3, 0), (0, 3, 200)]:
+    for sizes in [(2, 70, 600), (1, 1, 2100), (4, 200, 130), (1, 3, 0), (0, 3, 200)]:
         np.testing.assert_allclose(model.run(given := inputs(*sizes))[0], reference.run(given)[0], atol=2e-4, rtol=1e-4)
 
 

@@ -1,12 +1,16 @@
-"""Reading a mask that is made of positions alone, such as a causal or a windowed one, as bounds on the key."""
+"""Reading a mask as bounds on the key, such as a causal or a windowed one has, and as values for each key."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
+from typing import TypeAlias
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction
-from anyshape.compiler.shape import Index
+from anyshape.compiler.shape import Dims, Index
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.ops import Cast, Pointwise, View
 from anyshape.ops.folding import uniform_value
@@ -16,14 +20,27 @@ _MOST_STEPS = 200  # a mask of positions is small, and a shared value is visited
 
 
 class _Unreadable(Exception):
-    """The mask is no conjunction of comparisons of positions."""
+    """The mask is no conjunction of comparisons of positions, and of values for each key."""
+
+
+@dataclass(frozen=True)
+class KeyMask:
+    """A part of a mask that is the same for every query. Reshaped to `dims`, it is `live` at the keys it leaves."""
+
+    values: Instruction
+    dims: Dims
+    live: float
+
+
+_Condition: TypeAlias = "Dim | KeyMask"  # an expression holds where it is nonnegative
 
 
 class _Reader:
-    """Each method gives the expressions that are all nonnegative just where its condition holds."""
+    """Each method gives the conditions that all hold just where its own does."""
 
-    def __init__(self, hidden_from: float) -> None:
-        self.hidden_from, self.steps = hidden_from, 0
+    def __init__(self, bias: Instruction, hidden_from: float) -> None:
+        self.axes = {Symbol(f"axis{axis}'", extent=dim): dim for axis, dim in enumerate(bias.dims)}
+        self.hidden_from, self.steps, self.is_absolute = hidden_from, 0, True
 
         @cache
         def element(x: Instruction, index: Index) -> Dim | None:
@@ -48,8 +65,30 @@ class _Reader:
     def _hides(self, x: Instruction) -> bool:
         return (number := uniform_value(x)) is not None and number <= self.hidden_from
 
-    def is_zero(self, bias: Instruction, index: Index) -> list[Dim]:
-        """Elsewhere the bias hides its key."""
+    def _or_key_mask(
+        self, read: Callable[[], list[_Condition]], x: Instruction, index: Index, live: float
+    ) -> list[_Condition]:
+        try:
+            return read()
+        except _Unreadable:
+            query = list(self.axes)[-2]
+            while True:
+                walked = [(position, dim) for position, dim in zip(index, x.dims) if dim != 1]
+                wanted = {axis: dim for axis, dim in self.axes.items() if axis != query and (axis, dim) in walked}
+                if walked == list(wanted.items()):
+                    return [KeyMask(x, tuple(wanted.get(axis, 1) for axis in self.axes), live)]
+                if not isinstance(view := x.op, View):
+                    raise
+                x, index = x.inputs[0], view.source_index(index, x.inputs[0].dims)
+
+    def is_zero(self, bias: Instruction, index: Index) -> list[_Condition]:
+        """Elsewhere the bias hides its key, unless it is a key mask, whose values may be anything."""
+        return self._or_key_mask(lambda: self._is_zero(bias, index), bias, index, 0)
+
+    def has_truth(self, condition: Instruction, index: Index, truth: bool) -> list[_Condition]:
+        return self._or_key_mask(lambda: self._has_truth(condition, index, truth), condition, index, truth)
+
+    def _is_zero(self, bias: Instruction, index: Index) -> list[_Condition]:
         bias, index = self._visit(bias, index)
         match bias:
             case _ if uniform_value(bias) == 0:
@@ -59,12 +98,12 @@ class _Reader:
             case Instruction(Pointwise("add"), [x, y]):
                 return self.is_zero(x, index) + self.is_zero(y, index)
             case Instruction(Pointwise("where"), [condition, x, y]) if self._hides(x) != self._hides(y):
-                return self.has_truth(condition, index, self._hides(y)) + self.is_zero(
-                    x if self._hides(y) else y, index
-                )
+                kept, low = (x, y) if self._hides(y) else (y, x)
+                self.is_absolute &= uniform_value(low) == -math.inf
+                return self.has_truth(condition, index, kept is x) + self.is_zero(kept, index)
         raise _Unreadable
 
-    def has_truth(self, condition: Instruction, index: Index, truth: bool) -> list[Dim]:
+    def _has_truth(self, condition: Instruction, index: Index, truth: bool) -> list[_Condition]:
         condition, index = self._visit(condition, index)
         match condition:
             case _ if uniform_value(condition) == truth:
@@ -88,19 +127,32 @@ class _Reader:
 Line = tuple[Dim, Dim]  # the slope and the intercept of a function of the query's position
 
 
-def key_bounds(bias: Instruction, hidden_from: float) -> tuple[list[Line], list[Line]] | None:
-    """The lower bounds and the exclusive upper ones of the keys of bias zero, if it hides all the others."""
-    index = tuple(Symbol(f"axis{axis}'", extent=dim) for axis, dim in enumerate(bias.dims))
-    *batch, query, key = index
+@dataclass(frozen=True)
+class KeyBounds:
+    """A key's bias is zero if it lies within all the bounds, and all the key masks leave it."""
+
+    lower: list[Line]
+    upper: list[Line]  # exclusive
+    key_masks: list[KeyMask]
+    is_absolute: bool  # every other key's bias is minus infinity
+
+
+def key_bounds(bias: Instruction, hidden_from: float) -> KeyBounds | None:
+    reader = _Reader(bias, hidden_from)
+    *batch, query, key = reader.axes
     try:
-        conditions = _Reader(hidden_from).is_zero(bias, index)
+        conditions = reader.is_zero(bias, tuple(reader.axes))
     except _Unreadable:
         return None
-    lower, upper = list[Line](), list[Line]()
+    lower, upper, key_masks = list[Line](), list[Line](), list[KeyMask]()
     for condition in conditions:
+        if isinstance(condition, KeyMask):
+            key_masks.append(condition)
+            continue
         sign, rest = sym.linear_in(condition, key) or (0, 0)
         line = sym.linear_in(-rest if sign == 1 else rest + 1, query)
         if sign not in (1, -1) or not line or not sym.symbols(*line).isdisjoint(batch):
             return None
         (lower if sign == 1 else upper).append(line)
-    return lower, upper
+    is_absolute = reader.is_absolute and not any(mask.values.dtype.is_float for mask in key_masks)
+    return KeyBounds(lower, upper, key_masks, is_absolute)
