@@ -55,6 +55,7 @@ class GpuTarget(Target):
         from anyshape.targets.gpu.passes.inline_masks import inline_masks
         from anyshape.targets.gpu.passes.pack_weights import pack_weights
         from anyshape.targets.gpu.passes.persist_loops import persist_loops
+        from anyshape.targets.gpu.passes.store_diagonals import store_diagonals
         from anyshape.targets.gpu.passes.widen_channels import widen_channels
 
         in_bytes = partial(passes.byte_products, types=self.card.matrix_bytes, machine=self.card.name)
@@ -71,6 +72,7 @@ class GpuTarget(Target):
             passes.skip_padding_pass(options.skip_padding),
             passes.bound_keys,
             inline_masks,
+            store_diagonals,
             passes.layout,
             passes.fold_scales,
             passes.everywhere(widen, "widen_channels") if self.card.matrix else None,
