@@ -214,23 +214,43 @@ class Attention:
         return self.op.unmasked is not None
 
     @property
+    def is_sloped(self) -> bool:
+        """Whether the range of keys differs from query to query, as under a causal mask."""
+        return self.is_ranged and any(x.shape.strides[-2] != 0 for x in self.group.anchor.inputs[-3:-1])
+
+    @property
     def unmasked(self) -> Module:
         """The score function of the keys in a solid row's range."""
         return self.op.unmasked or self.op.score
 
     def key_range(self, lower: Lowering, batch: Dim, m: Dim) -> tuple[Value, Value, Value]:
         """A query's `first`, `stop` and `solid`, if the problem is ranged and has a key. The range holds a key."""
-        emit, index, keys = lower.emit, self.q.place(batch, m, 0), self.k.rows
+        emit, index = lower.emit, self.q.place(batch, m, 0)
         first, stop, solid = (lower.value(x, index) for x in self.group.anchor.inputs[-3:])
-        first, stop = emit("max", emit.cast(first, DType.i64), 0), emit("min", emit.cast(stop, DType.i64), keys)
+        keys = emit.cast(emit.value(sym.minimum(self.k.rows, int(DType.i32.highest))), DType.i32)
+        first, stop = emit("max", first, 0), emit("min", stop, keys)
         holds = emit("lt", first, stop)
-        return emit("where", holds, first, 0), emit("where", holds, stop, keys), emit("and", holds, solid)
+        first, stop = (
+            emit.cast(x, DType.i64) for x in (emit("where", holds, first, 0), emit("where", holds, stop, keys))
+        )
+        return first, stop, emit("and", holds, solid)
 
-    def score(self, lower: Lowering, batch: Dim, m: Dim, n: Dim, product: Value, mask: Mask = None) -> Value:
-        """The score that goes into the softmax, given `q · k`. Minus infinity under a false mask."""
+    def score(
+        self, lower: Lowering, batch: Dim, m: Dim, n: Dim, product: Value, mask: Mask = None, solid: Value | None = None
+    ) -> Value:
+        """The score that goes into the softmax, given `q · k`. Minus infinity under a false mask.
+
+        Where `solid` is true, it is that of a key in a solid row's range.
+        """
         index = self.q.place(batch, m, n)
         extras = [lower.value(x, index, mask) for x in self.op.split(self.group.anchor.inputs[3:])[0]]
-        score = lower.emit.cast(lower.apply(self.op.score, [product, *extras], mask), product.dtype)
+
+        def applied(function: Module) -> Value:
+            return lower.emit.cast(lower.apply(function, [product, *extras], mask), product.dtype)
+
+        score = applied(self.op.score)
+        if solid and self.op.unmasked:
+            score = lower.emit("where", solid, applied(self.op.unmasked), score)
         return lower.emit.masked(mask, score, -float("inf"))
 
     def normalized(self, emit: Emitter, weighted: Value, weight: Value) -> Value:

@@ -88,6 +88,28 @@ def attention_with_bias_and_cap(g: Sketch) -> Outputs:
     return g.Softmax(g.Tanh(_scores(q, k) / 5) * 5 + g.input(2, "seq", "keys")) @ v
 
 
+def _behind(g: Sketch, q: Term, k: Term) -> Term:
+    """How far each key lies behind each query."""
+    return g.Sub(g.Unsqueeze(g.Range(0, g.Squeeze(q.size(2)), 1), [1]), g.Range(0, g.Squeeze(k.size(2)), 1))
+
+
+@sample("f32", "f16")
+def attention_with_window_and_padding(g: Sketch) -> Outputs:
+    """The kernel computes its queries too."""
+    q, k, v = _operands(g, 64)
+    live = g.Less(g.Range(0, g.Squeeze(k.size(2)), 1), g.input("batch", 1, 1, 1, dtype=DType.i64, name="mask") * 150)
+    seen = g.And(g.LessOrEqual(g.Abs(_behind(g, q, k)), 40), live)
+    p = g.Softmax(_scores(q + g.input("seq", 64), k) + g.Where(seen, 0, g.constant(-math.inf)))
+    return g.Where(g.IsNaN(p), 0, p) @ v
+
+
+@sample("f32", "f16")
+def attention_with_relative_positions(g: Sketch) -> Outputs:
+    q, k, v = _operands(g, 64)
+    bias = g.Gather(g.weight(9, 2), g.Min(g.Abs(_behind(g, q, k)), 8)).transpose(2, 0, 1)
+    return g.Softmax(_scores(q, k) + bias) @ v
+
+
 @sample()
 def attention_that_returns_its_weights(g: Sketch) -> Outputs:
     q, k, v = _operands(g, 16)

@@ -15,7 +15,7 @@ Every hook takes `(batch, row, vector)` first. The last counts vectors, so that 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from anyshape.compiler import symbolic as sym
@@ -60,14 +60,25 @@ class Hook(Emitter):
         return result
 
 
-def add_load(source: Source, name: str, operand: MatrixBatch, lanes: int, transposed: bool = False) -> None:
-    """`Vec name(batch, row, vector)`. If `transposed`, it reads the operand with its rows and columns exchanged."""
+def _load(source: Source, name: str, operand: MatrixBatch, lanes: int, transposed: bool = False) -> ir.Function:
     step = -1 if transposed else 1
     rows, columns = (operand.rows, operand.columns)[::step]
     emit = Hook(source, (operand.batch, rows, columns), lanes, in_range=False)
     row, column = emit.index[1:][::step]
     result = emit.returned(operand.load(emit.lower, emit.index[0], row, column, emit.mask))
-    source.hook(emit.function(name, emit.parameters, result))
+    return emit.function(name, emit.parameters, result)
+
+
+def add_load(source: Source, name: str, operand: MatrixBatch, lanes: int, transposed: bool = False) -> None:
+    """`Vec name(batch, row, vector)`. If `transposed`, it reads the operand with its rows and columns exchanged."""
+    source.hook(_load(source, name, operand, lanes, transposed))
+
+
+def add_load_in_parts(source: Source, name: str, word: str, operand: MatrixBatch, lanes: int) -> None:
+    """`fetch_<word>(batch, row, vector, Per<Word>&)` starts the loads, and `name` takes those as a fourth argument."""
+    whole = _load(source, name, operand, lanes)
+    body, _ = fetch_hook(source, whole.body, word, [x for x in whole.parameters if isinstance(x, Symbol)], ())
+    source.hook(ir.Function(name, whole.parameters, body, whole.returns), f"const Per{word.title()}& {word}")
 
 
 class Fetched(NamedTuple):
@@ -88,23 +99,32 @@ def _add_in_parts(source: Source, emit: Hook, function: ir.Function, column: str
     return Fetched(per_column, per_element)
 
 
-def add_score(source: Source, problem: Attention, lanes: int) -> Fetched:
-    """The lanes past the last key get minus infinity."""
+def add_score(
+    source: Source, problem: Attention, lanes: int, may_be_solid: bool = False, given: Sequence[Instruction] = ()
+) -> Fetched:
+    """The lanes past the last key get minus infinity.
+
+    After `acc` come a flag that leaves out the masks, if it `may_be_solid`, and the elements of what is `given`.
+    """
     emit, acc = Hook(source, problem.sizes[:3], lanes, in_range=True), Value(DType.f32, lanes, "acc")
     if lanes == 1:  # as an i64, a key's constant offset from the first of its tile folds into each load
         emit.vector = emit.parameters[2] = Symbol("vector'")
         emit.index = (*emit.index[:2], emit.vector)
-    result = emit.returned(problem.score(emit.lower, *emit.index, acc, emit.mask))
-    return _add_in_parts(source, emit, emit.function("score", [*emit.parameters, acc], result), "key", "pair")
+    solid = [Value(DType.bool, 1, "solid")] * may_be_solid
+    emit.lower.given = {x: Value(x.dtype, lanes, "given") for x in given}
+    result = emit.returned(problem.score(emit.lower, *emit.index, acc, emit.mask, *solid))
+    function = emit.function("score", [*emit.parameters, acc, *solid, *emit.lower.given.values()], result)
+    return _add_in_parts(source, emit, function, "key", "pair")
 
 
-def _add_finish(
+def add_finish(
     source: Source,
     sizes: tuple[Dim, Dim, Dim],
     place: Callable[[Dim, Dim, Dim], Index],
     accumulators: dict[Instruction, Value],
     prepare: Callable[[Hook], object] = id,
 ) -> None:
+    """The epilogue from these instructions on, whose values the template supplies."""
     lanes = next(iter(accumulators.values())).lanes
     emit, live = Hook(source, sizes, lanes, in_range=True), Value(DType.bool, 1, "live")
     emit.lower.live = live
@@ -120,19 +140,19 @@ def add_epilogue(
     source: Source, sizes: tuple[Dim, Dim, Dim], place: Callable[[Dim, Dim, Dim], Index], dtype: DType, lanes: int
 ) -> None:
     """For a result of these `sizes` and `dtype`, where `place` gives an element's index in the anchor's dims."""
-    _add_finish(source, sizes, place, {source.group.anchor: Value(dtype, lanes, "acc")})
+    add_finish(source, sizes, place, {source.group.anchor: Value(dtype, lanes, "acc")})
 
 
 def add_product_epilogue(source: Source, problem: Matmul, lanes: int, prepare: Callable[[Hook], object] = id) -> None:
     """A gated product needs an even count of lanes, and stores half as many. `prepare` gets the emitter first."""
     (batch, m, n, _), dtype = problem.sizes, problem.a.dtype.accumulator
     if not problem.gates:
-        return _add_finish(
+        return add_finish(
             source, (batch, m, n), problem.place, {source.group.anchor: Value(dtype, lanes, "acc")}, prepare
         )
     outer = problem.gates[0].dims[:-1]
     halves = {x: Value(dtype, lanes // 2, hint) for x, hint in zip(problem.gates, ("even", "odd"), strict=True)}
-    _add_finish(source, (batch, m, n // 2), lambda b, i, j: (*unflatten(b * m + i, outer), j), halves, prepare)
+    add_finish(source, (batch, m, n // 2), lambda b, i, j: (*unflatten(b * m + i, outer), j), halves, prepare)
     source.member(f"GATED_FINISH(Vec<{dtype}, {lanes}>)")
 
 

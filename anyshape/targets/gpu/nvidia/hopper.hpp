@@ -66,6 +66,10 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Mbarrier mbarrier, int c, int
                : "memory");
 }
 
+DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y), "r"(z));
+}
+
 // A tile of a five-axis map whose middle axes are taken whole. With `PAIR`, it lands in both blocks of the cluster.
 template <bool PAIR>
 DEVICE void tma_load_shuffled(u32 to, const TensorMap& map, Mbarrier mbarrier, int x, int y) {
@@ -97,6 +101,11 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier mbarrier, int
 // Warpgroups. The shuffle tells the compiler that a warp's threads agree.
 
 DEVICE int warpgroup() { return __shfl_sync(~0u, thread_id() / 128, 0); }
+DEVICE bool elect_one() {  // of a whole warp
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 DEVICE void warpgroup_barrier(int group) { asm volatile("bar.sync %0, 128;" ::"r"(8 + group) : "memory"); }
 
 // Ping-pong: one warpgroup waits at its own barrier until another has arrived there.

@@ -134,9 +134,10 @@ inline float short_sum(float c, const float* a, const float* b) {
 
 inline int warp_id() { return thread_id() / 32; }
 inline bool any_lane(bool x) { return team_reduce<Max, 32, 1, 32>(u32(x)); }
-inline void cp_async(void* to, const void* from, bool there) {
-  sim.me->open.push_back([=] { there ? memcpy(to, from, 16) : memset(to, 0, 16); });
+inline void cp_async_bytes(void* to, const void* from, int bytes) {
+  sim.me->open.push_back([=] { memset(to, 0, 16), memcpy(to, from, bytes); });
 }
+inline void cp_async(void* to, const void* from, bool there) { cp_async_bytes(to, from, there ? 16 : 0); }
 inline void cp_async_commit() { commit(); }
 template <int PENDING> void cp_async_wait() { drain(PENDING); }
 
@@ -170,6 +171,7 @@ struct TensorMap {
 inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
 inline u32 swizzled(u32 at, int bytes) { return at ^ (at >> 7) % (bytes / 16) << 4; }
 inline void prefetch_map(const TensorMap&) {}
+inline void tma_prefetch(const TensorMap&, int, int, int) {}
 inline void fence_mbarrier_init() {}
 inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
 inline void cluster_wait() {
@@ -249,6 +251,7 @@ inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int c
 }
 
 inline int warpgroup() { return thread_id() / 128; }
+inline bool elect_one() { return thread_id() % 32 == 0; }
 inline void named_barrier_sync(int group) { meet(block().named[group], 256); }
 inline void named_barrier_arrive(int group) { arrive(block().named[group], 256); }
 inline void warpgroup_barrier(int group) { meet(block().groups[group], 128); }

@@ -274,6 +274,15 @@ def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path):
     )
 
 
+@pytest.mark.parametrize("dtype", [DType.f16, DType.f32])
+def test_attention_stages_a_bias_whose_rows_start_anywhere(dtype, tmp_path):
+    tracer = Tracer()
+    q, k = tracer.parameter("q", DType.f16, [B, M, 32]), tracer.parameter("k", DType.f16, [B, N, 32])
+    scores = q.dot(k.transpose((0, 2, 1))) * 0.25 + tracer.parameter("bias", dtype, [B, M, N]).widen()
+    p = (tracer.iota(N) <= 3 * tracer.iota(M).unsqueeze(1) + 200).where(scores, -np.inf).softmax([-1])
+    check(tracer, p.cast(DType.f16) @ k, [(2, 19, 301), (1, 70, 7)], tmp_path, 2, "STAGED = true")
+
+
 def test_attention_that_makes_its_causal_mask(tmp_path):
     tracer = Tracer()
     q, k = tracer.parameter("q", DType.f16, [B, M, 64]), tracer.parameter("k", DType.f16, [B, N, 64])
@@ -299,8 +308,9 @@ def test_attention_by_warp_specialisation(d, mask, every, tmp_path):
         "holes": lambda: (tracer.parameter("mask", DType.f32, [B, 1, 1, N]) > -1).where(scores, -1e4),
         "cap": lambda: scores.apply("tanh") * 30,
     }[mask]()
-    y = (scores.softmax([-1]).cast(DType.f16) @ v).transpose((0, 2, 1, 3))
-    check(tracer, y, [(1, 200, 150), (1, 1, 1)], tmp_path, 1, "attention_wgmma", every)
+    y = scores.softmax([-1]).cast(DType.f16).dot(v).transpose((0, 2, 1, 3))
+    shapes = [(1, 200, 150), (1, 1, 1)] + [(2, 260, 40)] * (mask == "window")  # the last has too many tiles to sort
+    check(tracer, y if mask == "cap" else y.cast(DType.f16), shapes, tmp_path, 1, "attention_wgmma", every)
 
 
 @pytest.mark.parametrize(

@@ -36,5 +36,5 @@ def attention_lone(request: Request) -> list[Kernel]:
     hooks.add_score(source, problem, 1)
     add_softmax(source, problem, 1)
     blocks, steps = batch * m * slices, sym.ceildiv(n, _THREADS // team * depth)
-    cost = 900 + 300 * steps + sym.ceildiv(blocks, UNITS) * (200 + 75 * depth * steps)
+    cost = 1050 + 100 * depth * steps + sym.ceildiv(blocks, UNITS) * (550 + 100 * depth * steps)
     return [source.draft("attention_lone", Grid(blocks, _THREADS), valid=hooks.fit(m, n), cost=cost)]

@@ -4,11 +4,14 @@
 // along N, and the SPLIT blocks of a cluster, merge their partial softmaxes at the end, which is what makes decoding
 // parallel. K and V arrive by asynchronous copies, STAGES tiles deep. `Products` says how they lie, and multiplies.
 //
-// P gives the head sizes D and E; keys(batch), values(batch) and their row strides; load_q and the epilogue, with eight
-// lanes; and the score, with one. What the score reads is fetched a tile ahead.
+// P gives the head sizes D and E; keys(batch), values(batch) and their row strides; fetch_query, load_q and the
+// epilogue, with eight lanes; and the score, as in fragment_scores.hpp. What the score reads is fetched a tile ahead,
+// but for one bias, which has stages of its own if P is STAGED.
 #ifndef ANYSHAPE_ATTENTION_MMA
 #define ANYSHAPE_ATTENTION_MMA
 
+#include "kernels/attention/bias_tile.hpp"
+#include "kernels/attention/fragment_scores.hpp"
 #include "kernels/attention/fragment_softmax.hpp"
 #include "nvidia/hopper.hpp"
 
@@ -41,14 +44,17 @@ struct FlashAttention {
   typedef FragmentSoftmax<T, Products::NS> Softmax;
   static constexpr int THREADS = 32 * P::WARPS_M * P::WARPS_N, QUERIES = 16 * P::SLABS * P::WARPS_M, SLABS = P::SLABS;
   static constexpr int TILE = P::KEYS * P::WARPS_N, STEP = TILE * P::SPLIT, DS = Products::DS, ES = Products::ES, NS = Products::NS;
-  static constexpr int K_PITCH = 16 * DS + Products::PADDING, V_PITCH = 16 * ES + Products::PADDING, STAGE = TILE * (K_PITCH + V_PITCH);
+  static constexpr int K_PITCH = Products::template PITCH<16 * DS>, V_PITCH = Products::template PITCH<16 * ES>;
+  static constexpr int STAGE = TILE * (K_PITCH + V_PITCH);
   static constexpr int VECTORS = (P::E + 7) / 8, ITEMS = QUERIES * VECTORS, OWN_ITEMS = ITEMS / P::SPLIT;
+  typedef BiasTile<P, QUERIES, TILE> Biases;
   static_assert(TILE <= THREADS, "a thread fetches for one key");
 
   const P& p;
   T* const stages = reinterpret_cast<T*>(dynamic_shared());
   T* const queries = stages + P::STAGES * STAGE;
-  PerKey* const per_key = reinterpret_cast<PerKey*>(queries + QUERIES * K_PITCH);
+  Biases* const biases = reinterpret_cast<Biases*>(queries + QUERIES * K_PITCH);
+  PerKey* const per_key = reinterpret_cast<PerKey*>(biases + P::STAGED * P::STAGES);
   Part* const inbox = reinterpret_cast<Part*>(dynamic_shared() + P::INBOX);
 
   const u32 tiles = (p.m() + QUERIES - 1) / QUERIES, number = u32(block_x()) / P::SPLIT;
@@ -57,13 +63,16 @@ struct FlashAttention {
   const int own_row = row0 + thread_id() % 32 / 4, own_key = key0 + thread_id() % 4 * 2;
   const T *const keys = p.keys(batch), *const values = p.values(batch);
 
-  int stop;  // of the keys that this block sweeps
+  int first, stop;  // of the keys that this block sweeps
+  bool solid;
+  int firsts[SLABS][2], stops[SLABS][2];  // of its own queries
   float acc[SLABS][2 * ES][4] = {};
   Softmax softmax[SLABS];
   typename P::PerPair per_pair[SLABS][NS][4];
 
   DEVICE Mbarrier delivered() const { return {shared_offset(inbox + ITEMS)}; }
   DEVICE int row(int s, int h) const { return minimum(m0 + own_row + 16 * s + 8 * h, p.m() - 1); }
+  DEVICE bool reads() const { return P::READS || !solid; }
   DEVICE bool has_work(int n0) const { return Products::TOGETHER || (n0 + key0 < stop && m0 + row0 < p.m()); }
 
   // Loading
@@ -96,49 +105,50 @@ struct FlashAttention {
     if (n0 < stop) {
       copy_rows<P::D>(stages + stage * STAGE, keys + n0 * p.key_stride(), p.key_stride(), stop - n0);
       copy_rows<P::E>(stages + stage * STAGE + TILE * K_PITCH, values + n0 * p.value_stride(), p.value_stride(), stop - n0);
+      if constexpr (P::STAGED)
+        if (reads()) biases[stage].template copy<THREADS>(p, batch, m0, first, n0 - first, stop - n0);
     }
     cp_async_commit();
   }
 
   DEVICE PerKey fetch_key(int n0) const {
     PerKey fetched = {};
-    if (thread_id() < TILE && n0 + thread_id() < stop) p.fetch_key(batch, n0 + thread_id(), fetched);
+    if (reads() && thread_id() < TILE && n0 + thread_id() < stop) p.fetch_key(batch, n0 + thread_id(), fetched);
     return fetched;
   }
   DEVICE void share_key(const PerKey& fetched, int stage) const {
-    if (P::HAS_PER_KEY && thread_id() < TILE) per_key[stage * TILE + thread_id()] = fetched;
-  }
-
-  // Visit this thread's scores of a tile, as (s, j, i, key, whether the key exists).
-  template <class Visit>
-  DEVICE void each_score(int n0, Visit visit) const {
-    const bool whole = n0 + key0 + P::KEYS <= stop;
-#define EACH UNROLL for (int j = 0; j < NS; ++j) UNROLL for (int s = 0; s < SLABS; ++s) UNROLL for (int i = 0; i < 4; ++i)
-    if (whole) EACH visit(s, j, i, i64(n0 + own_key) + (8 * j + i % 2), true);
-    else EACH visit(s, j, i, minimum(n0 + own_key + 8 * j + i % 2, stop - 1), 8 * j + i % 2 < stop - n0 - own_key);
-#undef EACH
+    if (P::HAS_PER_KEY && reads() && thread_id() < TILE) per_key[stage * TILE + thread_id()] = fetched;
   }
 
   DEVICE void fetch_pairs(int n0) {
-    if (n0 < stop && has_work(n0))
-      each_score(n0, [&](int s, int j, int i, i64 key, bool) { p.fetch_pair(batch, row(s, i / 2), key, per_pair[s][j][i]); });
+    if (!reads() || n0 >= stop || !has_work(n0)) return;
+    const auto fetch = [&](int j, int i, i64 key) {
+      UNROLL for (int s = 0; s < SLABS; ++s) p.fetch_pair(batch, row(s, i / 2), key, per_pair[s][j][i]);
+    };
+    if (n0 + key0 + P::KEYS <= stop) EACH_SCORE(NS) fetch(j, i, key_of(n0 + key0, j, i));
+    else EACH_SCORE(NS) fetch(j, i, minimum<int>(key_of(n0 + key0, j, i), stop - 1));
   }
 
-  // Fill the stages, from the tile at n0 on, and bring in the queries.
+  // Fill the stages, from the tile at n0 on, and bring in the queries. Wide accumulators leave room for few loads.
   DEVICE void prologue(int n0) {
-    constexpr int ACROSS = 2 * DS, ALL = (QUERIES * ACROSS + THREADS - 1) / THREADS;
-    constexpr int COUNT = ES > 8 && ALL > 4 ? 4 : ALL;  // loads at a time: wide accumulators leave room for few
-    Vec<T, 8> q[COUNT];
     PerKey fetched[P::STAGES];
-    UNROLL for (int stage = 0; stage < P::STAGES; ++stage) copy_tile(n0 + stage * STEP, stage);
     UNROLL for (int stage = 0; stage < P::STAGES; ++stage) fetched[stage] = fetch_key(n0 + stage * STEP);
+    UNROLL for (int stage = 0; stage < P::STAGES; ++stage) copy_tile(n0 + stage * STEP, stage);
     fetch_pairs(n0);
-    ROLLED for (u32 first = 0; first < QUERIES * ACROSS; first += COUNT * THREADS) {
-    UNROLL for (u32 i = 0, at = first + thread_id(); i < COUNT; ++i, at += THREADS) q[i] = p.load_q(batch, m0 + at / ACROSS, at % ACROSS);
-    UNROLL for (u32 i = 0, at = first + thread_id(); i < COUNT; ++i, at += THREADS)
-      if (at < QUERIES * ACROSS) store(queries + Products::template place<QUERIES, 16 * DS>(at / ACROSS, at % ACROSS * 8), q[i]);
-    }
+    load_queries<QUERIES, 2 * DS, THREADS, ES <= 8 ? 256 : 64>(p, batch, m0, [&](u32 line, u32 vector, Vec<T, 8> x) {
+      store(queries + Products::template place<QUERIES, 16 * DS>(line, vector * 8), x);
+    });
     UNROLL for (int stage = 0; stage < P::STAGES; ++stage) share_key(fetched[stage], stage);
+  }
+
+  // Have the cache fetch what the first tiles will need, while the kernel before still runs.
+  DEVICE void prefetch() const {
+    const int key = rank * TILE + thread_id() % TILE;
+    UNROLL for (int stage = 0; stage < P::STAGES; ++stage)
+      if (const int n = key + stage * STEP; thread_id() < TILE && n < p.n()) {
+        UNROLL for (int column = 0; column < P::D; column += 64) prefetch_line(keys + n * p.key_stride() + column);
+        UNROLL for (int column = 0; column < P::E; column += 64) prefetch_line(values + n * p.value_stride() + column);
+      }
   }
 
   // The main loop
@@ -148,22 +158,40 @@ struct FlashAttention {
     typename Softmax::Weights weights[SLABS];
     products.score(scores, stages + stage * STAGE + key0 * K_PITCH);
     const auto* const fetched = reinterpret_cast<const Vec<PerKey, 2>*>(per_key + stage * TILE + own_key);
-    each_score(n0, [&](int s, int j, int i, i64 key, bool there) {
-      const float score = p.score(batch, row(s, i / 2), key, scores[s][j][i], fetched[4 * j][i % 2], per_pair[s][j][i]);
-      scores[s][j][i] = hidden_unless(there, score);
-    });
+    const auto score = [&](bool unmasked) {
+      UNROLL for (int s = 0; s < SLABS; ++s) {
+        const typename P::Bias* lines[2];
+        if constexpr (P::STAGED) LANES(2) lines[lane] = biases[stage].row(p, batch, m0, first, own_row + 16 * s + 8 * lane) + own_key;
+        EACH_SCORE(NS) {
+          const auto with = [&](auto... bias) {
+            return p.score(batch, row(s, i / 2), key_of(n0 + key0, j, i), scores[s][j][i], unmasked, bias..., fetched[4 * j][i % 2], per_pair[s][j][i]);
+          };
+          if constexpr (P::STAGED) scores[s][j][i] = with(lines[i / 2][8 * j + i % 2]);
+          else scores[s][j][i] = with();
+        }
+      }
+    };
+    if (!solid) score(false);
+    else if (!P::SCALED) score(true);
+    const float unit = unit_of(p, solid);
     UNROLL for (int s = 0; s < SLABS; ++s) {
-      softmax[s].follow_max(scores[s], 1, [&](int h, float decay) { scale_row(acc[s], h, decay); });
-      softmax[s].exponentiate(scores[s], 1);
+      Visibility<NS>(firsts[s], stops[s], n0 + key0).hide_the_rest(scores[s]);
+      softmax[s].follow_max(scores[s], unit, [&](int h, float decay) { scale_row(acc[s], h, decay); });
+      softmax[s].exponentiate(scores[s], unit);
       Softmax::narrow(scores[s], weights[s]);
     }
     products.weigh(acc, weights, stages + stage * STAGE + TILE * K_PITCH + key0 * V_PITCH);
   }
 
   DEVICE void main_loop() {
-    const KeyRange range = keys_to_sweep<QUERIES>(p, batch, m0);
-    const int first = range.first + rank * TILE;
-    stop = range.stop;
+    const KeyRange range = keys_to_sweep<QUERIES>(p, batch, m0, P::WARPS_N == 1 ? 128 : P::STAGES * STEP);
+    first = range.first + rank * TILE, stop = range.stop, solid = !P::RANGED || range.solid;
+    UNROLL for (int s = 0; s < SLABS; ++s)
+      UNROLL for (int h = 0; h < 2; ++h) {
+        const KeyRange own = solid ? keys_of_row(p, batch, row(s, h)) : range;
+        firsts[s][h] = own.first, stops[s][h] = own.stop;
+      }
+    PerKey later = fetch_key(first + P::STAGES * STEP);
     prologue(first);
     cp_async_wait<P::STAGES - 1>();
     Products::publish();
@@ -171,14 +199,14 @@ struct FlashAttention {
     const Products products(queries, row0);
     for (int n0 = first, stage = 0; n0 < stop; n0 += STEP, stage = stage + 1 < P::STAGES ? stage + 1 : 0) {
       const int ahead = n0 + P::STAGES * STEP;  // the tile that takes this stage next
-      const PerKey later = fetch_key(ahead);
       if (has_work(n0)) attend_to_tile(products, n0, stage);
       cp_async_wait<P::STAGES - 2>();
       Products::publish();
       fetch_pairs(n0 + STEP);
       barrier();
-      copy_tile(ahead, stage);
       if (ahead < stop) share_key(later, stage);
+      later = fetch_key(ahead + STEP);  // before the copy, since loads return in order
+      copy_tile(ahead, stage);
     }
     if (first >= stop) barrier();
   }
@@ -197,7 +225,7 @@ struct FlashAttention {
         const float sum = team_reduce<Add, 4, 1, THREADS>(softmax[s].rows[h].sum);
         UNROLL for (int e = 0; e < 2 * ES; ++e)
           store(to + 8 * e + thread_id() % 4 * 2, Vec<float, 2>{acc[s][e][2 * h], acc[s][e][2 * h + 1]});
-        if (thread_id() % 4 == 0) store(to + 16 * ES, Vec<float, 2>{softmax[s].rows[h].running_max, sum});
+        if (thread_id() % 4 == 0) store(to + 16 * ES, Vec<float, 2>{softmax[s].rows[h].running_max * unit_of(p, solid), sum});
       }
   }
 
@@ -247,6 +275,7 @@ DEVICE void attention_mma(const P p) {
     }
     cluster_arrive();
   }
+  if (P::WARPS_N > 1) attention.prefetch();
   wait_for_inputs();
   attention.main_loop();
   attention.epilogue();

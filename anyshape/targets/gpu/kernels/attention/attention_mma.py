@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from anyshape.compiler import symbolic as sym
+from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS
@@ -12,7 +13,8 @@ from anyshape.targets.codegen.problems import Attention, MatrixBatch
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
-from anyshape.targets.gpu.kernels.attention.softmax import add_softmax
+from anyshape.targets.gpu.kernels.attention.bias_tile import stored_bias
+from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, mean_keys
 from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
@@ -32,6 +34,8 @@ class AttentionWork:
     e: int
     per_key: int  # the most bytes that the score function reads for a key, and for a query and a key
     per_pair: int
+    bias: int  # the bytes of an element of the bias that has stages, or 0
+    sloped: bool
     folded: int  # heads, whose queries `m` counts together
 
 
@@ -66,8 +70,9 @@ class Block:
 
     def inbox(self, work: AttentionWork) -> int:
         """The bytes of shared memory that come before the inbox."""
-        d, e = (size + (0 if self.grouped else 8) for size in (work.d, work.e))
+        d, e = (size + (8 if size % 32 and not self.grouped else 0) for size in (work.d, work.e))
         sweep = self.stages * self.tile * (2 * (d + e) + work.per_key) + 2 * self.queries * d
+        sweep += self.stages * self.queries * (self.tile * work.bias + 16) if work.bias else 0
         return max(sweep, 4 * self.warps_n * self.queries * (work.e + 8))
 
     def shared_bytes(self, work: AttentionWork) -> int:
@@ -86,18 +91,24 @@ class Block:
 
     def counts(self, work: AttentionWork, units: Dim) -> list[Dim]:
         """A start, and one block's tiles; then the busiest unit's blocks, tiles, products and fetched pairs."""
-        tiles, width = sym.ceildiv(work.n, self.tile * self.split), (work.d + work.e) // 32
+        mean = mean_keys(work.m // work.folded, work.n, work.sloped)
+        tiles, seen = (sym.ceildiv(keys, self.tile * self.split) for keys in (work.n, mean))
+        width = (work.d + work.e) // 32
         busiest = 16 * sym.ceildiv(self.count(work), units)
-        swept = busiest * tiles * (2 if width <= 4 else 3) // 2  # a wide head leaves room for fewer blocks
-        return [16, 16 * tiles, busiest * width, swept, swept * width, swept * bool(work.per_pair)]
+        swept = busiest * seen * (2 if width <= 4 else 3) // 2  # a wide head leaves room for fewer blocks
+        swept = sym.maximum(swept, 36 * work.batch * mean // self.tile // units)  # memory is 2.25 times as slow
+        return [16, 16 * tiles, busiest * width, swept, swept * width, swept * bool(work.per_pair or work.bias)]
 
 
 BLOCKS = [
-    Block(1, 8, 16, 2),
+    Block(1, 4, 32, 2),
+    Block(1, 8, 32, 1, stages=3),
     Block(1, 4, 32, 2, split=4),
     Block(1, 4, 32, 2, split=8),
-    Block(1, 8, 16, 2, split=2),
+    Block(1, 4, 32, 2, stages=3, split=2),
     Block(2, 4, 32, 2),
+    Block(2, 2, 64, 2),
+    Block(4, 2, 64, 1),
     Block(2, 1, 16, 2),
     Block(4, 1, 16, 2),
     Block(4, 1, 32, 2),
@@ -136,16 +147,24 @@ def _add_hooks(source: Source, problem: Attention) -> AttentionWork:
     count, m, n, d, e = problem.sizes
     assert isinstance(d, int) and isinstance(e, int)
     source.define(D=d, E=e)
-    printer, batch = source.printer, Symbol("batch'", 0, INT_MAX, extent=count)
+    bias, printer, batch = stored_bias(problem), source.printer, Symbol("batch'", 0, INT_MAX, extent=count)
     for word, x in (("key", problem.k), ("value", problem.v)):
         assert x.layout
         start = f"{printer.name(problem.group.inputs[x.layout.input])} + ({printer.dim(x.layout.start(batch))})"
         source.member(f"DEVICE const {x.dtype}* {word}s({printer.declaration(batch)}) const {{ return {start}; }}")
         source.member(f"DEVICE i64 {word}_stride() const {{ return {printer.dim(x.layout.row_stride)}; }}")
-    hooks.add_load(source, "load_q", problem.q, 8)
-    per_key, per_pair = hooks.add_score(source, problem, 1)
+    hooks.add_load_in_parts(source, "load_q", "query", problem.q, 8)
+    source.define(STAGED=bias is not None)
+    if bias:
+        bias.add_hooks(source)
+    else:
+        source.define(Bias=DType.u8)
+    per_key, per_pair = add_fragment_score(source, problem, [bias.parameter] if bias else [])
     add_softmax(source, problem, 8)
-    return AttentionWork(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair, problem.folded)
+    staged = bias.parameter.dtype.size if bias else 0
+    return AttentionWork(
+        count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair, staged, problem.is_sloped, problem.folded
+    )
 
 
 @family("attention", tier=Tier.ASYNCHRONOUS)

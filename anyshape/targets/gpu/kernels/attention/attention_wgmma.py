@@ -14,16 +14,16 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
 from anyshape.targets.gpu.kernels.attention.attention_mma import has_aligned_rows
-from anyshape.targets.gpu.kernels.attention.softmax import add_softmax, add_unmasked, reads_for_score
+from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, mean_keys, reads_for_score
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
 from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
 
 _MOST_VARIANTS = 2
-_MOST_STAGES = 4
+_MOST_STAGES, _MOST_Q_STAGES, _PLANS = 4, 2, 4
 _OTHER_REGISTERS = 32  # of a consumer, beside its scores, weights and accumulators
-_RANGE_BYTES, _MBARRIER_BYTES = 16, 256
+_RANGE_BYTES, _MBARRIER_BYTES = 16, 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class SweepWork:
     d: int
     e: int
     ranged: bool
+    sloped: bool  # the ranges differ from query to query
+    q_by_tma: bool
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,15 @@ class SweepTile:
 
     def shared_bytes(self, work: SweepWork, q_stages: int, stages: int) -> int:
         d, e = (128 * -(-size // 64) for size in (work.d, work.e))
-        queries = self.queries * d + work.ranged * (self.queries + 1) * _RANGE_BYTES
-        return q_stages * queries + stages * self.keys * (d + e) + _MBARRIER_BYTES
+        plans = _PLANS * (2 + (self.queries if work.ranged else 1)) * _RANGE_BYTES
+        mbarriers = 2 * (_PLANS + q_stages + 2 * stages) * _MBARRIER_BYTES
+        return q_stages * self.queries * d + stages * self.keys * (d + e) + plans + mbarriers
 
     def stages(self, work: SweepWork, card: Card) -> tuple[int, int] | None:
         """Of Q, and of K and V. A second of Q hides its load, which matters more than a third of K and V."""
-        choices = [(q, kv) for q in (2, 1) for kv in range(_MOST_STAGES, 1, -1)]
+        choices = [
+            (q, kv) for q in range(_MOST_Q_STAGES if work.q_by_tma else 1, 0, -1) for kv in range(_MOST_STAGES, 1, -1)
+        ]
         return next((x for x in choices if self.shared_bytes(work, *x) <= card.shared), None)
 
     def suits(self, work: SweepWork, card: Card) -> bool:
@@ -85,8 +90,9 @@ class SweepTile:
         A taller tile wastes more along the edge of a mask: half a step for each warpgroup after the first.
         """
         rounds, width = sym.ceildiv(self.count(work), units), work.d + work.e
-        edge = work.ranged * (self.groups - 1)
-        scores = rounds * (2 * sym.ceildiv(work.n, self.keys) + edge) * (self.queries * self.keys // 128)
+        steps = sym.ceildiv(mean_keys(work.m, work.n, work.sloped), self.keys)
+        halves = sym.maximum(rounds * (2 * steps + work.sloped * (self.groups - 1)), 2 * sym.ceildiv(work.n, self.keys))
+        scores = halves * (self.queries * self.keys // 128)
         return [16, rounds * width // 8, scores, scores * width // 128]
 
 
@@ -133,13 +139,14 @@ def attention_wgmma(request: Request) -> list[Kernel]:
         raise Declined("reads nothing for a score but its mask")
     if sym.upper(m) <= 64 or sym.upper(n) <= 64:
         raise Declined("needs many queries and keys")
-    work, by_tma, drafts = SweepWork(batch, m, n, d, e, problem.is_ranged), has_aligned_rows(problem.q), []
+    by_tma, drafts = has_aligned_rows(problem.q), []
+    work = SweepWork(batch, m, n, d, e, problem.is_ranged, problem.is_sloped, by_tma)
     tiles = [tile for tile in TILES if tile.suits(work, card)]
     for tile in tiles if request.options.all_variants else _shortlist(work, tiles, card):
         source, stages = request.source(str(tile), "kernels/attention/attention_wgmma"), tile.stages(work, card)
         assert stages
         source.define(D=d, E=e, GROUPS=tile.groups, KEYS=tile.keys, PING_PONG=tile.ping_pong, Q_BY_TMA=by_tma)
-        source.define(Q_STAGES=stages[0], STAGES=stages[1])
+        source.define(Q_STAGES=stages[0], PLANS=_PLANS, STAGES=stages[1], SLOPED=work.sloped)
         source.define(PRODUCER_REGISTERS=tile.registers[0], CONSUMER_REGISTERS=tile.registers[1])
         source.sizes(batches=batch)
         source.member(instructions.from_shared("multiply_keys", dtype, tile.keys))
@@ -149,10 +156,9 @@ def attention_wgmma(request: Request) -> list[Kernel]:
             word[0]: _tensor_map(source, word, x, tile.keys) for word, x in (("key", problem.k), ("value", problem.v))
         }
         if not by_tma:
-            hooks.add_load(source, "load_q", problem.q, 8)
-        hooks.add_score(source, problem, 1)
-        add_unmasked(source, problem.unmasked)
-        add_softmax(source, problem, 8)
+            hooks.add_load_in_parts(source, "load_q", "query", problem.q, 8)
+        add_fragment_score(source, problem)
+        add_softmax(source, problem, 8, may_round=True)
         grid = Grid(
             sym.minimum(tile.count(work), UNITS),
             128 * (tile.groups + 1),

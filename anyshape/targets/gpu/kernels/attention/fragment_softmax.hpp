@@ -17,21 +17,24 @@ struct FragmentSoftmax {
   static constexpr float SLACK = 5;  // by which the running max may lag: weights stay far inside a 16-bit float's range
 
   OnlineSoftmax<T> rows[2];  // a sum is this thread's part
+  bool is_large = false;     // some running max of the warp is too large to be scaled before it is subtracted
 
   // Bring each running max near the highest score. Most tiles need nothing; otherwise it calls rescale(row, factor).
   template <class Rescale>
   DEVICE void follow_max(const Scores& scores, float unit, Rescale rescale) {
-    float highest[2] = {rows[0].running_max, rows[1].running_max};
-    UNROLL for (int j = 0; j < FRAGMENTS; ++j) LANES(4) highest[lane / 2] = max_number(highest[lane / 2], scores[j][lane]);
+    float parts[4] = {rows[0].running_max, scores[0][1], rows[1].running_max, scores[0][3]};
+    UNROLL for (int j = 0; j < FRAGMENTS; ++j) LANES(4) if (j || lane % 2 == 0) parts[lane] = max_number(parts[lane], scores[j][lane]);
+    const float highest[2] = {max_number(parts[0], parts[1]), max_number(parts[2], parts[3])};
     const float lead = max_number(highest[0] - rows[0].running_max, highest[1] - rows[1].running_max);
     if (!any_lane(lead * unit > SLACK)) return;
     UNROLL for (int h = 0; h < 2; ++h) rescale(h, rows[h].raise(team_reduce<MaxNumber, 4, 1, 32>(highest[h]), unit));
+    is_large = any_lane(max_number(magnitude(rows[0].shift()), magnitude(rows[1].shift())) * unit > 256);
   }
 
   // Turn the scores into weights, in place.
   DEVICE void exponentiate(Scores& scores, float unit) {
     float shift[2] = {rows[0].shift(), rows[1].shift()};
-    if (any_lane(max_number(magnitude(shift[0]), magnitude(shift[1])) * unit > 256)) {  // too large to be scaled first
+    if (is_large) {
       UNROLL for (int j = 0; j < FRAGMENTS; ++j) LANES(4) scores[j][lane] -= shift[lane / 2];
       shift[0] = shift[1] = 0;
     }

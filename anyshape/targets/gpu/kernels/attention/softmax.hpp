@@ -38,10 +38,36 @@ struct OnlineSoftmax {
   }
 };
 
+// The hooks' `store`. NVRTC 13.0 leaves a vector's store in four parts if it can tell that the low bits of its index are
+// zero, and no constant is added to it. An offset that it cannot see through prevents that.
+template <int N, class T>
+DEVICE void store_whole(T* p, const Vec<T, N>& x, bool live = true) {
+  typedef typename Word<N * sizeof(T)>::Type Bits;
+  u32 none = 0;
+  keep_whole(none);
+  if (live) reinterpret_cast<Bits*>(p)[none] = bit_cast<Bits>(x);
+}
+
 // Divide by the row's sum of weights, and run the epilogue. The indices may be out of range.
 template <class P, class Acc>
 DEVICE void finish_attention(const P& p, int batch, int row, int vector, const Acc& acc, float sum) {
   finish_now(p, batch, row, vector, p.normalized(acc, sum));
+}
+
+// Load ROWS queries from m0 on, of ACROSS vectors each, and call put(row, vector, x) with each. P gives fetch_query and
+// load_q. So many THREADS share the work, and each has about ROOM bytes of loads in flight.
+template <int ROWS, int ACROSS, int THREADS, int ROOM, class P, class Put>
+DEVICE void load_queries(const P& p, int batch, int m0, Put put) {
+  constexpr int ALL = (ROWS * ACROSS + THREADS - 1) / THREADS, MOST = ROOM / sizeof(typename P::PerQuery) + (ROOM < sizeof(typename P::PerQuery));
+  constexpr int TRIPS = (ALL + MOST - 1) / MOST, COUNT = (ALL + TRIPS - 1) / TRIPS;
+  ROLLED for (u32 trip = 0; trip < TRIPS; ++trip) {
+    const u32 first = trip * COUNT * THREADS + u32(thread_id()) % THREADS;
+    const auto exists = [](u32 at) { return TRIPS * COUNT * THREADS == ROWS * ACROSS || at < ROWS * ACROSS; };
+    typename P::PerQuery fetched[COUNT];
+    UNROLL for (u32 i = 0, at = first; i < COUNT; ++i, at += THREADS) p.fetch_query(batch, m0 + at / ACROSS, at % ACROSS, fetched[i]);
+    UNROLL for (u32 i = 0, at = first; i < COUNT; ++i, at += THREADS)
+      if (exists(at)) put(at / ACROSS, at % ACROSS, p.load_q(batch, m0 + at / ACROSS, at % ACROSS, fetched[i]));
+  }
 }
 
 // Keys outside first:stop have no weight. If the range is solid, no mask touches those inside it.
@@ -71,11 +97,16 @@ DEVICE KeyRange hull_of_rows(const P& p, int batch, int m0, Visit visit) {
           team_reduce<Min, WAVE, 1, WAVE>(hull.solid)};
 }
 
-// The keys that ROWS queries must sweep. Where there is little to skip, waiting for their ranges would cost more.
+// The keys that ROWS queries must sweep. Of a `few`, there is so little to skip that waiting for the ranges costs more.
+template <int ROWS, class P>
+DEVICE KeyRange keys_to_sweep(const P& p, int batch, int m0, int few) {
+  if (!P::RANGED || p.n() <= few) return {0, p.n(), false};
+  return hull_of_rows<ROWS>(p, batch, m0, [](int, KeyRange) {});
+}
+
 template <int ROWS, class P>
 DEVICE KeyRange keys_to_sweep(const P& p, int batch, int m0) {
-  if (!P::RANGED || p.n() <= (p.m() > 16 ? 128 : 2048)) return {0, p.n(), false};
-  return hull_of_rows<ROWS>(p, batch, m0, [](int, KeyRange) {});
+  return keys_to_sweep<ROWS>(p, batch, m0, p.m() > 16 ? 128 : 2048);
 }
 
 #endif

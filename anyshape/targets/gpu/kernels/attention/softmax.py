@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from anyshape import ops
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.dtype import DType
 from anyshape.compiler.ir import Instruction, Module
+from anyshape.compiler.symbolic import Dim
 from anyshape.ops.folding import uniform_value
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter
@@ -19,6 +22,11 @@ from anyshape.targets.gpu.codegen.source import Source
 def reads_for_score(problem: Attention) -> bool:
     """Whether the score of a key that no mask touches needs more than its product."""
     return any(map(problem.unmasked.uses, problem.unmasked.parameters[1:]))
+
+
+def mean_keys(queries: Dim, keys: Dim, sloped: bool) -> Dim:
+    """A guess at how many keys a query sees, which takes a sloped range for a causal one."""
+    return keys - sym.minimum(keys, queries) // 2 if sloped else keys
 
 
 def _is_scaling(x: Instruction) -> bool:
@@ -47,6 +55,16 @@ def add_unmasked(source: Source, function: Module) -> None:
     source.hook(emit.function("unmasked", [product], result))
 
 
+def add_fragment_score(source: Source, problem: Attention, given: Sequence[Instruction] = ()) -> hooks.Fetched:
+    """What fragment_scores.hpp needs. The template itself loads the values that are `given`."""
+    source.define(READS=reads_for_score(problem))
+    if reads_for_score(problem):
+        source.define(SCALED=False)
+    else:
+        add_unmasked(source, problem.unmasked)
+    return hooks.add_score(source, problem, 1, may_be_solid=True, given=given)
+
+
 def _add_key_range(source: Source, problem: Attention) -> None:
     emit = hooks.Hook(source, problem.sizes[:3], 1, in_range=True)
     for name, value in zip(("first", "stop", "solid"), problem.key_range(emit.lower, *emit.index[:2])):
@@ -55,8 +73,11 @@ def _add_key_range(source: Source, problem: Attention) -> None:
     source.hook(emit.function("key_range", [emit.batch, emit.row]), "KeyRange& keys")
 
 
-def add_softmax(source: Source, problem: Attention, lanes: int) -> None:
-    """`normalized` and the epilogue take so many `lanes`."""
+def add_softmax(source: Source, problem: Attention, lanes: int, may_round: bool = False) -> None:
+    """`normalized` and the epilogue take so many `lanes`.
+
+    With `may_round`, an epilogue that starts by rounding to T leaves that to the template, and is then ROUNDED.
+    """
     batch, m, n, _, e = problem.sizes
     source.define(T=problem.q.dtype, RANGED=problem.is_ranged)
     source.sizes(m=m, n=n)
@@ -65,4 +86,11 @@ def add_softmax(source: Source, problem: Attention, lanes: int) -> None:
     emit, acc, total = Emitter(), ir.Value(DType.f32, lanes, "acc"), ir.Value(DType.f32, 1, "sum")
     emit.leave(result := emit.read(emit.variable(problem.normalized(emit, acc, total), lanes, "result")))
     source.hook(emit.function("normalized", [acc, total], result))
-    hooks.add_epilogue(source, (batch, m, e), problem.q.place, DType.f32, lanes)
+    anchor, body = problem.group.anchor, problem.group.body
+    rounded = (
+        may_round and [x.op for x in body.users[anchor]] == [ops.Cast(problem.q.dtype)] and anchor not in body.outputs
+    )
+    start = body.users[anchor][0] if rounded else anchor
+    source.define(ROUNDED=rounded)
+    source.member("template <class... X> static DEVICE void store(X... x) { store_whole(x...); }")
+    hooks.add_finish(source, (batch, m, e), problem.q.place, {start: ir.Value(start.dtype, lanes, "acc")})

@@ -15,8 +15,8 @@ template <class P>
 struct GroupProducts {
   typedef typename P::T T;
   static constexpr bool TOGETHER = true;
-  static constexpr int PADDING = 0, DS = (P::D + 15) / 16, ES = (P::E + 15) / 16, NS = P::KEYS / 8,
-                       QUERIES = 16 * P::WARPS_M;
+  static constexpr int DS = (P::D + 15) / 16, ES = (P::E + 15) / 16, NS = P::KEYS / 8, QUERIES = 16 * P::WARPS_M;
+  template <int WIDTH> static constexpr int PITCH = WIDTH;
   template <int WIDTH> static constexpr int PANEL = WIDTH % 64 == 0 ? 64 : WIDTH % 32 == 0 ? 32 : 16;  // its columns
 
   template <int ROWS, int WIDTH>
