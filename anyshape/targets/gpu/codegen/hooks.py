@@ -15,7 +15,7 @@ Every hook takes `(batch, row, vector)` first. The last counts vectors, so that 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from anyshape.compiler import symbolic as sym
@@ -99,21 +99,15 @@ def _add_in_parts(source: Source, emit: Hook, function: ir.Function, column: str
     return Fetched(per_column, per_element)
 
 
-def add_score(
-    source: Source, problem: Attention, lanes: int, may_be_solid: bool = False, given: Sequence[Instruction] = ()
-) -> Fetched:
-    """The lanes past the last key get minus infinity.
-
-    After `acc` come a flag that leaves out the masks, if it `may_be_solid`, and the elements of what is `given`.
-    """
+def add_score(source: Source, problem: Attention, lanes: int, may_be_solid: bool = False) -> Fetched:
+    """The lanes past the last key get minus infinity. With `may_be_solid`, a flag after `acc` leaves out the masks."""
     emit, acc = Hook(source, problem.sizes[:3], lanes, in_range=True), Value(DType.f32, lanes, "acc")
     if lanes == 1:  # as an i64, a key's constant offset from the first of its tile folds into each load
         emit.vector = emit.parameters[2] = Symbol("vector'")
         emit.index = (*emit.index[:2], emit.vector)
     solid = [Value(DType.bool, 1, "solid")] * may_be_solid
-    emit.lower.given = {x: Value(x.dtype, lanes, "given") for x in given}
     result = emit.returned(problem.score(emit.lower, *emit.index, acc, emit.mask, *solid))
-    function = emit.function("score", [*emit.parameters, acc, *solid, *emit.lower.given.values()], result)
+    function = emit.function("score", [*emit.parameters, acc, *solid], result)
     return _add_in_parts(source, emit, function, "key", "pair")
 
 

@@ -29,10 +29,6 @@ DEVICE void mma(f16, float (&d)[4], const Vec<u32, 4>& a, u32 b0, u32 b1) {
 DEVICE void cp_async(void* to, const void* from, bool there) {
   store(static_cast<u32*>(to), load<4>(static_cast<const u32*>(from), there));
 }
-DEVICE void cp_async_bytes(void* to, const void* from, int bytes) {
-  if (bytes == 16) return cp_async(to, from, true);
-  ROLLED for (int i = 0; i < 16; ++i) static_cast<u8*>(to)[i] = i < bytes ? static_cast<const u8*>(from)[i] : 0;
-}
 DEVICE void cp_async_commit() {}
 template <int PENDING> DEVICE void cp_async_wait() {}
 #else
@@ -47,11 +43,11 @@ template <int PENDING> DEVICE void cp_async_wait() {}
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
 
-// Copy up to 16 bytes to shared memory, and fill the rest of the 16 with zeros.
-DEVICE void cp_async_bytes(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes));
+// Copy 16 bytes to shared memory, or zeros if they are not `there`.
+DEVICE void cp_async(void* to, const void* from, bool there) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(there ? 16 : 0));
 }
-DEVICE void cp_async(void* to, const void* from, bool there) { cp_async_bytes(to, from, there ? 16 : 0); }
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");

@@ -66,10 +66,6 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Mbarrier mbarrier, int c, int
                : "memory");
 }
 
-DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y), "r"(z));
-}
-
 // A tile of a five-axis map whose middle axes are taken whole. With `PAIR`, it lands in both blocks of the cluster.
 template <bool PAIR>
 DEVICE void tma_load_shuffled(u32 to, const TensorMap& map, Mbarrier mbarrier, int x, int y) {

@@ -134,10 +134,9 @@ inline float short_sum(float c, const float* a, const float* b) {
 
 inline int warp_id() { return thread_id() / 32; }
 inline bool any_lane(bool x) { return team_reduce<Max, 32, 1, 32>(u32(x)); }
-inline void cp_async_bytes(void* to, const void* from, int bytes) {
-  sim.me->open.push_back([=] { memset(to, 0, 16), memcpy(to, from, bytes); });
+inline void cp_async(void* to, const void* from, bool there) {
+  sim.me->open.push_back([=] { there ? memcpy(to, from, 16) : memset(to, 0, 16); });
 }
-inline void cp_async(void* to, const void* from, bool there) { cp_async_bytes(to, from, there ? 16 : 0); }
 inline void cp_async_commit() { commit(); }
 template <int PENDING> void cp_async_wait() { drain(PENDING); }
 
@@ -171,7 +170,6 @@ struct TensorMap {
 inline u32 shared_offset(const void* p) { return static_cast<const char*>(p) - dynamic_shared(); }
 inline u32 swizzled(u32 at, int bytes) { return at ^ (at >> 7) % (bytes / 16) << 4; }
 inline void prefetch_map(const TensorMap&) {}
-inline void tma_prefetch(const TensorMap&, int, int, int) {}
 inline void fence_mbarrier_init() {}
 inline void cluster_arrive() { sim.me->cluster_round = arrive(sim.cluster, sim.threads * sim.blocks.size()); }
 inline void cluster_wait() {

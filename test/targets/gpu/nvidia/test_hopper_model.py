@@ -274,13 +274,12 @@ def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path):
     )
 
 
-@pytest.mark.parametrize("dtype", [DType.f16, DType.f32])
-def test_attention_stages_a_bias_whose_rows_start_anywhere(dtype, tmp_path):
+def test_attention_with_a_bias_inside_solid_ranges(tmp_path):
     tracer = Tracer()
     q, k = tracer.parameter("q", DType.f16, [B, M, 32]), tracer.parameter("k", DType.f16, [B, N, 32])
-    scores = q.dot(k.transpose((0, 2, 1))) * 0.25 + tracer.parameter("bias", dtype, [B, M, N]).widen()
+    scores = q.dot(k.transpose((0, 2, 1))) * 0.25 + tracer.parameter("bias", DType.f16, [B, M, N]).widen()
     p = (tracer.iota(N) <= 3 * tracer.iota(M).unsqueeze(1) + 200).where(scores, -np.inf).softmax([-1])
-    check(tracer, p.cast(DType.f16) @ k, [(2, 19, 301), (1, 70, 7)], tmp_path, 2, "STAGED = true")
+    check(tracer, p.cast(DType.f16) @ k, [(2, 19, 301), (1, 70, 7)], tmp_path, 2, "READS = true")
 
 
 def test_attention_that_makes_its_causal_mask(tmp_path):

@@ -5,12 +5,10 @@
 // parallel. K and V arrive by asynchronous copies, STAGES tiles deep. `Products` says how they lie, and multiplies.
 //
 // P gives the head sizes D and E; keys(batch), values(batch) and their row strides; fetch_query, load_q and the
-// epilogue, with eight lanes; and the score, as in fragment_scores.hpp. What the score reads is fetched a tile ahead,
-// but for one bias, which has stages of its own if P is STAGED.
+// epilogue, with eight lanes; and the score, as in fragment_scores.hpp. What the score reads is fetched a tile ahead.
 #ifndef ANYSHAPE_ATTENTION_MMA
 #define ANYSHAPE_ATTENTION_MMA
 
-#include "kernels/attention/bias_tile.hpp"
 #include "kernels/attention/fragment_scores.hpp"
 #include "kernels/attention/fragment_softmax.hpp"
 #include "nvidia/hopper.hpp"
@@ -47,14 +45,12 @@ struct FlashAttention {
   static constexpr int K_PITCH = Products::template PITCH<16 * DS>, V_PITCH = Products::template PITCH<16 * ES>;
   static constexpr int STAGE = TILE * (K_PITCH + V_PITCH);
   static constexpr int VECTORS = (P::E + 7) / 8, ITEMS = QUERIES * VECTORS, OWN_ITEMS = ITEMS / P::SPLIT;
-  typedef BiasTile<P, QUERIES, TILE> Biases;
   static_assert(TILE <= THREADS, "a thread fetches for one key");
 
   const P& p;
   T* const stages = reinterpret_cast<T*>(dynamic_shared());
   T* const queries = stages + P::STAGES * STAGE;
-  Biases* const biases = reinterpret_cast<Biases*>(queries + QUERIES * K_PITCH);
-  PerKey* const per_key = reinterpret_cast<PerKey*>(biases + P::STAGED * P::STAGES);
+  PerKey* const per_key = reinterpret_cast<PerKey*>(queries + QUERIES * K_PITCH);
   Part* const inbox = reinterpret_cast<Part*>(dynamic_shared() + P::INBOX);
 
   const u32 tiles = (p.m() + QUERIES - 1) / QUERIES, number = u32(block_x()) / P::SPLIT;
@@ -63,7 +59,7 @@ struct FlashAttention {
   const int own_row = row0 + thread_id() % 32 / 4, own_key = key0 + thread_id() % 4 * 2;
   const T *const keys = p.keys(batch), *const values = p.values(batch);
 
-  int first, stop;  // of the keys that this block sweeps
+  int stop;  // of the keys that this block sweeps
   bool solid;
   int firsts[SLABS][2], stops[SLABS][2];  // of its own queries
   float acc[SLABS][2 * ES][4] = {};
@@ -105,8 +101,6 @@ struct FlashAttention {
     if (n0 < stop) {
       copy_rows<P::D>(stages + stage * STAGE, keys + n0 * p.key_stride(), p.key_stride(), stop - n0);
       copy_rows<P::E>(stages + stage * STAGE + TILE * K_PITCH, values + n0 * p.value_stride(), p.value_stride(), stop - n0);
-      if constexpr (P::STAGED)
-        if (reads()) biases[stage].template copy<THREADS>(p, batch, m0, first, n0 - first, stop - n0);
     }
     cp_async_commit();
   }
@@ -159,17 +153,11 @@ struct FlashAttention {
     products.score(scores, stages + stage * STAGE + key0 * K_PITCH);
     const auto* const fetched = reinterpret_cast<const Vec<PerKey, 2>*>(per_key + stage * TILE + own_key);
     const auto score = [&](bool unmasked) {
-      UNROLL for (int s = 0; s < SLABS; ++s) {
-        const typename P::Bias* lines[2];
-        if constexpr (P::STAGED) LANES(2) lines[lane] = biases[stage].row(p, batch, m0, first, own_row + 16 * s + 8 * lane) + own_key;
+      UNROLL for (int s = 0; s < SLABS; ++s)
         EACH_SCORE(NS) {
-          const auto with = [&](auto... bias) {
-            return p.score(batch, row(s, i / 2), key_of(n0 + key0, j, i), scores[s][j][i], unmasked, bias..., fetched[4 * j][i % 2], per_pair[s][j][i]);
-          };
-          if constexpr (P::STAGED) scores[s][j][i] = with(lines[i / 2][8 * j + i % 2]);
-          else scores[s][j][i] = with();
+          float& x = scores[s][j][i];
+          x = p.score(batch, row(s, i / 2), key_of(n0 + key0, j, i), x, unmasked, fetched[4 * j][i % 2], per_pair[s][j][i]);
         }
-      }
     };
     if (!solid) score(false);
     else if (!P::SCALED) score(true);
@@ -185,7 +173,8 @@ struct FlashAttention {
 
   DEVICE void main_loop() {
     const KeyRange range = keys_to_sweep<QUERIES>(p, batch, m0, P::WARPS_N == 1 ? 128 : P::STAGES * STEP);
-    first = range.first + rank * TILE, stop = range.stop, solid = !P::RANGED || range.solid;
+    const int first = range.first + rank * TILE;
+    stop = range.stop, solid = !P::RANGED || range.solid;
     UNROLL for (int s = 0; s < SLABS; ++s)
       UNROLL for (int h = 0; h < 2; ++h) {
         const KeyRange own = solid ? keys_of_row(p, batch, row(s, h)) : range;

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from anyshape.compiler import symbolic as sym
-from anyshape.compiler.dtype import DType
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS
@@ -13,14 +12,13 @@ from anyshape.targets.codegen.problems import Attention, MatrixBatch
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
-from anyshape.targets.gpu.kernels.attention.bias_tile import stored_bias
-from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, mean_keys
+from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, mean_keys, reads_for_score
 from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
 
 _PARTIAL_BYTES = 48
-_MOST_VARIANTS = 6
+_MOST_VARIANTS = 7
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,6 @@ class AttentionWork:
     e: int
     per_key: int  # the most bytes that the score function reads for a key, and for a query and a key
     per_pair: int
-    bias: int  # the bytes of an element of the bias that has stages, or 0
     sloped: bool
     folded: int  # heads, whose queries `m` counts together
 
@@ -72,7 +69,6 @@ class Block:
         """The bytes of shared memory that come before the inbox."""
         d, e = (size + (8 if size % 32 and not self.grouped else 0) for size in (work.d, work.e))
         sweep = self.stages * self.tile * (2 * (d + e) + work.per_key) + 2 * self.queries * d
-        sweep += self.stages * self.queries * (self.tile * work.bias + 16) if work.bias else 0
         return max(sweep, 4 * self.warps_n * self.queries * (work.e + 8))
 
     def shared_bytes(self, work: AttentionWork) -> int:
@@ -97,7 +93,7 @@ class Block:
         busiest = 16 * sym.ceildiv(self.count(work), units)
         swept = busiest * seen * (2 if width <= 4 else 3) // 2  # a wide head leaves room for fewer blocks
         swept = sym.maximum(swept, 36 * work.batch * mean // self.tile // units)  # memory is 2.25 times as slow
-        return [16, 16 * tiles, busiest * width, swept, swept * width, swept * bool(work.per_pair or work.bias)]
+        return [16, 16 * tiles, busiest * width, swept, swept * width, swept * bool(work.per_pair)]
 
 
 BLOCKS = [
@@ -147,24 +143,16 @@ def _add_hooks(source: Source, problem: Attention) -> AttentionWork:
     count, m, n, d, e = problem.sizes
     assert isinstance(d, int) and isinstance(e, int)
     source.define(D=d, E=e)
-    bias, printer, batch = stored_bias(problem), source.printer, Symbol("batch'", 0, INT_MAX, extent=count)
+    printer, batch = source.printer, Symbol("batch'", 0, INT_MAX, extent=count)
     for word, x in (("key", problem.k), ("value", problem.v)):
         assert x.layout
         start = f"{printer.name(problem.group.inputs[x.layout.input])} + ({printer.dim(x.layout.start(batch))})"
         source.member(f"DEVICE const {x.dtype}* {word}s({printer.declaration(batch)}) const {{ return {start}; }}")
         source.member(f"DEVICE i64 {word}_stride() const {{ return {printer.dim(x.layout.row_stride)}; }}")
     hooks.add_load_in_parts(source, "load_q", "query", problem.q, 8)
-    source.define(STAGED=bias is not None)
-    if bias:
-        bias.add_hooks(source)
-    else:
-        source.define(Bias=DType.u8)
-    per_key, per_pair = add_fragment_score(source, problem, [bias.parameter] if bias else [])
+    per_key, per_pair = add_fragment_score(source, problem)
     add_softmax(source, problem, 8)
-    staged = bias.parameter.dtype.size if bias else 0
-    return AttentionWork(
-        count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair, staged, problem.is_sloped, problem.folded
-    )
+    return AttentionWork(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair, problem.is_sloped, problem.folded)
 
 
 @family("attention", tier=Tier.ASYNCHRONOUS)
@@ -189,6 +177,8 @@ def attention_mma(request: Request) -> list[Kernel]:
             source.member(instructions.from_registers("multiply_values", dtype, work.e))
         shared, roomy = block.shared_bytes(work), work.d + work.e <= 128
         resident = min(block.resident if roomy else -(-block.resident // 2), card.shared // shared)
+        if problem.is_ranged and reads_for_score(problem) and work.per_pair:  # a fourth block would make it spill
+            resident = min(resident, 3)
         grid = Grid(block.count(work), 32 * block.warps_m * block.warps_n, 1, shared, block.split, resident)
         template = f"attention_mma<{'Group' if block.grouped else 'Warp'}Products>"
         drafts.append(source.draft(template, grid, valid=hooks.fit(m, n), cost=costs.cost(block, work, UNITS)))

@@ -1,9 +1,9 @@
 // Flash attention on Hopper, for many queries: warp-specialised and persistent.
 //
 // A scheduler warp plans the block's tiles ahead, and three producer warps feed Q, K and V through TMA. Each of GROUPS
-// consumer warpgroups takes 64 queries, and KEYS keys
-// a step. In a step it starts this step's Q·Kᵀ and the last step's P·V together, and works on the softmax while they
-// run. The pipeline does not drain between tiles of queries: a tile's last P·V goes with the next one's first Q·Kᵀ.
+// consumer warpgroups takes 64 queries, and KEYS keys a step. In a step it starts this step's Q·Kᵀ and the last step's
+// P·V together, and works on the softmax while they run. The pipeline does not drain between tiles of queries: a tile's
+// last P·V goes with the next one's first Q·Kᵀ.
 // With PING_PONG, the warpgroups start their products in a fixed order, so that their softmaxes do not coincide.
 //
 // P gives the head sizes D and E; batches(); the instructions multiply_keys and multiply_values; key_start and
@@ -50,10 +50,9 @@ struct OperandRing : GuardedRing<STAGES> {
   DEVICE u32 end() const { return start + STAGES * BYTES; }
   DEVICE u32 stage(Cursor at) const { return start + at.stage * BYTES; }
 
-  // By one thread. With a single stage, the cache stands in for a second.
+  // By one thread.
   DEVICE void load(Cursor& at, const TensorMap& map, int row, int batch_start) const {
     const Mbarrier full = this->full[at.stage];
-    if (STAGES == 1) UNROLL for (int i = 0; i < PANELS; ++i) tma_prefetch(map, 64 * i, row, batch_start);
     this->await_empty(at);
     full.arrive_expecting(BYTES);
     UNROLL for (int i = 0; i < PANELS; ++i) tma_load(stage(at) + i * PANEL_BYTES, map, full, 64 * i, row, batch_start);

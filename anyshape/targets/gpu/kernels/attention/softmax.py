@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -55,14 +54,14 @@ def add_unmasked(source: Source, function: Module) -> None:
     source.hook(emit.function("unmasked", [product], result))
 
 
-def add_fragment_score(source: Source, problem: Attention, given: Sequence[Instruction] = ()) -> hooks.Fetched:
-    """What fragment_scores.hpp needs. The template itself loads the values that are `given`."""
+def add_fragment_score(source: Source, problem: Attention) -> hooks.Fetched:
+    """What fragment_scores.hpp needs."""
     source.define(READS=reads_for_score(problem))
     if reads_for_score(problem):
         source.define(SCALED=False)
     else:
         add_unmasked(source, problem.unmasked)
-    return hooks.add_score(source, problem, 1, may_be_solid=True, given=given)
+    return hooks.add_score(source, problem, 1, may_be_solid=True)
 
 
 def _add_key_range(source: Source, problem: Attention) -> None:
