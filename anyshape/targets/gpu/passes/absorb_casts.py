@@ -27,6 +27,6 @@ def absorb_casts(module: Module) -> Module:
                 user for user in module.users[ins] if is_private(ins) and _only_casts(user) and user.inputs == (ins,)
             ]
             if casts:
-                clusters.append(Cluster([ins, *casts], ins.op.mnemonic))
+                clusters.append(Cluster([ins, *dict.fromkeys(casts)], ins.op.mnemonic))
                 taken.update(casts)
     return outline(module, clusters) if clusters else module

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from anyshape import ops
 from anyshape.compiler import symbolic as sym
@@ -37,6 +38,7 @@ def indexed_axes(group: Group, values: Sequence[Instruction]) -> set[int]:
     for x in values:
         lower.value(x, index)
     axes: dict[object, set[int]] = {i: {axis} for axis, i in enumerate(index)}
-    for made, needed in map(flow, emit.body):
+    for statement in emit.body:
+        made, needed = flow(replace(statement, mask=None) if isinstance(statement, ir.Load) else statement)
         axes[made] = {axis for x in needed or () for axis in axes.get(x, ())}
     return {axis for x in emit.body if isinstance(x, ir.Define) for axis in axes[x.symbol]}
