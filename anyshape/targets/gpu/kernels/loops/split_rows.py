@@ -29,6 +29,7 @@ from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, UNWANTED, Team, reg
 _RESIDENT = 4  # blocks of each multiprocessor that keep the memory busy. Moments leave registers for half as many
 _LONG_ALONG, _LONG_ACROSS = 12 * 1024, 384  # vectors, from which one block takes longer than the further phases
 _PHASE = 1800  # nanoseconds, of a further launch and of combining the parts
+_LANE = 250  # nanoseconds, of combining the moments of each lane beyond four
 _PART_BYTES = 8  # enough for any type
 
 
@@ -122,7 +123,7 @@ def _variant(request: Request, suffix: str, domain: Domain, team: Team) -> list[
     if team.along:  # there a cost is only a rank, so these are the best wherever they are wanted
         cost = LAUNCH - team.lanes + UNWANTED * (1 - sym.is_nonnegative(sym.minimum(*_wanted(writer, UNITS))))
     else:
-        cost = writer.cost(chunks) + _PHASE * len(writer.walks)
+        cost = writer.cost(chunks) + _PHASE * len(writer.walks) + _LANE * (team.lanes - 4) * bool(writer.deviations)
     draft = source.draft(_write(writer), *grids, valid=writer.valid, cost=cost, workspace=workspace)
     return [replace(draft, regret=regret(domain))]
 

@@ -153,11 +153,14 @@ def splitting_teams(domain: Domain, card: Card) -> list[Team]:
             for x in usual
             if x.loops and x.size > _SMALL_TEAM
         ]
-    lanes = usual[0].lanes
-    if deviations(domain) and card.deep_unrolling and lanes > 2:  # each lane has three numbers to combine
-        lanes, steps = lanes // 2, 2 * steps
-    side_by_side = sym.upper(sym.ceildiv(domain.row_dims[-1] if domain.row_dims else 1, lanes))
-    return [Team(256 // _power_of_two(int(min(side_by_side, 8))), steps, lanes, along=False, loops=True)]
+    shapes = [(steps, lanes := usual[0].lanes)]
+    if deviations(domain) and card.deep_unrolling and lanes > 2:
+        shapes.append((2 * steps, lanes // 2))  # fewer moments to combine, but slower from beyond the cache
+    found = []
+    for steps, lanes in shapes:
+        side_by_side = sym.upper(sym.ceildiv(domain.row_dims[-1] if domain.row_dims else 1, lanes))
+        found.append(Team(256 // _power_of_two(int(min(side_by_side, 8))), steps, lanes, along=False, loops=True))
+    return found
 
 
 def _pointwise(domain: Domain, lanes: int) -> list[Team]:
