@@ -99,14 +99,14 @@ def gated_halves(g: Sketch, width: int) -> Outputs:
     return value * g.Gelu(gate) + g.input("batch", "seq", width)
 
 
-@sample("f16", "to_fp16", "to_bf16", kind="post")
+@sample("f16", "to_fp16", "to_bf16", kind="layer")
 @sample("f16", "to_fp16", kind="gated")
 def norm_between_products(g: Sketch, kind: str) -> Outputs:
     x = g.input("batch", "seq", 416)
     x = x + linear(g, x, 416)
-    if kind == "post":
+    if kind == "layer":
         y = g.LayerNormalization(x, g.weight(416), g.weight(416))
-        return [g.Gelu(linear(g, y, 72)), y * 2]
+        return g.Gelu(linear(g, y, 72))
     y = g.RMSNormalization(x, g.weight(416))
     return [g.Sigmoid(linear(g, y, 40)) * linear(g, y, 40), x * 2]
 

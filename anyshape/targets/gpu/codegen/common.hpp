@@ -147,10 +147,14 @@ DEVICE Vec<T, N> load(const T* p, bool live = true) {
   return bit_cast<Vec<T, N>>(bits);
 }
 
+// NVRTC 13.0 leaves a vector's store in parts if it can tell that the low bits of its index are zero, and no constant is
+// added to it. An offset that it cannot see through prevents that.
 template <int N, class T>
 DEVICE void store(T* p, const Vec<T, N>& x, bool live = true) {
   typedef typename Word<N * sizeof(T)>::Type Bits;
-  if (live) *reinterpret_cast<Bits*>(p) = bit_cast<Bits>(x);
+  u32 none = 0;
+  if (sizeof(Bits) >= 8) keep_whole(none);
+  if (live) reinterpret_cast<Bits*>(p)[none] = bit_cast<Bits>(x);
 }
 
 template <int N> DEVICE bool lane_of(const Vec<bool, N>& live, int lane) { return live[lane]; }

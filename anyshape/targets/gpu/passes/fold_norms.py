@@ -3,7 +3,8 @@
     norm(x) @ w = ((x * gamma) @ w - shift * (gamma @ w)) * scale + beta @ w
 
 The product that makes `x` also stores `x * gamma`, and the sums of each run of a row. The next finishes those sums, and
-corrects its accumulators. It also stores the norm's result, if a residual needs that. The weights stay as they are.
+corrects its accumulators. The weights stay as they are. A norm whose result has other readers, such as the residual of
+BERT, stays apart: storing that result from the product costs what the launch does.
 
 `x * gamma` is rounded once, from fp32, as `x` would have been, and the sums are of unrounded values. So a mean that is
 far from zero costs as much as it does with the norm apart.
@@ -12,7 +13,7 @@ far from zero costs as much as it does with the norm apart.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -98,7 +99,8 @@ class _Fold:
         if not (len(body.outputs) == 1 and in_order and is_rounded and first.sizes[2] == norm.width):
             return None
         read = [(x, y) for x, y in zip(problem.group.body.parameters, reader.inputs) if view_chain(y)[0] is group]
-        is_rows = read == [(problem.a.ins, group)] and problem.group.body.uses(problem.a.ins) == 1
+        is_rows = all(x is problem.a.ins and x.dims == group.dims and _reshapes(y, group) for x, y in read)
+        is_rows = is_rows and len(read) == problem.group.body.uses(problem.a.ins) == 1
         if not (is_rows and norm.width % RUN == 0 and norm.width <= _WIDEST and norm.gamma.any()):
             return None
         if costs.fewest(group.dims[0]) > MOST_ROWS or any(view_chain(x)[0] is maker for x in reader.inputs):
@@ -122,19 +124,18 @@ class _Fold:
         kept = [with_views(own.body, own.body(narrow, cast.inputs[0]), views)] * keeps_x
         return own.body.close(build, SUMMING, [*(y.ins for y in outputs), *kept])
 
-    def normed(self, build: Builder, made: Sequence[Instruction], keeps_y: bool) -> list[Instruction]:
-        """The reader's results, and then the norm's if it is kept."""
+    def normed(self, build: Builder, made: Sequence[Instruction]) -> list[Instruction]:
+        """The reader's results, from those of `summing`."""
         own, norm, old, rows = _Tracing(build), self.norm, self.problem.group.body, self.group.dims[0]
         sums = {n: own.operand(x).reduce("add", [0]).reshape([rows, 1]) for n, x in zip(sorted(norm.powers), made[1:])}
         shift, scale = norm.factors(sums)
         outer = dict(zip(old.parameters, self.reader.inputs)) | {self.problem.a.ins: made[0]}
         is_affine = norm.is_centred or norm.beta.any()
-        weights = _value(outer[self.problem.b.ins]).astype(np.float32) if is_affine else None
+        weights = _value(outer[self.problem.b.ins]).astype(np.float32) if is_affine else np.empty(0)
 
-        def corrected(y: Tensor, through: Callable[[Array], Array]) -> Tensor:
-            """`y` is linear in `x * gamma`, by the map `through`."""
-            total = own.columns(through(norm.beta), y) if norm.beta.any() else None
-            terms = [(own.columns(through(norm.gamma), y), -shift * scale)] if shift else []
+        def corrected(y: Tensor, columns: slice) -> Tensor:
+            total = own.columns(norm.beta @ weights[:, columns], y) if norm.beta.any() else None
+            terms = [(own.columns(norm.gamma @ weights[:, columns], y), -shift * scale)] if shift else []
             for term, factor in [*terms, (y, scale * self.unit)]:
                 factor = factor.reshape([*y.dims[:-1], 1])
                 total = term.apply("fma", factor, total) if total else term * factor
@@ -145,10 +146,8 @@ class _Fold:
         for ins in old.instructions:
             new[ins] = own.body.copy(ins, [new[x] for x in ins.inputs])
             if ins in sources:
-                columns = slice(sources.index(ins), None, len(sources))
-                new[ins] = corrected(Tensor(own.tracer, new[ins]), lambda x, at=columns: (x @ weights)[at]).ins  # type: ignore[misc]
-        kept = [corrected(own.operand(made[0]).widen(), lambda x: x).cast(self.group.dtype).ins] if keeps_y else []
-        return own.body.close(build, NORMED, [*(new[x] for x in old.outputs), *kept])
+                new[ins] = corrected(Tensor(own.tracer, new[ins]), slice(sources.index(ins), None, len(sources))).ins
+        return own.body.close(build, NORMED, [new[x] for x in old.outputs])
 
 
 def _is_read_by_others(module: Module, x: Instruction, reader: Instruction) -> bool:
@@ -158,8 +157,18 @@ def _is_read_by_others(module: Module, x: Instruction, reader: Instruction) -> b
     )
 
 
+def _norm_and_ways(
+    module: Module, ins: Instruction, new: Mapping[Instruction, Instruction], before: Instruction, build: Builder
+) -> tuple[Instruction | None, list[list[Instruction]]]:
+    """The group that only `ins` reads, and the ways to its results. A region holds both groups, and several ways."""
+    if not isinstance(ins.op, ops.Region):
+        return None if _is_read_by_others(module, before, ins) else new[before], [build.results(new[ins])]
+    ways = [build.inline(sequence, new[ins].inputs) for sequence in ins.op.sequences]
+    inner = (view_chain(x)[0] for x in ways[0][0].inputs if x not in new[ins].inputs)
+    return next(inner, None), ways
+
+
 def fold_norms(module: Module) -> Module:
-    """A norm and its reader may be a region already, whose other sequences then stay on offer."""
     steps, build = steps_of(module), Builder(module.guards)
     before = dict(zip(steps[1:], steps))
     build.parameters, new, has_folded = list(module.parameters), {x: x for x in module.parameters}, False
@@ -170,29 +179,19 @@ def fold_norms(module: Module) -> Module:
 
     for ins in (x for x in module.instructions if not isinstance(x.op, ops.View)):
         new[ins] = build.copy(ins, [outer(x) for x in ins.inputs])
-        if isinstance(ins.op, ops.Region):
-            ways = [build.inline(sequence, new[ins].inputs) for sequence in ins.op.sequences]
-            group, maker = None, before.get(ins)
-            made = next(
-                (x for x in ways[0][0].inputs if isinstance(x.op, ops.Fused) and x not in new[ins].inputs), None
-            )
-        else:
-            ways, maker = [build.results(new[ins])], before.get(group := before.get(ins, ins))
-            made = new.get(group)
-        if not (maker and made and (fold := _Fold.of(new[maker], made, ways[0][0]))):
+        first = ins if isinstance(ins.op, ops.Region) else before.get(ins, ins)  # the step that has the norm
+        if not (maker := before.get(first)):
             continue
-        keeps_x = _is_read_by_others(module, maker, group or ins)
-        keeps_y = group is not None and _is_read_by_others(module, group, ins)
-        build.nodes = merged_nodes([fold.maker, fold.group])
+        group, ways = _norm_and_ways(module, ins, new, before[ins], build)
+        if not (group and (fold := _Fold.of(new[maker], group, ways[0][0]))):
+            continue
+        keeps_x = _is_read_by_others(module, maker, first)
+        build.nodes = merged_nodes([fold.maker, group])
         summed = fold.summing(build, keeps_x)
-        build.nodes = merged_nodes([fold.group, fold.reader])
-        normed = fold.normed(build, summed, keeps_y)
-        ways = [[*way, *[made] * keeps_y, *[fold.maker] * keeps_x] for way in ways] + [normed + summed[-1:] * keeps_x]
-        build.nodes = merged_nodes([fold.maker, fold.group, fold.reader])
-        results = either(
-            build, ways, {view_chain(x)[0] for x in (*fold.maker.inputs, *new[ins].inputs)} - {fold.maker, made}
-        )
-        kept = [*[group or ins] * keeps_y, *[maker] * keeps_x]
-        new |= {ins: results[0]} | dict(zip(kept, results[len(fold.reader.shapes) :]))
-        has_folded = True
+        build.nodes = merged_nodes([group, fold.reader])
+        ways = [way + [fold.maker] * keeps_x for way in ways] + [fold.normed(build, summed) + summed[-1:] * keeps_x]
+        build.nodes = merged_nodes([fold.maker, group, fold.reader])
+        outside = {view_chain(x)[0] for x in (*fold.maker.inputs, *new[ins].inputs)} - {fold.maker, group}
+        results, has_folded = either(build, ways, outside), True
+        new |= {ins: results[0]} | ({maker: results[-1]} if keeps_x else {})
     return build.finish(map(outer, module.outputs)) if has_folded else module

@@ -76,10 +76,15 @@ def test_other_functions_of_a_row_stay_apart(other):
     assert not is_folded(lowered(tracer.program([("z", z), ("x", x.softmax([0]))])))
 
 
+def test_a_norm_with_another_reader_stays_apart():
+    tracer, _, y, z = layers(layer_norm)
+    assert not is_folded(lowered(tracer.program([("z", z), ("y", y.softmax([0]))])))
+
+
 @pytest.mark.needs("g++")
 @pytest.mark.parametrize(("norm", "gated"), [(layer_norm, False), (rms_norm, True)])
 def test_the_kernels(norm, gated, tmp_path):
-    tracer, x, y, z = layers(norm, gated=gated)
-    results = [z, (x if gated else y).softmax([0])]
+    tracer, x, _, z = layers(norm, gated=gated)
+    results = [z, x.softmax([0])] if gated else [z]
     kinds = r"quad_sum[\s\S]*_(64x32_split2|128x96_pingpong|128x64)_r\d\("
     check(tracer, results, [(1, 5), (1, 140)], tmp_path, 5, kinds, every=True, precision="fp16", last=5)

@@ -38,16 +38,6 @@ struct OnlineSoftmax {
   }
 };
 
-// The hooks' `store`. NVRTC 13.0 leaves a vector's store in four parts if it can tell that the low bits of its index are
-// zero, and no constant is added to it. An offset that it cannot see through prevents that.
-template <int N, class T>
-DEVICE void store_whole(T* p, const Vec<T, N>& x, bool live = true) {
-  typedef typename Word<N * sizeof(T)>::Type Bits;
-  u32 none = 0;
-  keep_whole(none);
-  if (live) reinterpret_cast<Bits*>(p)[none] = bit_cast<Bits>(x);
-}
-
 // Divide by the row's sum of weights, and run the epilogue. The indices may be out of range.
 template <class P, class Acc>
 DEVICE void finish_attention(const P& p, int batch, int row, int vector, const Acc& acc, float sum) {

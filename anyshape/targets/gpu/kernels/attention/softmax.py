@@ -91,5 +91,4 @@ def add_softmax(source: Source, problem: Attention, lanes: int, may_round: bool 
     )
     start = body.users[anchor][0] if rounded else anchor
     source.define(ROUNDED=rounded)
-    source.member("template <class... X> static DEVICE void store(X... x) { store_whole(x...); }")
     hooks.add_finish(source, (batch, m, e), problem.q.place, {start: ir.Value(start.dtype, lanes, "acc")})

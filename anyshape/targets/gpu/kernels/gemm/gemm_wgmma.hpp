@@ -11,7 +11,7 @@
 //   WINDOWS        the spatial axes of A's im2col map, or 0 for a product. A convolution's groups are the batch
 //   BAND           rows of tiles that are taken column by column, so that a B too large for the cache is read less
 //   PAIRED         two blocks of a cluster take tiles one above the other, and each loads half of B for both
-//   ROW_SUMS       how many sums of each row of A a folded norm needs, and ROW_VECTORS, of its result: see row_sums.py
+//   ROW_SUMS       how many sums of each row of A a folded norm needs: see row_sums.py
 //   TF32X3         the operands are fp32. The producer's other warps cut each stage into parts: see tf32x3.hpp
 //
 // A thread's accumulators are pairs of columns, eight apart. With LANES_N of 8, B's map shuffles each 32 rows so that
@@ -242,7 +242,7 @@ struct WgmmaGemm {
     DEVICE void start() {
       UNROLL for (int c = 0; c < COLUMNS_AHEAD; ++c) fetch_column(c);
       UNROLL for (int i = 0; i < AHEAD; ++i) fetch_element(i);
-      if constexpr (P::ROW_SUMS > 0) finish_norm();
+      if constexpr (P::ROW_SUMS > 0) sum_rows();
     }
 
     DEVICE P in_row(int i) const {
@@ -251,17 +251,10 @@ struct WgmmaGemm {
       return own;
     }
 
-    // The tiles of a row, and the blocks that split one's K, take turns to store 32 columns of the norm's result.
-    DEVICE void finish_norm() {
+    DEVICE void sum_rows() {
       UNROLL for (int i = 0; i < DOWN; ++i) LANES(P::ROW_SUMS) row_sums[i][lane] = p.part_of_sum(lane, safe_row(i), thread_id() % 4);
       UNROLL for (int i = 0; i < DOWN; ++i) LANES(P::ROW_SUMS) row_sums[i][lane] = P::quad_sum(row_sums[i][lane]);
-      constexpr int SHARES = (P::SPLIT + 1) / 2;
-      const int share = t.n / P::COLUMNS * SHARES + rank % P::SPLIT / 2, shares = (p.n() + P::COLUMNS - 1) / P::COLUMNS * SHARES;
-      for (int v = 4 * share + thread_id() % 4; v < P::ROW_VECTORS; v += 4 * shares)
-        UNROLL for (int i = 0; i < DOWN; ++i) in_row(i).store_row(safe_row(i), v, is_own(i));
     }
-
-    DEVICE bool is_own(int i) const { return t.own <= row(i) && row(i) < p.m(); }
 
     DEVICE int number(int i) const { return i * P::SPLIT + rank % P::SPLIT; }
     DEVICE int row(int i) const { return t.m + own_row + number(i) / 2 % SLABS * 64 + number(i) % 2 * 8; }
@@ -272,7 +265,7 @@ struct WgmmaGemm {
     DEVICE void fetch_element(int i) { p.fetch_element(t.batch, safe_row(i), safe_vector(i), elements[i % AHEAD]); }
 
     DEVICE void finish(int i, const Vec<Sum, V>& total) {
-      const bool live = is_own(i) && vector(i) == safe_vector(i);
+      const bool live = t.own <= row(i) && row(i) < p.m() && vector(i) == safe_vector(i);
       in_row(i).finish(t.batch, safe_row(i), safe_vector(i), total, live, columns[i / DOWN % COLUMNS_AHEAD], elements[i % AHEAD]);
       if (i + AHEAD < OWN) fetch_element(i + AHEAD);
       if (i % DOWN == DOWN - 1 && i / DOWN + COLUMNS_AHEAD < OWN / DOWN) fetch_column(i / DOWN + COLUMNS_AHEAD);

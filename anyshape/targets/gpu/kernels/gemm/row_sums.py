@@ -21,15 +21,6 @@ def _reductions(group: Group) -> list[Instruction]:
     return [ins for ins in group.body.instructions if isinstance(ins.op, ops.Reduce)]
 
 
-def _row_outputs(group: Group) -> list[tuple[int, Instruction]]:
-    """Those that do not depend on the product."""
-    after = {group.anchor}
-    for ins in group.body.instructions:
-        if not after.isdisjoint(ins.inputs):
-            after.add(ins)
-    return [(position, x) for position, x in enumerate(group.body.outputs) if x not in after]
-
-
 def prepare(emit: Hook) -> None:
     """Have an epilogue share its sums within a quad of threads, or find those of its row in `row_sums`."""
     if (group := emit.lower.group).kind == NORMED:
@@ -38,10 +29,10 @@ def prepare(emit: Hook) -> None:
 
 
 def add_hooks(source: Source, problem: Matmul) -> None:
-    """`part_of_sum(at, row, member)` is a thread's share of a row's sum. `store_row` stores the norm's result."""
+    """`part_of_sum(at, row, member)` is a thread's share of a row's sum."""
     group, (_, m, _, k) = problem.group, problem.sizes
-    outputs, sums = _row_outputs(group), _reductions(group) if group.kind == NORMED else []
-    source.define(ROW_SUMS=len(sums), ROW_VECTORS=k // 8 if outputs else 0)
+    sums = _reductions(group) if group.kind == NORMED else []
+    source.define(ROW_SUMS=len(sums))
     if _reductions(group):
         source.member(f"static DEVICE float quad_sum(float x) {{ return team_reduce<Add, {_QUAD}, 1, WAVE>(x); }}")
     if not sums:
@@ -59,8 +50,3 @@ def add_hooks(source: Source, problem: Matmul) -> None:
         totals.append(parts[0])
     emit.leave(part := emit("where", emit("eq", at, 0), totals[0], totals[-1]))
     source.hook(emit.function("part_of_sum", [at, emit.row, member], part))
-    emit, live = Hook(source, (1, m, k), 8, in_range=True), Value(DType.bool, 1, "live")
-    prepare(emit)
-    for position, x in outputs:
-        emit.lower.store(position, emit.index[1:], emit.lower.value(x, emit.index[1:]), live)
-    source.hook(emit.function("store_row", [emit.row, emit.vector, live]))

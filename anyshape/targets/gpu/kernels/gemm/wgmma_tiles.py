@@ -165,18 +165,20 @@ class Tile:
         return sym.minimum(self.count(work), sym.maximum(units * self.resident // team, 1) * team)
 
     def counts(self, work: GemmWork, units: Dim) -> list[Dim]:
-        """A start; a tile's steps; the busiest unit's steps and epilogues; the mean one's steps, reads and cold KiB."""
+        """A start, and one tile's steps. The busiest unit's tiles, steps and epilogues. An average unit's steps, its
+        reads, and its KiB of weights that come from memory.
+        """
         steps, count = -(-work.steps // self.split), self.count(work)
         busiest, average = 16 * sym.ceildiv(count, units), 16 * count // units
         cold = 16 * sym.maximum(work.n * work.steps * work.row_bytes // 1024 - _CACHED_KIB, 0) // units
-        return [16, 16 * steps, busiest * steps, busiest * work.epilogue, average * steps, average * work.reads, cold]
+        busy = [busiest * each for each in (1, steps, work.epilogue)]
+        return [16, 16 * steps, *busy, average * steps, average * work.reads, cold]
 
 
 TILES = [
     Tile(64, 32),
     Tile(64, 32, split=2),
     Tile(64, 64),
-    Tile(64, 64, paired=True),
     Tile(64, 64, split=2),
     Tile(64, 64, split=4),
     Tile(64, 64, groups=2, resident=1),
