@@ -113,10 +113,12 @@ def test_a_branch_is_judged_alone_since_it_may_run_any_number_of_times():
     )
     nested = build(beside_a_large_product(f"z = If<{branches}>(flag)"))
 
-    def gemvs(built):
-        return {x.variant for x in built.kernels if x.variant.startswith("gemv")}
+    def small(built):
+        return next(
+            variants(built, site) for site in range(len(built.launches)) if "gemv/gemv1" in variants(built, site)
+        )
 
-    assert gemvs(nested) == gemvs(alone) > gemvs(inline)
+    assert small(nested) == small(alone) > small(inline)
 
 
 def test_images_are_sampled_from_the_size_that_the_strides_need_up_to_what_fits_a_card():

@@ -147,8 +147,8 @@ DEVICE Vec<T, N> load(const T* p, bool live = true) {
   return bit_cast<Vec<T, N>>(bits);
 }
 
-// NVRTC 13.0 leaves a vector's store in parts if it can tell that the low bits of its index are zero, and no constant is
-// added to it. An offset that it cannot see through prevents that.
+// NVRTC 13.0 leaves a vector's store in parts if it can tell that the low bits of its index are zero, and no constant
+// is added to it. An offset that it cannot see through prevents that.
 template <int N, class T>
 DEVICE void store(T* p, const Vec<T, N>& x, bool live = true) {
   typedef typename Word<N * sizeof(T)>::Type Bits;

@@ -87,8 +87,8 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier mbarrier, int
                : "memory");
 }
 
-DEVICE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier mbarrier, int channel, int x, int y, int z, int image,
-                            u16 dx, u16 dy, u16 dz) {
+DEVICE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier mbarrier, int channel, int x, int y, int z,
+                            int image, u16 dx, u16 dy, u16 dz) {
   asm volatile(TMA_LOAD("5d", ".im2col") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(to), "l"(&map),
                "r"(mbarrier.at), "r"(channel), "r"(x), "r"(y), "r"(z), "r"(image), "h"(dx), "h"(dy), "h"(dz)
                : "memory");

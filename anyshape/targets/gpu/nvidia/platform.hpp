@@ -96,7 +96,7 @@ DEVICE void mma_k8(float (&d)[4], u32 a0, u32 a1, u32 b) {
 #endif
 
 #define NATIVE_MAGNITUDE
-DEVICE float magnitude(float x) { return fabsf(x); }  // which the next instruction takes at no cost
+DEVICE float magnitude(float x) { return fabsf(x); }               // which the next instruction takes at no cost
 DEVICE float max_number(float a, float b) { return fmaxf(a, b); }  // passes over a NaN
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }

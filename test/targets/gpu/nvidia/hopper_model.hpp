@@ -240,11 +240,12 @@ inline void copy_windows(u32 to, const TensorMap& m, Mbarrier mbarrier, std::vec
     ++at.back();
   });
 }
-inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int c, int x, int y, int image, u16 dx, u16 dy) {
+inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int c, int x, int y, int image, u16 dx,
+                            u16 dy) {
   copy_windows(to, m, mbarrier, {c, x, y, image}, {dx, dy});
 }
-inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int c, int x, int y, int z, int image, u16 dx,
-                            u16 dy, u16 dz) {
+inline void tma_load_im2col(u32 to, const TensorMap& m, Mbarrier mbarrier, int c, int x, int y, int z, int image,
+                            u16 dx, u16 dy, u16 dz) {
   copy_windows(to, m, mbarrier, {c, x, y, z, image}, {dx, dy, dz});
 }
 

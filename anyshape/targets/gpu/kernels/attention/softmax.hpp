@@ -48,7 +48,8 @@ DEVICE void finish_attention(const P& p, int batch, int row, int vector, const A
 // load_q. So many THREADS share the work, and each has about ROOM bytes of loads in flight.
 template <int ROWS, int ACROSS, int THREADS, int ROOM, class P, class Put>
 DEVICE void load_queries(const P& p, int batch, int m0, Put put) {
-  constexpr int ALL = (ROWS * ACROSS + THREADS - 1) / THREADS, MOST = ROOM / sizeof(typename P::PerQuery) + (ROOM < sizeof(typename P::PerQuery));
+  constexpr int ALL = (ROWS * ACROSS + THREADS - 1) / THREADS,
+                MOST = ROOM / sizeof(typename P::PerQuery) + (ROOM < sizeof(typename P::PerQuery));
   constexpr int TRIPS = (ALL + MOST - 1) / MOST, COUNT = (ALL + TRIPS - 1) / TRIPS;
   ROLLED for (u32 trip = 0; trip < TRIPS; ++trip) {
     const u32 first = trip * COUNT * THREADS + u32(thread_id()) % THREADS;

@@ -11,7 +11,8 @@ struct WarpProducts {
   static constexpr int DS = (P::D + 15) / 16, ES = (P::E + 15) / 16, NS = P::KEYS / 8;
   static constexpr bool HOLDS_Q = 4 * DS + 8 * ES <= 144;  // in registers, if the accumulators leave room
 
-  // Either layout spreads eight rows over all banks. But cp.async is slow to fill rows that padding has put out of line.
+  // Either layout spreads eight rows over all banks. But cp.async is slow to fill rows that padding has put out of
+  // line.
   template <int WIDTH> static constexpr int PITCH = WIDTH % 32 ? WIDTH + 8 : WIDTH;
 
   template <int ROWS, int WIDTH>
@@ -25,7 +26,8 @@ struct WarpProducts {
   Vec<u32, 4> q[P::SLABS][DS];
 
   DEVICE Vec<u32, 4> read_q(int s, int d) const {
-    return ldmatrix<false>(own_queries + 16 * s * PITCH<16 * DS> + place<0, 16 * DS>(lane % 16, 16 * d + lane / 16 * 8));
+    return ldmatrix<false>(own_queries + 16 * s * PITCH<16 * DS> +
+                           place<0, 16 * DS>(lane % 16, 16 * d + lane / 16 * 8));
   }
 
   DEVICE WarpProducts(const T* queries, int row0) : own_queries(queries + row0 * PITCH<16 * DS>) {

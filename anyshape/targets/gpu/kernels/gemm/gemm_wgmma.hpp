@@ -1,8 +1,8 @@
 // GEMM and implicit-GEMM convolution on Hopper. One thread feeds a ring of shared-memory stages through TMA,
 // and one or two warpgroups multiply. Blocks are persistent: each takes every grid_x()-th tile.
 //
-// P gives the sizes batches(), m() and n(); STEPS, the count of steps of ROW_BYTES along K, and DEPTH, of instructions in
-// one; the epilogue, with LANES_N lanes; the instruction, as multiply(), and its accumulators' type Sum; and:
+// P gives the sizes batches(), m() and n(); STEPS, the count of steps of ROW_BYTES along K, and DEPTH, of instructions
+// in one; the epilogue, with LANES_N lanes; the instruction, as multiply(), and its accumulators' type Sum; and:
 //   ROWS, COLUMNS  one warpgroup's share of a tile
 //   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
 //   SPLIT          blocks of a cluster that share the K of one tile, and exchange their accumulators
@@ -87,7 +87,8 @@ struct WgmmaGemm {
   DEVICE Origin first_window(Tile t) const {
     if constexpr (P::WINDOWS) {
       const u32 line = u32(t.m) / u32(p.width()), plane = line / u32(p.height()), image = plane / u32(p.depth());
-      return {int(t.m - line * p.width()) * P::STRIDE_X - P::PAD_X, int(line - plane * p.height()) * P::STRIDE_Y - P::PAD_Y,
+      return {int(t.m - line * p.width()) * P::STRIDE_X - P::PAD_X,
+              int(line - plane * p.height()) * P::STRIDE_Y - P::PAD_Y,
               int(plane - image * p.depth()) * P::STRIDE_Z - P::PAD_Z, int(image)};
     }
     return {};
@@ -96,7 +97,8 @@ struct WgmmaGemm {
   static DEVICE void load_tap(u32 to, const TensorMap& map, Mbarrier landed, int channel, Origin o, u32 tap) {
     const u16 dx = tap % P::TAPS_X * P::DILATION_X, dy = tap / P::TAPS_X % P::TAPS_Y * P::DILATION_Y;
     if constexpr (P::WINDOWS == 3)
-      tma_load_im2col(to, map, landed, channel, o.x, o.y, o.z, o.image, dx, dy, tap / (P::TAPS_X * P::TAPS_Y) * P::DILATION_Z);
+      tma_load_im2col(to, map, landed, channel, o.x, o.y, o.z, o.image, dx, dy,
+                      tap / (P::TAPS_X * P::TAPS_Y) * P::DILATION_Z);
     else
       tma_load_im2col(to, map, landed, channel, o.x, o.y, o.image, dx, dy);
   }
@@ -135,8 +137,7 @@ struct WgmmaGemm {
 
   DEVICE void cut(int thread) const {
     Cursor at;
-    for (int number = first; number < tiles; number += stride)
-      ROLLED for (int step = 0; step < steps; ++step, at.advance()) {
+    for (int number = first; number < tiles; number += stride) ROLLED for (int step = 0; step < steps; ++step, at.advance()) {
         full[at.stage].wait(at.phase);
         cut_into_tf32<LOADED_BYTES, CUTTERS>(dynamic_shared() + at.stage * STAGE_BYTES, thread);
         fence_async_proxy();

@@ -8,7 +8,9 @@
 #ifndef ANYSHAPE_SCATTER_SHARED
 #define ANYSHAPE_SCATTER_SHARED
 
-struct Replace { template <class T> DEVICE T operator()(T, T update) const { return update; } };
+struct Replace {
+  template <class T> DEVICE T operator()(T, T update) const { return update; }
+};
 
 template <class P>
 DEVICE void scatter_shared(const P p) {

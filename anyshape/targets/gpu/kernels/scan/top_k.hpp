@@ -10,9 +10,8 @@ template <class P>
 DEVICE void top_k(const P p) {
   SHARED u64 best[P::MOST];
   wait_for_inputs();
-  keep_best(best, p.k(), [&](auto visit) {
-    each_batch(p, block_x(), 0, 1, [&](const auto& keys) { each_key(keys, visit); });
-  });
+  keep_best(best, p.k(),
+            [&](auto visit) { each_batch(p, block_x(), 0, 1, [&](const auto& keys) { each_key(keys, visit); }); });
   barrier();
   for (int i = thread_id(); i < p.k(); i += 256) {
     int place = 0;

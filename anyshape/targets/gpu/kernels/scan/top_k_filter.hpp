@@ -81,11 +81,16 @@ DEVICE void top_k_filter(const P p, int phase, int chunks, int room) {
   const int row = block_x();
   wait_for_inputs();
   switch (phase - P::FIRST_PHASE) {
-    case 0: return s.find_own_best(row, block_y());
-    case 1: return s.find_bound(row);
-    case 2: return s.collect(row, block_y());
-    case 3: return keep_best(s.best(row), p.k(), s.sweep(row));
-    default: return sort_phase(s, p.workspace, phase);
+    case 0:
+      return s.find_own_best(row, block_y());
+    case 1:
+      return s.find_bound(row);
+    case 2:
+      return s.collect(row, block_y());
+    case 3:
+      return keep_best(s.best(row), p.k(), s.sweep(row));
+    default:
+      return sort_phase(s, p.workspace, phase);
   }
 }
 
