@@ -25,6 +25,7 @@ class Card:
     fp8: bool = False  # whether they take e4m3 and e5m2, in any mix
     dot4: str = "plain_dot4"  # its instruction for the sum of four products of bytes, as its bytes.hpp names it
     deep_unrolling: bool = False  # whether many masked loads can be under way without spilling their masks
+    async_copies: bool = False  # whether it has cp.async
     wgmma: bool = False  # whether it has warpgroup matrix instructions, TMA and clusters
     dependent_launch: bool = False  # whether a kernel may start while the one before it runs
     dies: int = 1  # to which adjacent blocks are dealt in turn, each with an L2 cache of its own
@@ -50,7 +51,9 @@ _RDNA4 = replace(_RDNA3, name="RDNA 4", matrix="wmma12", fp8=True)
 _TURING = Card(
     "Turing", "nvidia", 32, 64 * _KIB, 40, 1024, "mma", (DType.f16,), int8=True, dot4="dp4a", deep_unrolling=True
 )
-_AMPERE = replace(_TURING, name="Ampere", shared=99 * _KIB, units=84, matrix_types=_HALVES, tf32=True)
+_AMPERE = replace(
+    _TURING, name="Ampere", shared=99 * _KIB, units=84, matrix_types=_HALVES, tf32=True, async_copies=True
+)
 _HOPPER = replace(_AMPERE, name="Hopper", fp8=True, wgmma=True, dependent_launch=True, lookahead=8 << 20)
 _BLACKWELL = replace(_AMPERE, name="Blackwell", units=170, fp8=True, dependent_launch=True)
 

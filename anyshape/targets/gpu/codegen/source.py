@@ -101,6 +101,7 @@ class Source:
         self.name, self.group, self.card, self.headers = name, group, card, list(headers)
         self.printer = Printer(_tolerates_approximation(group))
         self._members: list[str] = []
+        self._looks_ahead = False  # whether the template does, and not the entry point
         for parameter in group.parameters:
             self.printer.name(parameter)
 
@@ -123,6 +124,17 @@ class Source:
 
     def hook(self, function: ir.Function, *more_parameters: str) -> None:
         self._members += ["", *self.printer.method(function, *more_parameters)]
+
+    def add_look_ahead(self) -> None:
+        """Add `look_ahead()`, by which the template fetches the weights after its own once it has no more to load.
+
+        Beside a long stream of its own, that would cost more than it saves.
+        """
+        ahead, weights, self._looks_ahead = self.card.lookahead, dict(self._weights()), True
+        gains = all(size <= 2 * ahead for size in weights.values())
+        spans = {name: size - size % 16 for name, size in weights.items() if gains and size > _LARGEST_PREFETCH}
+        lines = (f"  prefetch_span({name}, {max(size, ahead)}, {min(size, ahead)});" for name, size in spans.items())
+        self._members += ["", "DEVICE void look_ahead() const {", *lines, "}"]
 
     def draft(
         self,
@@ -154,7 +166,7 @@ class Source:
             valid=all_nonnegative(valid, *limits),
             estimate=cost if isinstance(cost, Cost) else Cost.of(cost),
             workspace=workspace,
-            overreach=max([overreach, *(reach for _, reach in prefetches)]),
+            overreach=max([overreach, self.card.lookahead * self._looks_ahead, *(reach for _, reach in prefetches)]),
         )
 
     def _hooks(self) -> list[str]:
@@ -184,11 +196,16 @@ class Source:
 
         Weights lie in the order of their use, so products that each fetch their own share ahead cover them all.
         """
-        streams = self.card.lookahead and self.group.kind.endswith(("dot", "conv"))
+        ahead = self.card.lookahead * (self.group.kind.endswith(("dot", "conv")) and not self._looks_ahead)
+        for name, size in self._weights():
+            if size <= _LARGEST_PREFETCH:
+                yield f"  prefetch<{launch.threads}, {size}>({name});", 0
+            elif size <= 2 * ahead:
+                yield f"  prefetch_span({name}, {ahead}, {size - size % 16});", ahead
+
+    def _weights(self) -> Iterator[tuple[str, int]]:
+        """The name and the bytes of each that has any."""
         for pointer, x, constant in zip(self.group.inputs, self.group.body.parameters, self.group.constant):
             size = (x.shape.address([dim - 1 for dim in x.dims]) + 1) * x.dtype.size
-            if constant and isinstance(size, int) and 0 < size <= _LARGEST_PREFETCH:
-                yield f"  prefetch<{launch.threads}, {size}>({self.printer.name(pointer)});", 0
-            elif constant and isinstance(size, int) and streams and 0 < size <= 2 * self.card.lookahead:
-                ahead = self.card.lookahead
-                yield f"  prefetch_span({self.printer.name(pointer)}, {ahead}, {size - size % 16});", ahead
+            if constant and isinstance(size, int) and size > 0:
+                yield self.printer.name(pointer), size

@@ -7,6 +7,7 @@ DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p
 DEVICE int warp_id() { return __shfl_sync(~0u, thread_id() / 32, 0); }  // so the compiler knows that the lanes agree
 DEVICE bool any_lane(bool x) { return __any_sync(~0u, x); }
 
+// Each eight lanes name the rows of one matrix. A lane gets, of each matrix, word lane % 4 of row lane / 4.
 template <bool TRANSPOSED>
 DEVICE Vec<u32, 4> ldmatrix(const void* row) {
   Vec<u32, 4> x;
@@ -26,8 +27,8 @@ DEVICE void mma(f16, float (&d)[4], const Vec<u32, 4>& a, u32 b0, u32 b1) {
   mma_k8(d, a[0], a[1], b0);
   mma_k8(d, a[2], a[3], b1);
 }
-DEVICE void cp_async(void* to, const void* from, bool there) {
-  store(static_cast<u32*>(to), load<4>(static_cast<const u32*>(from), there));
+template <int BYTES = 16> DEVICE void cp_async(void* to, const void* from, bool there) {
+  store(static_cast<u32*>(to), load<BYTES / 4>(static_cast<const u32*>(from), there));
 }
 DEVICE void cp_async_commit() {}
 template <int PENDING> DEVICE void cp_async_wait() {}
@@ -43,10 +44,17 @@ template <int PENDING> DEVICE void cp_async_wait() {}
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
 
-// Copy 16 bytes to shared memory, or zeros if they are not `there`.
-DEVICE void cp_async(void* to, const void* from, bool there) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(there ? 16 : 0));
+// Copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `there`. Only 16 can bypass the L1 cache.
+// An evict-first hint would speed streams by 5%, but ptxas before 13.4 may turn it into an illegal instruction.
+template <int BYTES = 16> DEVICE void cp_async(void* to, const void* from, bool there) {
+#define COPY(cache)                                                                                          \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), \
+               "n"(BYTES), "r"(there ? BYTES : 0))
+  if constexpr (BYTES == 16)
+    COPY("cg");
+  else
+    COPY("ca");
+#undef COPY
 }
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void cp_async_wait() {

@@ -4,12 +4,12 @@
 #define ANYSHAPE_ATOM
 
 #include "kernels/tiles.hpp"
+#include "nvidia/ampere.hpp"
+
+// For 16-bit floats. The other types have overloads.
+template <class T> DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, T, T) { mma(T(), c.e, a, b0, b1); }
 
 #if __CUDA_ARCH__ == 750
-DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, f16, f16) {
-  mma_k8(c.e, a[0], a[1], b0);
-  mma_k8(c.e, a[2], a[3], b1);
-}
 // The words of A are its upper and lower eight rows for the first half of K, and then for the second.
 #define DEFINE_BYTE_MMA(T, U, types)                                                           \
   DEVICE void mma(Vec<i32, 4>& c, const Chunk& a, u32 b0, u32 b1, T, U) {                      \
@@ -21,15 +21,12 @@ DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, f16, f16) {
     }                                                                                          \
   }
 #else
-#define DEFINE_MMA(T, shape_and_types)                                                                         \
-  DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, T, T) {                                    \
-    asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                       \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                       \
-  }
-DEFINE_MMA(f16, "m16n8k16.row.col.f32.f16.f16.f32")
-DEFINE_MMA(bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
-DEFINE_MMA(float, "m16n8k8.row.col.f32.tf32.tf32.f32")
+DEVICE void mma(Vec<float, 4>& c, const Chunk& a, u32 b0, u32 b1, float, float) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
 #define DEFINE_BYTE_MMA(T, U, types)                                           \
   DEVICE void mma(Vec<i32, 4>& c, const Chunk& a, u32 b0, u32 b1, T, U) {      \
     asm("mma.sync.aligned.m16n8k32.row.col.s32." types                         \
@@ -60,16 +57,6 @@ DEFINE_BYTE_MMA(i8, u8, "s8.u8")
 DEFINE_BYTE_MMA(u8, i8, "u8.s8")
 DEFINE_BYTE_MMA(u8, u8, "u8.u8")
 
-// Each eight lanes name the rows of one matrix. A lane gets, of each matrix, word lane % 4 of row lane / 4.
-DEVICE Chunk load_four_matrices(const Chunk& row) {
-  Chunk x;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-               : "r"(u32(__cvta_generic_to_shared(&row)))
-               : "memory");
-  return x;
-}
-
 template <class T, class U = T>
 struct Atom : AtomShape<T> {
   typedef AtomShape<T> Shape;
@@ -82,11 +69,11 @@ struct Atom : AtomShape<T> {
 
   template <class Read>
   DEVICE static Fragment left(Read read, int step) {
-    return load_four_matrices(read(Shape::lane() % 16, 2 * step + Shape::lane() / 16));
+    return ldmatrix<false>(&read(Shape::lane() % 16, 2 * step + Shape::lane() / 16));
   }
   template <class Read>
   DEVICE static Fragment right(Read read, int step) {
-    return load_four_matrices(read(Shape::lane() / 16 * 8 + Shape::lane() % 8, 2 * step + Shape::lane() / 8 % 2));
+    return ldmatrix<false>(&read(Shape::lane() / 16 * 8 + Shape::lane() % 8, 2 * step + Shape::lane() / 8 % 2));
   }
 
   DEVICE static void multiply(Accumulators& acc, const Fragment& a, const Fragment (&b)[Shape::PARTS]) {

@@ -134,8 +134,9 @@ inline float short_sum(float c, const float* a, const float* b) {
 
 inline int warp_id() { return thread_id() / 32; }
 inline bool any_lane(bool x) { return team_reduce<Max, 32, 1, 32>(u32(x)); }
-inline void cp_async(void* to, const void* from, bool there) {
-  sim.me->open.push_back([=] { there ? memcpy(to, from, 16) : memset(to, 0, 16); });
+template <int BYTES = 16> void cp_async(void* to, const void* from, bool there) {
+  if (u64(to) % BYTES || (there && u64(from) % BYTES)) __builtin_trap();
+  sim.me->open.push_back([=] { there ? memcpy(to, from, BYTES) : memset(to, 0, BYTES); });
 }
 inline void cp_async_commit() { commit(); }
 template <int PENDING> void cp_async_wait() { drain(PENDING); }

@@ -9,17 +9,15 @@
 typedef i8 s8;
 void mma_k8(float (&)[4], u32, u32, u32) { abort(); }
 
-// Static shared arrays lie within 2 GiB of this.
-static char shared_window;
-inline u32 __cvta_generic_to_shared(const void* p) { return static_cast<const char*>(p) - &shared_window; }
-
 // An instruction's name, cut at its dots, and the numbers of its operands in the order of the text.
 struct Ptx {
   std::vector<std::string> name{""};
   std::vector<int> operands;
   const int immediate;  // its last operand, if that is a number
+  const bool starts_with_vector;
 
-  explicit Ptx(const char* text) : immediate(strtol(strrchr(text, ' '), nullptr, 0)) {
+  explicit Ptx(const char* text)
+      : immediate(strtol(strrchr(text, ' '), nullptr, 0)), starts_with_vector(strchr(text, ' ')[1] == '{') {
     for (; *text != ' '; ++text) *text == '.' ? name.push_back("") : name.back().push_back(*text);
     while ((text = strchr(text, '%'))) operands.push_back(atoi(++text));
   }
@@ -82,9 +80,6 @@ inline void perform(const Ptx& ins, u32** x) {
   const auto& name = ins.name;
   if (name[0] == "mma") {
     byte_mma(ins, x);
-  } else if (name[0] == "ldmatrix") {
-    const Vec<u32, 4> words = ldmatrix<false>(&shared_window + i32(*x[4]));
-    LANES(4) *x[lane] = words[lane];
   } else if (name[0] == "dp4a") {
     u32 d = *x[3];
     LANES(4) d += byte_of(x[1], lane, name[1]) * byte_of(x[2], lane, name[2]);
@@ -100,6 +95,10 @@ inline void perform(const Ptx& ins, u32** x) {
     float d[2];
     LANES(2) d[lane] = fmaf(half(1, lane), half(2, lane), half(3, lane));
     *x[0] = is_f16 ? pair_bits(d[0], d[1], f16()) : pair_bits(d[0], d[1], bf16());
+  } else if (name[0] == "mov" && ins.starts_with_vector) {  // {a, b}, c: a is the lower half
+    *(u16*)x[0] = *x[2], *(u16*)x[1] = *x[2] >> 16;
+  } else if (name[0] == "mov") {  // d, {a, b}
+    *x[0] = *(u16*)x[1] | u32(*(u16*)x[2]) << 16;
   } else if (name[0] == "lop3") {  // d, a, b, c, table: the bits of a, b and c, the highest first, index the table
     u32 d = 0;
     LANES(32)

@@ -3,7 +3,7 @@
 // P gives the types A and B; a block's TILE_M, TILE_N and depth in SLABS; its grid of WAVES_M by WAVES_N waves; its
 // BUFFERS of shared memory; A_TRANSPOSED and B_TRANSPOSED, which say that an operand's hook gives vectors along M or N
 // and not along K; the card's DIES; the sizes m(), n() and k(); load_a and load_b, with the lanes of a chunk or a piece
-// of one; and the epilogue, with a run's.
+// of one; and the epilogue, with a run's. `Gemm` is MatrixGemm, or gemm_staged.hpp's heir to it.
 #ifndef ANYSHAPE_GEMM_MATRIX
 #define ANYSHAPE_GEMM_MATRIX
 
@@ -147,20 +147,20 @@ struct MatrixGemm {
   }
 };
 
-template <class P>
+template <template <class> class Gemm, class P>
 DEVICE void gemm_matrix(const P p) {
-  MatrixGemm<P> gemm(p);
+  Gemm<P> gemm(p);
   wait_for_inputs();
   gemm.main_loop(0, p.k());
   gemm.each_run([&](int i, int j, int r) INLINED { gemm.finish(i, j, r, gemm.run(i, j, r)); });
 }
 
 // Split K. In the first phase each block along y takes a share. The second adds them in order, so results repeat.
-template <class P>
+template <template <class> class Gemm, class P>
 DEVICE void gemm_matrix(const P p, int phase, int shares) {
   typedef typename MatrixGemm<P>::Core Core;
   typedef typename MatrixGemm<P>::Run Run;
-  MatrixGemm<P> gemm(p);
+  Gemm<P> gemm(p);
   wait_for_inputs();
   if (phase == 0) {
     const i64 steps = (p.k() + gemm.DEPTH - 1) / gemm.DEPTH;

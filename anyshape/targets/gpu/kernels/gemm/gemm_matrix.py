@@ -15,6 +15,7 @@ from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.problems import Matmul, MatrixBatch
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
+from anyshape.targets.gpu.codegen.copies import Copy
 from anyshape.targets.gpu.codegen.source import CHUNKS, PHASE, Grid
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 
@@ -33,12 +34,15 @@ class _Work:
     m: Dim
     n: Dim
     slabs: Dim
-    slowness: int  # of the type's matrix instruction, beside a 16-bit one
+    slowness: int  # of a slab, beside one of 16-bit floats on an AMD card
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    """The fields are explained in gemm_matrix.hpp. Each tiling leaves room for two waves on a SIMD of every card."""
+    """The fields are explained in gemm_matrix.hpp, and `staged` in gemm_staged.hpp.
+
+    Each tiling leaves room for two waves on a SIMD of every card.
+    """
 
     rows: int
     columns: int
@@ -46,15 +50,19 @@ class _Tiling:
     waves: tuple[int, int]
     buffers: int = 2
     split: bool = False
+    staged: bool = False
 
     def __str__(self) -> str:
-        return str(self.rows) + f"x{self.columns}" * (self.columns != self.rows) + "_split" * self.split
+        shape = str(self.rows) + f"x{self.columns}" * (self.columns != self.rows)
+        return shape + "_staged" * self.staged + "_split" * self.split
 
     @property
     def rates(self) -> tuple[int, ...]:
         """Estimates: a slab takes a time for its products and one for its loads. `anyshape tune` measures them."""
-        area = self.rows * self.columns
-        return 2000 * (1 + self.split), _LOAD_LATENCY, area // 100 + (self.rows + self.columns) // 2, area // 16
+        area, edge, start = self.rows * self.columns, self.rows + self.columns, 2000 * (1 + self.split)
+        if self.staged:
+            return start, _LOAD_LATENCY // 8, area // 160 + edge // 7, area // 16
+        return start, _LOAD_LATENCY, area // 100 + edge // 2, area // 16
 
     def tiles(self, work: _Work) -> Dim:
         return work.batch * sym.ceildiv(work.m, self.rows) * sym.ceildiv(work.n, self.columns)
@@ -86,6 +94,15 @@ def _tilings(wave: int, plain: bool) -> list[_Tiling]:
     return small + [_Tiling(rows, columns, 1 + deep, waves, 2 - deep) for rows, columns, waves in large]
 
 
+_STAGED = [  # each fits the least shared memory of a card that has cp.async
+    _Tiling(64, 64, 2, (2, 2), 3, staged=True),
+    _Tiling(64, 64, 2, (2, 2), 3, split=True, staged=True),
+    _Tiling(64, 128, 1, (2, 2), 4, staged=True),
+    _Tiling(128, 128, 1, (2, 2), 4, staged=True),
+    _Tiling(128, 256, 1, (2, 4), 3, staged=True),
+]
+
+
 def atom_header(request: Request, dtype: DType) -> str:
     """The header that defines `Atom`, if the card's matrix cores keep the type's arithmetic."""
     card = request.card
@@ -96,12 +113,13 @@ def atom_header(request: Request, dtype: DType) -> str:
     return f"{card.platform}/atom_{card.matrix}"
 
 
-def _piece(problem: Matmul, operand: MatrixBatch, transposed: bool) -> int:
+def _piece(problem: Matmul, operand: MatrixBatch) -> int:
     """The lanes of a load. A chunk of bytes comes in pieces where it would need a mask or an index for each lane."""
     if not operand.dtype.is_byte:
         return CHUNK // operand.dtype.size
     unfolded = problem.group.kind == "conv" and not operand.layout
-    run = problem.group.anchor.inputs[1].dims[-1] if unfolded else operand.rows if transposed else operand.columns
+    line = operand.rows if hooks.lies_along_rows(operand) else operand.columns
+    run = problem.group.anchor.inputs[1].dims[-1] if unfolded else line
     lanes = next((lanes for lanes in (16, 8, 4) if sym.divides(lanes, run)), 0)
     if unfolded and not lanes:
         raise Declined("needs bytes in a multiple of four channels")
@@ -115,12 +133,12 @@ def _length(group: Group) -> int:
 
 
 def _suits(tiling: _Tiling, work: _Work, group: Group) -> bool:
-    if tiling.rows > 64 and _length(group) > _LONGEST_EPILOGUE:
+    if tiling.rows * tiling.columns > 64 * 64 and _length(group) > _LONGEST_EPILOGUE:
         return False
     return not tiling.split or sym.upper(work.slabs) >= 4 * tiling.slabs
 
 
-def _shortlist(tilings: list[_Tiling], work: _Work, card: Card) -> list[_Tiling]:
+def _shortlist(tilings: list[_Tiling], work: _Work, card: Card, most: int) -> list[_Tiling]:
     cases = [
         replace(work, batch=batch, m=m, n=n, slabs=slabs)
         for batch in costs.samples(work.batch, [1, 16])
@@ -128,42 +146,75 @@ def _shortlist(tilings: list[_Tiling], work: _Work, card: Card) -> list[_Tiling]
         for n in costs.samples(work.n, [64, 2048])
         for slabs in costs.samples(work.slabs, [4, 64])
     ]
-    return costs.shortlist(tilings, cases, _MOST_VARIANTS, card.units)
+    return costs.shortlist(tilings, cases, most, card.units)
+
+
+def _copies(problem: Matmul, card: Card) -> list[Copy]:
+    """Of both operands, if the staged main loop takes them. ldmatrix transposes only 16-bit elements."""
+    dtype = problem.a.dtype
+    found = [Copy.of(x, hooks.lies_along_rows(x)) for x in (problem.a, problem.b)] if card.async_copies else []
+    usable = [x for x in found if x and (dtype.is_half or (dtype.is_byte and not x.transposed))]
+    return usable if len(usable) == 2 else []
+
+
+def _offered(request: Request, problem: Matmul, work: _Work, copies: list[Copy]) -> list[_Tiling]:
+    """Where copies are aligned only at some sizes, tilings that load through registers take the others."""
+    card, dtype, operands = request.card, problem.a.dtype, (problem.a, problem.b)
+    lanes = CHUNK // dtype.size
+    plain = all(x.layout and x.layout.column_stride == 1 for x in operands) and sym.divides(lanes, problem.a.columns)
+    roomy = plain and not (dtype.is_fp8 and card.matrix == "mma")  # that atom holds each result until it is added
+    loading = _tilings(card.wave, roomy)
+    if min(_piece(problem, x) for x in operands) < lanes:  # the largest tiles have no registers to spare for that
+        loading = [x for x in loading if x.columns <= 64]
+    if not copies:
+        lists = [(loading, _MOST_VARIANTS)]
+    elif all(x.valid == 0 for x in copies):
+        lists = [([x for x in loading if x.rows < 64] + _STAGED, _MOST_VARIANTS)]
+    else:
+        lists = [(loading, _MOST_VARIANTS - 1), (_STAGED, _MOST_VARIANTS - 1)]
+    offered = []
+    for tilings, most in lists:
+        suited = [x for x in tilings if _suits(x, work, problem.group)]
+        offered += suited if request.options.all_variants else _shortlist(suited, work, card, most)
+    return offered
+
+
+def _grids(tiling: _Tiling, work: _Work, card: Card, dtype: DType) -> list[Grid]:
+    waves = math.prod(tiling.waves)
+    shared = tiling.staged * tiling.buffers * tiling.slabs * SLAB * (tiling.rows + tiling.columns)
+    alone = tiling.rows * tiling.columns > 128 * 128 or (waves > 4 and dtype.is_byte)  # two on a unit would spill
+    grid = Grid(tiling.tiles(work), waves * card.wave, shared=shared, resident=1 if alone else 2)
+    if not tiling.split:
+        return [grid]
+    shares = tiling.shares(work, UNITS)
+    return [replace(grid, blocks_y=y, arguments={PHASE: at, CHUNKS: shares}) for at, y in enumerate((shares, 1))]
 
 
 @family("dot", "conv", tier=Tier.TUNED)
 def gemm_matrix(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
     dtype, (batch, m, n, k) = problem.a.dtype, problem.sizes
-    atom, lanes = atom_header(request, dtype), CHUNK // dtype.size
-    work = _Work(batch, m, n, sym.ceildiv(k, SLAB // dtype.size), max(dtype.size // 2, 1))
-    transposed = [hooks.lies_along_rows(x) for x in (problem.a, problem.b)]
-    pieces = [_piece(problem, x, flag) for x, flag in zip((problem.a, problem.b), transposed)]
-    plain = all(x.layout and x.layout.column_stride == 1 for x in (problem.a, problem.b)) and sym.divides(lanes, k)
-    roomy = plain and not (dtype.is_fp8 and card.matrix == "mma")  # that atom holds each result until it is added
-    tilings, drafts = [x for x in _tilings(card.wave, roomy) if _suits(x, work, problem.group)], []
-    if min(pieces) < lanes:  # the largest tiles have no registers to spare for that
-        tilings = [x for x in tilings if x.columns <= 64]
-    for tiling in tilings if request.options.all_variants else _shortlist(tilings, work, card):
+    atom, copies, drafts = atom_header(request, dtype), _copies(problem, card), []
+    slowness = 2 if card.matrix == "mma" else max(dtype.size // 2, 1)
+    work = _Work(batch, m, n, sym.ceildiv(k, SLAB // dtype.size), slowness)
+    for tiling in _offered(request, problem, work, copies):
         while tiling.slabs > 1 and sym.upper(work.slabs) <= tiling.slabs // 2:
             tiling = replace(tiling, slabs=tiling.slabs // 2)
-        source = request.source(f"{card.matrix}_{tiling}", atom, "kernels/gemm/gemm_matrix")
+        header, loop = ("gemm_staged", "StagedGemm") if tiling.staged else ("gemm_matrix", "MatrixGemm")
+        source, valid = request.source(f"{card.matrix}_{tiling}", atom, f"kernels/gemm/{header}"), hooks.fit(m, n, k)
         source.define(A=dtype, B=problem.b.dtype)
         source.define(TILE_M=tiling.rows, TILE_N=tiling.columns, SLABS=tiling.slabs, BUFFERS=tiling.buffers)
         source.define(WAVES_M=tiling.waves[0], WAVES_N=tiling.waves[1], DIES=card.dies)
-        source.define(A_TRANSPOSED=transposed[0], B_TRANSPOSED=transposed[1])
+        source.define(A_TRANSPOSED=hooks.lies_along_rows(problem.a), B_TRANSPOSED=hooks.lies_along_rows(problem.b))
         source.sizes(m=m, n=n, k=k)
-        hooks.add_load(source, "load_a", problem.a, pieces[0], transposed[0])
-        hooks.add_load(source, "load_b", problem.b, pieces[1], transposed[1])
-        hooks.add_product_epilogue(source, problem, min(lanes, _LONGEST_RUN))
-        tiles, shares = tiling.tiles(work), tiling.shares(work, UNITS)
-        waves = math.prod(tiling.waves)
-        alone = tiling.rows > 128 or (waves > 4 and dtype.is_byte)  # two such blocks on a unit would spill
-        grids = [Grid(tiles, waves * card.wave, resident=1 if alone else 2)]
-        if tiling.split:
-            phases = enumerate((shares, 1))
-            grids = [replace(grids[0], blocks_y=y, arguments={PHASE: phase, CHUNKS: shares}) for phase, y in phases]
-        workspace = 4 * tiling.rows * tiling.columns * tiles * shares * tiling.split
-        cost = costs.cost(tiling, work, UNITS)
-        drafts.append(source.draft("gemm_matrix", *grids, valid=hooks.fit(m, n, k), cost=cost, workspace=workspace))
+        for at, (name, x) in enumerate((("a", problem.a), ("b", problem.b))):
+            if tiling.staged:
+                copies[at].add_to(source, f"copy_{name}")
+                valid = sym.minimum(valid, copies[at].valid)
+            else:
+                hooks.add_load(source, f"load_{name}", x, _piece(problem, x), hooks.lies_along_rows(x))
+        hooks.add_product_epilogue(source, problem, min(CHUNK // dtype.size, _LONGEST_RUN))
+        workspace = 4 * tiling.rows * tiling.columns * tiling.tiles(work) * tiling.shares(work, UNITS) * tiling.split
+        grids, cost = _grids(tiling, work, card, dtype), costs.cost(tiling, work, UNITS)
+        drafts.append(source.draft(f"gemm_matrix<{loop}>", *grids, valid=valid, cost=cost, workspace=workspace))
     return drafts

@@ -16,7 +16,7 @@ from anyshape.targets.base import Kernel
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.decoding import decode
 from anyshape.targets.codegen.emitter import Emitter
-from anyshape.targets.codegen.group import UNITS
+from anyshape.targets.codegen.group import UNITS, Group
 from anyshape.targets.codegen.problems import Matmul, matrices
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import Grid, Source
@@ -55,6 +55,10 @@ class Runs:
     def steps(self) -> int:
         return -(-self.op.columns // (self.length * self.team))
 
+    def is_constant(self, group: Group) -> bool:
+        operands = (view_chain(x)[0] for x in self.source.inputs)
+        return all(group.constant[group.body.parameters.index(x)] for x in operands if x in group.body.parameters)
+
 
 def takes(problem: Matmul) -> bool:
     return Runs.of(problem) is not None and costs.fewest(problem.a.rows) <= _MOST_ROWS
@@ -69,12 +73,10 @@ def can_make_rows(problem: Matmul) -> bool:
     return 4 * runs.team <= _THREADS and size % 16 == 0 and _ROWS[-1] * size <= _SHARED
 
 
-def add_code_loads(source: Source, runs: Runs) -> None:
+def _add_code_loads(source: Source, runs: Runs) -> None:
     """What `CodeRun` needs."""
     (cells, scales, zeros), group, storage = runs.source.inputs, source.group, runs.op.type
-    operands = (view_chain(x)[0] for x in runs.source.inputs)
-    constant = all(group.constant[group.body.parameters.index(x)] for x in operands if x in group.body.parameters)
-    source.define(WORDS=runs.length * storage.bits // 32, CODES=32 // storage.bits, B_IS_WEIGHT=constant)
+    source.define(WORDS=runs.length * storage.bits // 32, CODES=32 // storage.bits, B_IS_WEIGHT=runs.is_constant(group))
     source.define(RUNS_IN_BLOCK=runs.op.block // runs.length, Scale=scales.dtype, Zero=zeros.dtype)
     hooks.add_load(source, "load_cells", matrices(group, cells), runs.length * storage.bits // 8 // cells.dtype.size)
     hooks.add_load(source, "load_scale", matrices(group, scales), 1)
@@ -105,13 +107,17 @@ def gemv_compressed(request: Request) -> list[Kernel]:
             source.hook(make_rows(problem, rows, request.card))
         else:
             hooks.add_load(source, "load_a", problem.a, lanes)
-        add_code_loads(source, runs)
+        _add_code_loads(source, runs)
         _add_decode(source, runs)
         hooks.add_product_epilogue(source, problem, _COLUMNS)
         passes = sym.ceildiv(m, rows)
         grid = Grid(batch * sym.ceildiv(n, _THREADS // runs.team * _COLUMNS), _THREADS, blocks_y=passes)
         # By the disassembly, a weight takes five instructions and two for each row. A unit issues 200 in a nanosecond.
-        work = sym.maximum(batch * n * k * (5 + 2 * rows) // 200, 300 * grid.blocks)
+        streaming = batch * n * k * runs.op.type.bits // (7 * costs.BANDWIDTH)  # with the scales
+        work = (
+            sym.maximum(batch * n * k * (5 + 2 * rows) // 200, streaming, 300 * grid.blocks)
+            + 900 * grid.blocks * joined
+        )
         valid, cost = sym.minimum(hooks.fit(m, n), _MOST_ROWS - m), 1000 + 130 * rows + passes * work // UNITS
         drafts.append(source.draft("gemv_compressed", grid, valid=valid, cost=cost))
     return drafts
