@@ -5,10 +5,10 @@ any convolution of bytes, until its pixels are whole words.
 
 A convolution over very few channels, such as an image network's first, would then multiply little but zeros. So its
 input is padded, and its strides are folded into the channels: a 7×7 convolution of 3 channels with stride 2 becomes a
-4×4 convolution of 16. If a pixel is still one vector, adjacent taps along the last axis count as channels too, through
-overlapping strides, so that a 3×3 convolution of 3 channels becomes a 3×1 convolution of 24.
+4×4 convolution of 16. If a pixel is still one vector, an even count of taps along the last axis are channels too,
+through overlapping strides: a 3×3 convolution of 3 channels becomes a 3×1 convolution of 32.
 
-Where a stride does not divide the window's side, the last taps have zero weights, so an infinity or a NaN in the input
+The taps that fill up a stride or that count have zero weights, so an infinity or a NaN in the input
 also reaches the outputs just before those that read it. Floats are therefore widened only under a `precision`.
 Integers stay exact, and a cast to fp8 leaves no infinity, so bytes of both kinds always are.
 """
@@ -67,20 +67,19 @@ def _widen(ins: Instruction, build: Rewriter) -> Instruction | None:
         return None
     if taps[-1] > _LONG and 2 * folded < few:  # its own taps are rows enough
         return None
-    channels, rank, zeros, ones = folded + -folded % few, x.shape.rank, (0,) * len(taps), (1,) * len(taps)
-    joined = taps[-1] if folded <= 8 else 2 if channels == few else 1  # an instruction takes two vectors
-    channels += few * (joined == 1 and channels > few and channels // few % 2)
-    taps[-1] += -taps[-1] % joined
+    rank, zeros, ones = x.shape.rank, (0,) * len(taps), (1,) * len(taps)
+    joins_taps = folded <= few and taps[-1] > 1
+    channels = folded + -folded % (few if folded <= few else 2 * few)  # a matrix instruction takes two vectors
+    taps[-1] += taps[-1] % 2 * joins_taps
     sides = [(count + tap - 1) * stride for count, tap, stride in zip(ins.dims[1:], taps, strides)]
     x = _fold_strides(build, _padded(build, x, conv.before, sides), strides, channels)
     w = _fold_strides(build, _padded(build, w, zeros, list(map(mul, taps, strides))), strides, channels)
-    if joined > 1:
-        x = build(Window(rank - 2, ins.dims[-2] + taps[-1] - joined, joined, 1), x)
+    if joins_taps:
+        x = build(Window(rank - 2, ins.dims[-2], taps[-1], 1), x)
         x = build(Transpose((*range(rank - 1), rank, rank - 1)), x)
-        x = build(Reshape((*x.dims[:-2], joined * channels)), x)
-        w = build(Reshape((outs, *taps[:-1], taps[-1] // joined, x.dims[-1])), w)
-    dilations = (*ones[1:], joined if taps[-1] > joined else 1)
-    return build(Reshape(ins.dims), build(Conv(ones, dilations, zeros, zeros), x, w))
+        x = build(Reshape((*x.dims[:-2], taps[-1] * channels)), x)
+        w = build(Reshape((outs, *taps[:-1], 1, x.dims[-1])), w)
+    return build(Reshape(ins.dims), build(Conv(ones, ones, zeros, zeros), x, w))
 
 
 def _unit(ins: Instruction, precision: str | None) -> int:
