@@ -14,6 +14,7 @@ from anyshape.driver import workloads
 from anyshape.driver.fitting import Measurement, fit, loss
 from anyshape.targets.base import Timing
 from anyshape.targets.gpu.codegen import source
+from anyshape.targets.gpu.emulator.device import EmulatedDevice
 from anyshape.targets.gpu.runtime import graphs, tuned
 from anyshape.targets.gpu.runtime.executable import GpuExecutable
 from anyshape.verify.harness import chosen_kernels
@@ -46,8 +47,9 @@ def test_a_fault_in_a_variant_that_is_never_picked_is_found_and_named(anyshape, 
 
 
 def test_a_runtime_that_loses_a_patch_is_found(anyshape, product, monkeypatch):
-    replay = graphs._Graph.replay
-    monkeypatch.setattr(graphs._Graph, "replay", lambda graph, wait, tape=None: replay(graph, wait))
+    replay = graphs.Graph.replay
+    monkeypatch.setattr(EmulatedDevice, "free", lambda *_: None)  # a stale node must not write into the host's heap
+    monkeypatch.setattr(graphs.Graph, "replay", lambda graph, wait, tape=None: replay(graph, wait))
     found = anyshape(f"verify {product} --dim m=1:3 --shapes 1 --all-variants", status=1).out
     assert "a patched graph gives other results than plain launches" in found
 

@@ -276,7 +276,8 @@ class Printer:
                 self._computed[result] = statement
                 if result.dtype == DType.f32 and 1 < result.lanes <= _WRITTEN_OUT:
                     lanes = (self._compute(name, result.dtype, operands, f".e[{at}]") for at in range(result.lanes))
-                    return [f"const {self.declaration(result)} = {{{', '.join(lanes)}}};"]
+                    # Not const: clang would try to fold each lane through all those before it, in exponential time.
+                    return [f"{self.declaration(result)} = {{{', '.join(lanes)}}};"]
                 return [self._set(result, self._compute(name, result.dtype, operands))]
             case ir.Evaluate(result, dim):
                 return [self._set(result, self.dim(dim))]

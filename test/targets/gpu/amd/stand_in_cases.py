@@ -311,7 +311,7 @@ def test_a_long_decoder_is_replayed_in_parts_as_its_cache_grows():
     graph = onnx_model(text, w=np.eye(8, dtype="f")[::-1] * 1.5, zero=np.int64([0]))
     model, reference = anyshape.compile(graph, "gpu"), anyshape.compile(graph, "ref")
     for _ in range(2):  # the second sequence comes to the same shapes, and captures nothing
-        cache = expected = normal(1, 8)
+        cache = expected = normal(3, 8)  # from three rows on, the reduction keeps one variant
         log = []
         for step in range(9):
             calls()

@@ -87,9 +87,10 @@ def decoding_time(group: Group) -> Dim:
 
 
 def _lanes(group: Group) -> int:
-    """Enough for 16-byte accesses to the narrowest floats that are not quantised."""
+    """Enough for 16-byte accesses to the narrowest floats that are not quantised, or else to a gather's indices."""
     sizes = [x.dtype.size for x in (*group.body.parameters, *group.body.outputs) if x.dtype in FLOATS]
-    return 16 // min(sizes, default=4)
+    indices = [x.inputs[1].dtype.size for x in group.body if isinstance(x.op, ops.Gather) and x.dtype.size >= 4]
+    return 16 // min(sizes or indices, default=4)
 
 
 def dividing(lanes: int, size: Dim) -> int:
@@ -134,7 +135,8 @@ def _for_any_length(domain: Domain, card: Card, most: int) -> list[Team]:
         found += [Team(size, steps, full, multiples=multiples) for size, steps in ladder if size <= most]
         found.append(Team(most, 2, full, loops=True, multiples=multiples))
     if lanes < full:  # each element has a mask, which at wave 64 takes two of the hundred scalar registers
-        found += [Team(_SMALL_TEAM, 8, lanes, loops=True), Team(128, 8, lanes), Team(most // 2, 4, lanes, loops=True)]
+        small = Team(_SMALL_TEAM, 8 if card.deep_unrolling else 4, lanes, loops=True)
+        found += [small, Team(128, 8, lanes), Team(most // 2, 4, lanes, loops=True)]
     enough = [team for team in found if team.size * team.steps * team.lanes >= sym.upper(length)]
     return [
         team
