@@ -80,6 +80,13 @@ def regret(domain: Domain) -> Dim:
     return _LATENCY * (steps * (rows + UNITS) // UNITS)  # a block of 512 threads for each row
 
 
+def regret_among(choices: list[Team], domain: Domain) -> Dim:
+    """What `regret` leaves out: the long way of a thread that is spread, or that loops in a small team."""
+    if any(x.along and x.loops and x.size <= _SMALL_TEAM for x in choices):
+        return 4 * _LATENCY * len(domain.stages) * (sym.product(domain.column_dims) // (8 * _SMALL_TEAM))
+    return LAUNCH * any(x.spread is not None for x in choices)
+
+
 def decoding_time(group: Group) -> Dim:
     """That of storing decoded weights. It counts, since the other ways to run their product store none."""
     stored = sym.total([x.shape.elements * x.dtype.size for x in group.body.outputs if compressed(x)])
