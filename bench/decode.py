@@ -130,7 +130,7 @@ def on_gpu(args):
     if not args.no_peer:
         doing(f"compiling with PyTorch, for up to {PEER_SECONDS} s; --no-peer leaves that out")
         limits = argparse.Namespace(deadline=time.time() + PEER_SECONDS, names=[args.net])
-        for row in wide.peer_on_gpu(net, cases, limits, contextlib.nullcontext):
+        for row in wide.peer_rows(net, cases, limits, contextlib.nullcontext):
             print(f"PyTorch batch {row['size'][0]}: {row['peer']:.3f} ms, the best of {', '.join(row['modes'])}")
 
 

@@ -92,7 +92,7 @@ class Block:
         width = (work.d + work.e) // 32
         busiest = 16 * sym.ceildiv(self.count(work), units)
         swept = busiest * seen * (2 if width <= 4 else 3) // 2  # a wide head leaves room for fewer blocks
-        swept *= 2 if self.grouped and work.d % 32 else 1  # such heads lie in narrow panels, and take twice as long
+        swept *= 2 if work.d % 32 else 1  # a tile of such heads takes twice as long, as measured at 40 and 80
         swept = sym.maximum(swept, 36 * work.batch * mean // self.tile // units)  # memory is 2.25 times as slow
         return [16, 16 * tiles, busiest * width, swept, swept * width, swept * bool(work.per_pair)]
 
