@@ -18,6 +18,7 @@ from anyshape.passes.precision import narrow, precision_pass
 from anyshape.passes.reduce_dims import reduce_dims
 from anyshape.passes.scan_in_place import scan_in_place
 from anyshape.passes.separate_transposes import separate_transposes
+from anyshape.passes.share_weights import share_weights
 from anyshape.passes.shared.pipelines import Step, everywhere, pipeline
 from anyshape.passes.simplify import simplify
 from anyshape.passes.skip_padding import skip_padding_pass
@@ -49,6 +50,7 @@ __all__ = [
     "reduce_dims",
     "scan_in_place",
     "separate_transposes",
+    "share_weights",
     "simplify",
     "skip_padding_pass",
     "watch_overflow",

@@ -45,6 +45,7 @@ class CpuTarget(Target):
             passes.separate_transposes,
             passes.reduce_dims,
             passes.everywhere(partial(pack_weights, machine=self.machine), "pack_weights"),
+            Pass("share_weights", passes.share_weights),
             passes.plan_memory,
         ]
         return passes.pipeline(steps)

@@ -94,6 +94,7 @@ class GpuTarget(Target):
             defer_rows,
             decode_weights,
             fold_norms if self.card.wgmma else None,
+            Pass("share_weights", passes.share_weights),
             passes.plan_memory,
         ]
         return passes.pipeline(steps)
