@@ -85,4 +85,4 @@ def size_from_an_input(g: Sketch) -> Outputs:
 @sample(centred=1)
 def non_max_suppression(g: Sketch, centred: int) -> Outputs:
     boxes, scores = g.Abs(g.input("batch", "boxes", 4)), g.input("batch", 2, "boxes")
-    return g.NonMaxSuppression(boxes, scores, [9], 0.15, -0.5, center_point_box=centred)
+    return g.NonMaxSuppression(boxes, scores, [9], 0.15, 0.8, center_point_box=centred)
