@@ -55,7 +55,7 @@ def measure(model: Path, checkouts: list[Path], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=["bert_legacy", "resnet50_legacy", "piper"])
+    parser.add_argument("names", nargs="*", default=["bert_dynamo", "resnet50_dynamo", "piper"])
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()

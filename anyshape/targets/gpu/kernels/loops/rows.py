@@ -27,7 +27,7 @@ from anyshape.targets.gpu.codegen.hoisting import around_the_wait, inputs_first
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid
 from anyshape.targets.gpu.kernels.families import Request, Tier, family
 from anyshape.targets.gpu.kernels.loops.moments import Moments, Running, deviations
-from anyshape.targets.gpu.kernels.loops.teams import SPREAD, Team, decoding_time, regret, regret_among, teams
+from anyshape.targets.gpu.kernels.loops.teams import LAUNCH, SPREAD, Team, decoding_time, regret, teams
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ def rows(request: Request) -> list[Kernel]:
         writer = RowWriter(domain, team, Emitter())
         grid, cost = Grid(writer.blocks, team.threads), writer.cost(1)
         draft = source.draft(writer.write(card), grid, valid=writer.valid, cost=cost + decoding_time(request.group))
-        others = [x for x in choices if x is not team]
-        drafts.append(replace(draft, regret=regret(domain) + regret_among(others, domain)))
+        spares = LAUNCH * (team.spread is None and choices[-1].spread is not None)  # a spread thread's longer way
+        drafts.append(replace(draft, regret=regret(domain) + spares))
     return drafts
 
 

@@ -60,7 +60,8 @@ class Team:
     def _rank(self, rows: Dim, vectors: Dim) -> Dim:
         """Whole vectors come before single elements, and then the smallest team that holds a row.
 
-        A small team that loops has its place where the rows are short, or are many and not very long.
+        A small team that loops has its place where the rows are short, or are many and not very long. Elsewhere it is
+        slower by far more than a `regret`, so its iterations count.
         """
         if not self.loops:
             return (self.size * self.steps).bit_length() + 4 * (self.steps > _HELD)
@@ -68,7 +69,8 @@ class Team:
             return 32 - self.lanes
         span = self.size * self.steps
         many = sym.minimum(rows - 24 * UNITS, 64 * span - vectors)
-        return 40 - 27 * sym.is_nonnegative(sym.maximum(2 * span - vectors, many))
+        is_misplaced = 1 - sym.is_nonnegative(sym.maximum(2 * span - vectors, many))
+        return 13 + is_misplaced * 4 * _LATENCY * (vectors // span)
 
 
 def regret(domain: Domain) -> Dim:
@@ -78,13 +80,6 @@ def regret(domain: Domain) -> Dim:
         return rows * length // (8 * UNITS) + _LATENCY * (length // 2)
     steps = (len(domain.stages) + domain.has_element_outputs) * sym.ceildiv(length, 2048)
     return _LATENCY * (steps * (rows + UNITS) // UNITS)  # a block of 512 threads for each row
-
-
-def regret_among(choices: list[Team], domain: Domain) -> Dim:
-    """What `regret` leaves out: the long way of a thread that is spread, or that loops in a small team."""
-    if any(x.along and x.loops and x.size <= _SMALL_TEAM for x in choices):
-        return 4 * _LATENCY * len(domain.stages) * (sym.product(domain.column_dims) // (8 * _SMALL_TEAM))
-    return LAUNCH * any(x.spread is not None for x in choices)
 
 
 def decoding_time(group: Group) -> Dim:
