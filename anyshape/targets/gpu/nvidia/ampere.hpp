@@ -47,7 +47,7 @@ DEFINE_MMA(bf16)
 // Copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `there`. Only 16 can bypass the L1 cache.
 // An evict-first hint would speed streams by 5%, but ptxas before 13.4 may turn it into an illegal instruction.
 template <int BYTES = 16> DEVICE void cp_async(void* to, const void* from, bool there) {
-#define COPY(cache)                                                                                          \
+#define COPY(cache)                                                                                         \
   asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), \
                "n"(BYTES), "r"(there ? BYTES : 0))
   if constexpr (BYTES == 16)
