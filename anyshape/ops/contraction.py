@@ -105,13 +105,15 @@ class Attention(Op):
 
     With `unmasked`, three more operands of the scores' dims follow, each the same along a row: `first`, `stop` and
     `solid`. They promise that the keys outside `first:stop` have no weight, and that in a `solid` row `unmasked` gives
-    the scores of the rest. An empty range promises nothing. A kernel may rely on the promise or not.
+    the scores of the rest. An empty range promises nothing. A kernel may rely on the promise or not. `window` is
+    the most keys that a range is likely to hold, by which a kernel is chosen.
     """
 
     score: Module
     zero_nan_rows: bool = False
     zero_masked_rows: bool = False
     unmasked: Module | None = None
+    window: int | None = None
 
     def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
         """Of the operands after q, k and v: the extras, and those of the key range."""

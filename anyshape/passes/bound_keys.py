@@ -75,12 +75,12 @@ def _intersection(build: Builder, dims: Dims, bounds: KeyBounds, live: _Range) -
     return body.close(build, "pointwise", [first.ins, stop.ins, solid.ins])
 
 
-def _key_range(build: Builder, bias: Instruction, hidden_from: float) -> list[Instruction]:
+def _key_range(build: Builder, bias: Instruction, hidden_from: float, bounds: KeyBounds | None) -> list[Instruction]:
     """A row's hidden keys have no weight if their bias is minus infinity, or if some key of the row has none.
 
     Between two bounds, that key may fall into a hole of the padding, which only the whole mask shows.
     """
-    tracer, bounds, (queries, keys) = Tracer.on(build), key_bounds(bias, hidden_from), bias.dims[-2:]
+    tracer, (queries, keys) = Tracer.on(build), bias.dims[-2:]
     if not bounds or (bounds.key_masks and (queries == 1 or (bounds.lower and not bounds.is_absolute))):
         return [x.ins for x in _range_by_values(Tensor(tracer, bias), hidden_from)]
     if not bounds.key_masks:
@@ -91,7 +91,7 @@ def _key_range(build: Builder, bias: Instruction, hidden_from: float) -> list[In
 def bound_keys(module: Module) -> Module:
     if not any(isinstance(ins.op, Attention) and len(ins.inputs) > 3 for ins in module.instructions):
         return module
-    key_range_of = cache(_key_range)  # the rewriter does not merge equal groups
+    bounds_of, key_range_of = cache(key_bounds), cache(_key_range)  # the rewriter does not merge equal groups
 
     @rule(Attention)
     def add_key_range(ins: Instruction, build: Rewriter) -> Instruction | None:
@@ -101,9 +101,10 @@ def bound_keys(module: Module) -> Module:
             return None
         if not (masking := find_masking(build, op.score, ins.inputs[3:])):
             return None
-        key_range = [
-            build(Broadcast(ins.inputs[3].dims), x) for x in key_range_of(build, masking.bias, masking.hidden_from)
-        ]
-        return build(replace(op, unmasked=masking.unmasked), *ins.inputs, *key_range)
+        bounds = bounds_of(masking.bias, masking.hidden_from)
+        key_range = key_range_of(build, masking.bias, masking.hidden_from, bounds)
+        key_range = [build(Broadcast(ins.inputs[3].dims), x) for x in key_range]
+        window = bounds.window if bounds else None
+        return build(replace(op, unmasked=masking.unmasked, window=window), *ins.inputs, *key_range)
 
     return rewrite(module, [*SIMPLIFICATIONS, add_key_range])

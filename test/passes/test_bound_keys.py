@@ -88,6 +88,14 @@ def test_padding_beside_positions_reduces_one_row_of_keys(name):
         assert first[3] >= stop[3]
 
 
+@pytest.mark.parametrize(
+    ("name", "window"), [("window", 81), ("padded window", 81), ("causal", None), ("stored", None)]
+)
+def test_a_window_is_noted(name, window):
+    program, _ = key_range(name, inputs(1, 200, 200))
+    assert [ins.op.window for ins in program.main.instructions if isinstance(ins.op, ops.Attention)] == [window]
+
+
 def test_any_other_mask_is_read():
     _, (first, stop, solid) = key_range("stored", inputs(1, 70, 600))
     assert (first[10], stop[10], solid[10]) == (111, 290, True)

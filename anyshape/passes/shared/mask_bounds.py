@@ -127,7 +127,7 @@ class _Reader:
 Line = tuple[Dim, Dim]  # the slope and the intercept of a function of the query's position
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KeyBounds:
     """A key's bias is zero if it lies within all the bounds, and all the key masks leave it."""
 
@@ -135,6 +135,12 @@ class KeyBounds:
     upper: list[Line]  # exclusive
     key_masks: list[KeyMask]
     is_absolute: bool  # every other key's bias is minus infinity
+
+    @property
+    def window(self) -> int | None:
+        """The most keys between two parallel bounds, if there are any."""
+        widths = (stop - first for slope, first in self.lower for other, stop in self.upper if slope == other)
+        return min((max(width, 1) for width in widths if isinstance(width, int)), default=None)
 
 
 def key_bounds(bias: Instruction, hidden_from: float) -> KeyBounds | None:

@@ -12,7 +12,7 @@ from anyshape.targets.codegen.problems import Attention, MatrixBatch
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
-from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, mean_keys, reads_for_score
+from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, keys_swept, reads_for_score
 from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
@@ -34,6 +34,7 @@ class AttentionWork:
     per_pair: int
     sloped: bool
     folded: int  # heads, whose queries `m` counts together
+    window: int | None
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,8 @@ class Block:
 
     def counts(self, work: AttentionWork, units: Dim) -> list[Dim]:
         """A start, and one block's tiles; then the busiest unit's blocks, tiles, products and fetched pairs."""
-        mean = mean_keys(work.m // work.folded, work.n, work.sloped)
-        tiles, seen = (sym.ceildiv(keys, self.tile * self.split) for keys in (work.n, mean))
+        most, mean = keys_swept(work.m // work.folded, work.n, work.sloped, work.window, self.queries)
+        tiles, seen = (sym.ceildiv(keys, self.tile * self.split) for keys in (most, mean))
         width = (work.d + work.e) // 32
         busiest = 16 * sym.ceildiv(self.count(work), units)
         swept = busiest * seen * (2 if width <= 4 else 3) // 2  # a wide head leaves room for fewer blocks
@@ -153,7 +154,8 @@ def _add_hooks(source: Source, problem: Attention) -> AttentionWork:
     hooks.add_load_in_parts(source, "load_q", "query", problem.q, 8)
     per_key, per_pair = add_fragment_score(source, problem)
     add_softmax(source, problem, 8)
-    return AttentionWork(count, m, n, d + -d % 16, e + -e % 16, per_key, per_pair, problem.is_sloped, problem.folded)
+    d, e = d + -d % 16, e + -e % 16
+    return AttentionWork(count, m, n, d, e, per_key, per_pair, problem.is_sloped, problem.folded, problem.op.window)
 
 
 @family("attention", tier=Tier.ASYNCHRONOUS)

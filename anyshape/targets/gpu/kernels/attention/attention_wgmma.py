@@ -14,7 +14,7 @@ from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
 from anyshape.targets.gpu.kernels.attention.attention_mma import has_aligned_rows
-from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, mean_keys, reads_for_score
+from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, keys_swept, reads_for_score
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
@@ -38,6 +38,7 @@ class SweepWork:
     ranged: bool
     sloped: bool  # the ranges differ from query to query
     q_by_tma: bool
+    window: int | None
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,9 @@ class SweepTile:
         A taller tile wastes more along the edge of a mask: half a step for each warpgroup after the first.
         """
         rounds, width = sym.ceildiv(self.count(work), units), work.d + work.e
-        steps = sym.ceildiv(mean_keys(work.m, work.n, work.sloped), self.keys)
-        halves = sym.maximum(rounds * (2 * steps + work.sloped * (self.groups - 1)), 2 * sym.ceildiv(work.n, self.keys))
+        swept = keys_swept(work.m, work.n, work.sloped, work.window, self.queries)
+        most, steps = (sym.ceildiv(keys, self.keys) for keys in swept)
+        halves = sym.maximum(rounds * (2 * steps + work.sloped * (self.groups - 1)), 2 * most)
         scores = halves * (self.queries * self.keys // 128)
         return [16, rounds * width // 8, scores, scores * width // 128]
 
@@ -140,7 +142,7 @@ def attention_wgmma(request: Request) -> list[Kernel]:
     if sym.upper(m) <= 64 or sym.upper(n) <= 64:
         raise Declined("needs many queries and keys")
     by_tma, drafts = has_aligned_rows(problem.q), []
-    work = SweepWork(batch, m, n, d, e, problem.is_ranged, problem.is_sloped, by_tma)
+    work = SweepWork(batch, m, n, d, e, problem.is_ranged, problem.is_sloped, by_tma, problem.op.window)
     tiles = [tile for tile in TILES if tile.suits(work, card)]
     for tile in tiles if request.options.all_variants else _shortlist(work, tiles, card):
         source, stages = request.source(str(tile), "kernels/attention/attention_wgmma"), tile.stages(work, card)

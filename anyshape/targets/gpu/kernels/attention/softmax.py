@@ -23,9 +23,13 @@ def reads_for_score(problem: Attention) -> bool:
     return any(map(problem.unmasked.uses, problem.unmasked.parameters[1:]))
 
 
-def mean_keys(queries: Dim, keys: Dim, sloped: bool) -> Dim:
-    """A guess at how many keys a query sees, which takes a sloped range for a causal one."""
-    return keys - sym.minimum(keys, queries) // 2 if sloped else keys
+def keys_swept(queries: Dim, keys: Dim, sloped: bool, window: int | None, height: int) -> tuple[Dim, Dim]:
+    """How many keys a tile of `height` queries sweeps, at most and on average, if a sloped range is a causal one."""
+    mean = keys - sym.minimum(keys, queries) // 2 if sloped else keys
+    if window is None:
+        return keys, mean
+    band = sym.minimum(keys, window + sym.minimum(height, queries) - 1)
+    return band, sym.minimum(band, sym.maximum(mean, keys - window // 2))
 
 
 def _is_scaling(x: Instruction) -> bool:
