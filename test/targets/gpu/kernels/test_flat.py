@@ -18,6 +18,10 @@ BODIES = {
     "pixels": (3, f"t = Identity(x)  {LAST}"),
     "shuffle": (18, 'y = DepthToSpace<blocksize = 3, mode = "CRD">(x)'),
     "shuffled pixels": (8, f"t = DepthToSpace<blocksize = 2>(x)  {LAST}"),
+    "folded pixels": (
+        4,
+        f"p = Concat<axis = 2>(x, x)  q = Concat<axis = 3>(p, p)  t = SpaceToDepth<blocksize = 2>(q)  {LAST}",
+    ),
     "join": (2, "n = Neg(x)  y = Concat<axis = 3>(x, n, x)"),
     "mirror": (3, f"t = Slice(x, end, start, width, end)  {LAST}"),
     "planes resized": (11, 'y = Resize<mode = "nearest">(x, , scales)'),
@@ -82,3 +86,9 @@ def test_a_sampled_image_is_copied_channels_last():
     for channels, copies in [(3, 0), (32, 2)]:
         kernels = unbuilt_kernels("sm_90", onnx_model(text.format(channels)), "fp16")
         assert sum(x.variant.startswith("transposes") for x in kernels) == copies
+
+
+def test_a_thread_takes_all_of_a_short_row_that_is_pieced_together():
+    (kernel,) = flat(unbuilt_kernels("sm_90", graph_of("folded pixels")))
+    blocks = kernel.geometry[0]
+    assert sym.evaluate(blocks, dict.fromkeys(sym.symbols(blocks), 64)) == 64**3 // 256

@@ -67,6 +67,12 @@ def _misfit(domain: Domain, team: Team, lanes: int) -> Dim:
     return sym.total({length % lanes for length in (dims[-1], *(part.dims[-1] for part in parts))})
 
 
+def _has_short_runs(group: Group, lanes: int) -> bool:
+    """Whether a vector is pieced together from several rows of a source, so that each lane divides its own index."""
+    reshapes = (x for x in group.body if isinstance(x.op, ops.Reshape) and x.dims and x.inputs[0].dims)
+    return any(sym.upper(x.inputs[0].dims[-1]) < min(lanes, sym.lower(x.dims[-1])) for x in reshapes)
+
+
 @family("pointwise", tier=Tier.SPECIAL)
 def flat(request: Request) -> list[Kernel]:
     group, domain, stored = request.group, Domain(request.group), _stored(request.group)
@@ -81,6 +87,8 @@ def flat(request: Request) -> list[Kernel]:
         misfit = _misfit(domain, team, lanes)  # a join is better made part by part
     else:
         misfit = 2 * walk.vectors[walk.axis] + 1 - walk.steps  # or else most steps repeat others
+    if not indexed and _has_short_runs(group, lanes):
+        walk = walk.by_rows()
     divides = team.transposed is None and sym.divides(lanes, dims[-1]) and sym.symbols(*domain.dims[1:])
     if sym.upper(misfit) <= 0 and not divides:
         raise Declined("needs indices that the plain walk is slow at")

@@ -53,6 +53,13 @@ class Walk:
         steps = int(min(sym.upper(dims[free[-1]] // (lanes if free[-1] == last else 1)), _MOST_PAIRS))
         return Walk(dims, lanes, steps, free[-1], self.threads)
 
+    def by_rows(self) -> Walk:
+        """The walk in which a thread takes a whole row of a few vectors, so that each lane has a constant column."""
+        length = self.dims[-1]
+        if not (isinstance(length, int) and length % self.lanes == 0 and 1 < length // self.lanes <= _MOST_VECTORS):
+            return self
+        return Walk(self.dims, self.lanes, length // self.lanes, len(self.dims) - 1, self.threads)
+
     @property
     def vectors(self) -> Dims:
         return (*self.dims[:-1], self.dims[-1] // self.lanes)
