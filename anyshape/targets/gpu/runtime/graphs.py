@@ -30,9 +30,8 @@ from anyshape.targets.plan.runner import Frame, Runner
 from anyshape.targets.plan.stopwatch import Stopwatch
 
 _UPDATABLE_GRAPHS = 8
-# Launching a graph takes an H100's host 0.2 µs a node, and patching more. The device runs one part meanwhile.
-_OWN_CUTS, _UPDATABLE_CUTS = (1 / 8,), (1 / 32, 1 / 8, 1 / 3)
-_FEWEST_TO_CUT = 48  # launches. A cut costs the device about 2 µs
+_UPDATABLE_CUTS = (1 / 32, 1 / 8, 1 / 3)  # the device runs one part while the host patches the next
+_FEWEST_TO_CUT = 48  # launches. A cut costs the device about 3 µs
 _FIRST_TAPE = 4096  # words; a tape grows to what a run needs
 _STREAK = 3  # runs in a row, each mostly like the last, that earn an updatable graph
 _FAMILIAR = 32  # visits after which a graph of their own is cheaper for some shapes than patching an updatable one
@@ -97,7 +96,6 @@ class Graph:
                 self._parts.append((captured.executable, first, stop))
         finally:
             queue.words[launcher.STREAM] = own
-        self._executables = (ctypes.c_int64 * (1 + len(self._parts)))(len(self._parts), *(x[0] for x in self._parts))
 
     def replay(self, wait: bool, tape: Any = None) -> None:
         """Launch the graph, after bringing it into line with `tape` if one is given."""
@@ -109,8 +107,9 @@ class Graph:
             queue.check(queue.replay(executable, wait and stop == last))
 
     def repeat(self, wait: bool) -> None:
-        """Make a whole call again, in one foreign call."""
-        self.queue.check(self.queue.repeat(ctypes.addressof(self._executables), wait))
+        """Make a whole call again, in one foreign call. The graph must be uncut."""
+        ((executable, _, _),) = self._parts
+        self.queue.check(self.queue.repeat(executable, wait))
 
 
 @dataclass(slots=True)
@@ -245,7 +244,7 @@ class Submitter:
             return history.graph
         due = 1 if frame is self._last_frame or signature not in self._updatable else _FAMILIAR
         if history.graph or history.visits >= due:
-            history.graph = Graph(self.queue, tape, _OWN_CUTS)
+            history.graph = Graph(self.queue, tape)
             return history.graph
         history.visits, self._last_frame = history.visits + 1, frame
         if not ((graph := self._updatable.pop(signature, None)) and self._is_patchable(graph)):

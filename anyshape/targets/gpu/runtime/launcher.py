@@ -233,37 +233,35 @@ def _mark(emit: Calls) -> ir.Function:
 
 
 def _replay_in_order(emit: Calls) -> ir.Function:
-    """`parts` holds the count of a graph's parts, and then their executables."""
-    parts, (wait,) = _words("parts"), _integers("wait")
+    executable, wait = _integers("executable", "wait")
 
     def copy(at: int) -> None:
         emit.check(emit.call("copy", DType.i64, emit.context, *map(emit.word, range(at, at + 3))))
 
     emit.check(emit.call("follow", DType.i64, emit.context, emit.word(PRODUCER)))
     copy(SEND)
-    with emit.loop(emit.define("count", emit.load(parts, 0))) as i:
-        emit.runtime("launch_graph", emit.load(parts, 1 + i), emit.word(STREAM))
+    emit.runtime("launch_graph", executable, emit.word(STREAM))
     copy(RECEIVE)
     with emit.when(emit("eq", wait, 0)):
         emit.check(emit.call("mark", DType.i64, emit.context))
     with emit.otherwise():
         emit.runtime("synchronize", emit.word(STREAM))
-    return emit.finish("replay_in_order", parts, wait)
+    return emit.finish("replay_in_order", executable, wait)
 
 
 def _repeat(emit: Calls) -> ir.Function:
     """All of a repeated call, from entering the device to leaving it."""
-    parts, (wait,) = _words("parts"), _integers("wait")
+    executable, wait = _integers("executable", "wait")
     previous = emit.allocate("previous", DType.i64, 1)
     emit.store(previous, 0, 0)  # HIP writes only the low half
     emit.runtime("current", previous)
     foreign = emit("not", emit("eq", emit.load(previous, 0), emit.word(DEVICE)))
     with emit.when(foreign):
         emit.runtime("make_current", emit.word(DEVICE))
-    code = emit.call("replay_in_order", DType.i64, emit.context, parts, wait)
+    code = emit.call("replay_in_order", DType.i64, emit.context, executable, wait)
     with emit.when(foreign):
         emit.runtime("make_current", emit.load(previous, 0))
-    return emit.finish("repeat", parts, wait, result=code)
+    return emit.finish("repeat", executable, wait, result=code)
 
 
 @cache
