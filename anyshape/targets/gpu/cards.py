@@ -54,7 +54,7 @@ _TURING = Card(
 _AMPERE = replace(
     _TURING, name="Ampere", shared=99 * _KIB, units=84, matrix_types=_HALVES, tf32=True, async_copies=True
 )
-_HOPPER = replace(_AMPERE, name="Hopper", fp8=True, wgmma=True, dependent_launch=True, lookahead=8 << 20)
+_HOPPER = replace(_AMPERE, name="Hopper", fp8=True, wgmma=True, dependent_launch=True, lookahead=4 << 20)
 _BLACKWELL = replace(_AMPERE, name="Blackwell", units=170, fp8=True, dependent_launch=True)
 
 CARDS = {

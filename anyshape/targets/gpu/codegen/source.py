@@ -126,7 +126,7 @@ class Source:
         self._members += ["", *self.printer.method(function, *more_parameters)]
 
     def add_look_ahead(self) -> None:
-        """Add `look_ahead()`, by which the template fetches the weights after its own once it has no more to load.
+        """Add `look_ahead()`, by which one thread fetches the weights after its own once it has no more to load.
 
         Beside a long stream of its own, that would cost more than it saves.
         """
@@ -154,7 +154,8 @@ class Source:
         hooks = self._hooks() if isinstance(body, str) else []
         statements = [self._instantiation(body, launch)] if isinstance(body, str) else self.printer.block(body)
         prefetches = list(self._prefetches(launch))
-        entry = [*self._signature(launch), *(line for line, _ in prefetches), *statements, "}", ""]
+        opening = ["  start_next_kernel();"] * (self.card.dependent_launch and not isinstance(body, str))
+        entry = [*self._signature(launch), *opening, *(line for line, _ in prefetches), *statements, "}", ""]
         libm = [f"#ifndef HAS_{f}\n#define HAS_{f}\nDECLARE_LIBM({f})\n#endif\n" for f in self.printer.libm]
         limits = (room for grid in grids for room in (INT_MAX - grid.blocks, 65535 - grid.blocks_y))
         headers = [f"{self.card.platform}/bytes"] * self.printer.uses_bytes + self.headers
@@ -201,7 +202,7 @@ class Source:
             if size <= _LARGEST_PREFETCH:
                 yield f"  prefetch<{launch.threads}, {size}>({name});", 0
             elif size <= 2 * ahead:
-                yield f"  prefetch_span({name}, {ahead}, {size - size % 16});", ahead
+                yield f"  if (thread_id() == 0) prefetch_span({name}, {ahead}, {size - size % 16});", ahead
 
     def _weights(self) -> Iterator[tuple[str, int]]:
         """The name and the bytes of each that has any."""

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+from anyshape.compiler import symbolic as sym
 from anyshape.errors import TargetError
 from anyshape.targets.base import Kernel
 from anyshape.targets.gpu import abi
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.nvidia.dialect import CudaDialect
+from anyshape.targets.gpu.nvidia.spreading import Spreading
 from anyshape.targets.gpu.runtime.device import Captured, Device, OutOfMemoryError, collection_paused
 
 _OUT_OF_MEMORY = 2
@@ -49,13 +51,19 @@ class CudaDevice(Device):
         if not 0 <= index < (count := self._call("cuDeviceGetCount")):
             raise TargetError(f"there is no NVIDIA device {index}: this machine has {count}")
         handle = self._call("cuDeviceGet", index)
-        major, minor, self.units = (
+        major, minor, self.units, unit_bytes = (
             self._call("cuDeviceGetAttribute", getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+            for name in (
+                "COMPUTE_CAPABILITY_MAJOR",
+                "COMPUTE_CAPABILITY_MINOR",
+                "MULTIPROCESSOR_COUNT",
+                "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+            )
         )
         if (major, minor) < _OLDEST_CARD:
             raise TargetError(f"NVIDIA device {index} is too old: it is sm_{major}{minor}, and CUDA 13 starts at sm_75")
-        self.card, self.dialect = f"sm_{major}{minor}", CudaDialect(overlap=major >= 9)
+        self._spreading = Spreading(self.units, unit_bytes) if major >= 9 else None
+        self.card, self.dialect = f"sm_{major}{minor}", CudaDialect(overlap=self._spreading)
         self.context = int(self._call("cuDevicePrimaryCtxRetain", handle))  # the one that PyTorch and its like use too
         with self.entered():
             self._capturing = self._call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
@@ -87,7 +95,9 @@ class CudaDevice(Device):
         modules = [self._call("cuModuleLoadData", kernel.binary) for kernel in kernels]
         functions = [self._call("cuModuleGetFunction", m, kernel.name.encode()) for m, kernel in zip(modules, kernels)]
         for function, kernel in zip(functions, kernels):
-            shared = kernel.geometry[abi.SHARED]
+            shared = max(sym.upper(phase[abi.SHARED]) for phase in kernel.phases)
+            if shared and self._spreading:
+                shared = max(shared, self._spreading.most_bytes)
             self._call(
                 "cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared
             )

@@ -7,6 +7,7 @@ from anyshape.targets.codegen.emitter import ValueLike
 from anyshape.targets.codegen.ir import Pointer, Value
 from anyshape.targets.gpu import abi
 from anyshape.targets.gpu.nvidia import tensor_map
+from anyshape.targets.gpu.nvidia.spreading import Spreading
 from anyshape.targets.gpu.runtime import launcher
 from anyshape.targets.gpu.runtime.launcher import Calls, Dialect, LaunchWords
 
@@ -23,7 +24,7 @@ def _pair(emit: Calls, low: ValueLike, high: ValueLike) -> Value:
 class CudaDialect(Dialect):
     """With `overlap`, a kernel may start while the one before it runs, and waits for it by itself."""
 
-    def __init__(self, overlap: bool) -> None:
+    def __init__(self, overlap: Spreading | None) -> None:
         self.overlap = overlap
         self.functions = {
             "current": "cuCtxGetCurrent",
@@ -44,15 +45,28 @@ class CudaDialect(Dialect):
         attributes = _struct(
             emit, _PROGRAMMATIC_SERIALIZATION, 1, *[0] * 7, _CLUSTER_DIMENSION, _pair(emit, cluster, 1), 1, *[0] * 6
         )
-        count = emit("where", emit("lt", 1, cluster), 2, int(self.overlap))
-        config = _struct(emit, *_geometry(emit, launch), emit.word(launcher.STREAM), emit.address(attributes), count)
+        count = emit("where", emit("lt", 1, cluster), 2, int(self.overlap is not None))
+        config = _struct(
+            emit, *self._geometry(emit, launch), emit.word(launcher.STREAM), emit.address(attributes), count
+        )
         emit.runtime("launch", config, launch.function, _arguments(emit, launch), 0)
 
     def update(self, emit: Calls, launch: LaunchWords, executable: Value, node: Value) -> None:
         arguments = emit.address(_arguments(emit, launch))
         emit.runtime(
-            "update", executable, node, _struct(emit, launch.function, *_geometry(emit, launch), arguments, 0, 0, 0)
+            "update",
+            executable,
+            node,
+            _struct(emit, launch.function, *self._geometry(emit, launch), arguments, 0, 0, 0),
         )
+
+    def _geometry(self, emit: Calls, launch: LaunchWords) -> list[Value]:
+        """The grid, the block and the shared memory, which a launch and a graph node lay out alike."""
+        words = (abi.GRID_X, abi.GRID_Y, abi.THREADS, abi.SHARED, abi.CLUSTER)
+        x, y, threads, shared, cluster = (emit.load(launch.words, at) for at in words)
+        if self.overlap:
+            shared = self.overlap.shared_bytes(emit, emit("mul", x, y), cluster, shared)
+        return [_pair(emit, x, y), _pair(emit, 1, threads), _pair(emit, 1, 1), shared]
 
 
 def _struct(emit: Calls, *words: ValueLike) -> Pointer:
@@ -60,12 +74,6 @@ def _struct(emit: Calls, *words: ValueLike) -> Pointer:
     for at, word in enumerate(words):
         emit.store(memory, at, word)
     return memory
-
-
-def _geometry(emit: Calls, launch: LaunchWords) -> list[Value]:
-    """The grid, the block and the shared memory, which a launch and a graph node lay out alike."""
-    x, y, threads, shared = (emit.load(launch.words, at) for at in (abi.GRID_X, abi.GRID_Y, abi.THREADS, abi.SHARED))
-    return [_pair(emit, x, y), _pair(emit, 1, threads), _pair(emit, 1, 1), shared]
 
 
 def _arguments(emit: Calls, launch: LaunchWords) -> Pointer:

@@ -29,20 +29,23 @@ DEVICE char* dynamic_shared() {
 }
 
 // From sm_90 on, a kernel may start while the one before it still runs. Until wait_for_inputs returns, it may read
-// weights, and must touch no other global memory. Only then may the next one start: a longer queue of waiting kernels
+// weights, and must touch no other global memory. Only then may the next one start: a longer queue of waiting products
 // crowds the running one, and measures slower.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+// A loop kernel is brief and takes little room, so it lets the next one start at once, which then loads its weights.
+DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 #if __CUDA_ARCH__ >= 900
-// Have the grid bring `bytes`, a multiple of 16 that lie `ahead` of a weight, into the L2 cache.
+// Have the grid bring `bytes`, a multiple of 16 that lie `ahead` of a weight, into the L2 cache. By a thread of each
+// block.
 DEVICE void prefetch_span(const void* weight, u32 ahead, u32 bytes) {
   const u32 share = (bytes / min(gridDim.x, 128u) + 1023) / 1024 * 1024, start = blockIdx.x * share;
-  if (threadIdx.x == 0 && blockIdx.y == 0 && blockIdx.x < 128 && start < bytes)
+  if (blockIdx.y == 0 && blockIdx.x < 128 && start < bytes)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(weight) + ahead + start),
                  "r"(min(share, bytes - start)));
 }

@@ -82,6 +82,7 @@ inline int grid_x() { return sim.grid; }
 inline void barrier() { meet(block().barrier, sim.threads); }
 inline char* dynamic_shared() { return block().shared.data(); }
 inline void wait_for_inputs() {}
+inline void start_next_kernel() {}
 inline void prefetch_span(const void*, u32, u32) {}
 inline void prefetch_line(const void*) {}
 DEVICE void keep_whole(u32&) {}

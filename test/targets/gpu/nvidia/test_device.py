@@ -16,7 +16,7 @@ def bindings(version=13_000, capability=9):
     for name in ["cuDeviceGetCount", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuStreamCreate"]:
         getattr(cuda, name).return_value = (0, 9)
     cuda.cuDriverGetVersion.return_value, cuda.cuCtxGetCurrent.return_value = (0, version), (0, None)
-    cuda.cuDeviceGetAttribute.side_effect = [(0, capability), (0, 0), (0, 100)]
+    cuda.cuDeviceGetAttribute.side_effect = [(0, capability), (0, 0), (0, 100), (0, 228 << 10)]
     return cuda
 
 

@@ -159,7 +159,7 @@ struct CompressedGemm {
     if constexpr (P::EARLY == P::STEPS) {
       cp_async_wait<0>();
       barrier();
-      p.look_ahead();
+      if (thread_id() == 0) p.look_ahead();
       if (consumes) UNROLL for (int step = 0; step < P::STEPS; ++step) multiply(shared.stages[step], step);
       barrier();
     } else {
@@ -168,7 +168,7 @@ struct CompressedGemm {
       ROLLED for (int step = 0, at = 0; step < P::STEPS; ++step, at = at == P::STAGES - 1 ? 0 : at + 1) {
         Stage& stage = shared.stages[at];
         const int next = step + P::STAGES;
-        if (next == P::STEPS) p.look_ahead();
+        if (next == P::STEPS && thread_id() == 0) p.look_ahead();
         if (consumes) multiply(stage, step);
         cp_async_wait<P::STAGES - 2>();
         barrier();

@@ -110,15 +110,8 @@ def _tilings(work: _Work, card: Card) -> list[_Tiling]:
 
 
 def _grid(tiling: _Tiling, work: _Work, card: Card) -> Grid:
-    """A block that starts early takes the first room that comes free, so a few would crowd into the same units.
-
-    Where each can have a unit to itself, it asks for enough shared memory to keep the others away.
-    """
-    is_alone = tiling.per_unit(work, card) <= 1
-    shared = max(tiling.shared_bytes(work), (card.shared // 2 + 1024) * (is_alone and card.dependent_launch))
-    pairs = (
-        not is_alone and 2 * (shared + 512) <= card.shared and tiling.rows < _ROWS[-1]
-    )  # the most need the registers
+    shared, is_crowded = tiling.shared_bytes(work), tiling.per_unit(work, card) > 1
+    pairs = is_crowded and 2 * (shared + 512) <= card.shared and tiling.rows < _ROWS[-1]  # the most need the registers
     return Grid(tiling.blocks(work), 32 * (tiling.consumers + _PRODUCERS), shared=shared, resident=1 + pairs)
 
 

@@ -2,7 +2,8 @@
 // and one or two warpgroups multiply. Blocks are persistent: each takes every grid_x()-th tile.
 //
 // P gives the sizes batches(), m() and n(); STEPS, the count of steps of ROW_BYTES along K, and DEPTH, of instructions
-// in one; the epilogue, with LANES_N lanes; the instruction, as multiply(), and its accumulators' type Sum; and:
+// in one; the epilogue, with LANES_N lanes; the instruction multiply(), and its accumulators' type Sum; look_ahead;
+// and:
 //   ROWS, COLUMNS  one warpgroup's share of a tile
 //   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
 //   SPLIT          blocks of a cluster that share the K of one tile, and exchange their accumulators
@@ -133,6 +134,7 @@ struct WgmmaGemm {
           tma_load(to, a, full[at.stage], k, t.m, P::A_BATCHED ? t.batch : 0);
       }
     }
+    p.look_ahead();
   }
 
   DEVICE void cut(int thread) const {

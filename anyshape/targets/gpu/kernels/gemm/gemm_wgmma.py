@@ -99,6 +99,7 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
         else:
             source.define(A_BATCHED=a.batch_stride != 0)
         source.member(instructions.from_shared("multiply", dtype, tile.columns, problem.b.dtype))
+        source.add_look_ahead()
         row_sums.add_hooks(source, problem)
         hooks.add_product_epilogue(source, problem, lanes, row_sums.prepare)
         b_map = (b.shuffled if work.wide else b.tiled)(tile.columns // (1 + tile.paired), row_bytes)
