@@ -114,9 +114,11 @@ class Harness:
         reference, tolerance = Reference.named("ref", program), Tolerance().within(program, precision)
         return Harness(program, reference, tolerance, Feeds(program), SizeSpace(program))
 
-    def sizes(self, model: Model) -> Iterator[Sizes]:
+    def sizes(self, model: Model, among: frozenset[Kernel] | None = None) -> Iterator[Sizes]:
+        """They include both sides of each change in the variants that run, or in those `among` some."""
         effort = min(self.effort, _EMULATED_EFFORT) if model.target.startswith("emu") else self.effort
-        return self.space.sweep(effort, partial(chosen_kernels, model))
+        chosen = partial(chosen_kernels, model)
+        return self.space.sweep(effort, chosen if among is None else lambda sizes: chosen(sizes) & among)
 
     def sweep(self, model: Model, count: int = SHAPES, watch: Callable[[Trial], object] | None = None) -> Report:
         """Try the model at up to `count` sizes. `watch` sees each trial as it ends."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +31,8 @@ def sweep_variants(harness: Harness, report: Report, watch: Callable[[Trial], ob
     if not (build := build_of(model)).plan:
         return report
     wanted, earlier = _TIMES if harness.space.free else 1, list[Array]()
-    for sizes in _candidates(harness, model):
+    idle = (kernel for kernel in build.kernels if not runs[kernel])  # lazily, so after all the other sizes
+    for sizes in itertools.chain(_candidates(harness, model), _where_valid(harness, model, idle)):
         if all(runs[kernel] >= wanted for kernel in build.kernels):
             break
         case = None
@@ -80,6 +81,17 @@ def _candidates(harness: Harness, model: Model) -> Iterator[Sizes]:
     elements = [x.shape.elements for x in (*harness.program.main.parameters, *harness.program.main.outputs)]
     largest = sorted(first, key=lambda sizes: -sum(map(partial(estimate, sizes=sizes), elements)))[:1]
     return itertools.chain(largest, (sizes for sizes in first if sizes not in largest), itertools.islice(sweep, _MOST))
+
+
+def _where_valid(harness: Harness, model: Model, kernels: Iterable[Kernel]) -> Iterator[Sizes]:
+    """Sizes for variants that are nowhere the cheapest. With one pinned, a sweep finds where it starts to be valid."""
+    costs = executable_of(model).costs
+    for kernel in kernels:
+        costs.pin([kernel])
+        sweep = itertools.islice(harness.sizes(model, frozenset([kernel])), _FIRST)
+        found = list(itertools.islice((x for x in sweep if kernel in chosen_kernels(model, x)), _TIMES))
+        costs.pin([])
+        yield from found
 
 
 def _case(harness: Harness, model: Model, sizes: Sizes) -> tuple[Harness, list[Array]] | None:

@@ -17,6 +17,7 @@ from anyshape.targets.gpu.codegen import source
 from anyshape.targets.gpu.emulator.device import EmulatedDevice
 from anyshape.targets.gpu.runtime import graphs, tuned
 from anyshape.targets.gpu.runtime.executable import GpuExecutable
+from anyshape.verify import variants
 from anyshape.verify.harness import chosen_kernels
 from anyshape.verify.sizes import SizeSpace
 
@@ -35,6 +36,14 @@ def test_every_variant_runs_though_the_costs_would_pick_few(anyshape, product):
     usual = anyshape(f"verify {product} --dim m=130 --json").json["variants"]
     pinned = anyshape(f"verify {product} --dim m=130 --all-variants --json").json["variants"]
     assert not all(usual.values()) and all(pinned.values()) and pinned.keys() >= usual.keys()
+
+
+def test_a_variant_runs_though_it_is_valid_only_at_sizes_that_the_sweep_passes_over(anyshape, monkeypatch):
+    text = "(float[2, n] x) => (float[] y, int64[] i) { y, i = TopK(x, k) }"
+    onnx.save(onnx_model(text, k=np.int64([3])), "top.onnx")
+    monkeypatch.setattr(variants, "_candidates", lambda harness, _: [harness.space.small])
+    ran = anyshape(f"verify top.onnx {EMULATED} --shapes 1 --all-variants --json").json["variants"]
+    assert all(ran.values()) and any("filtered" in name for name in ran)
 
 
 def test_a_fault_in_a_variant_that_is_never_picked_is_found_and_named(anyshape, product, monkeypatch):
