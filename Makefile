@@ -6,6 +6,8 @@ CXX_FILES := $(shell find anyshape test -name '*.[ch]pp' -o -name '*.[ch]')
 
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
+# Many tests start an interpreter, which would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format clean
 

@@ -17,7 +17,9 @@ from anyshape.verify.programs import PROGRAMS
 # The target that a file is saved for, and the one that it is then compiled for.
 ROUTES = [("cpu", "cpu"), ("gpu:sm_90", "gpu:gfx942"), ("cpu", "cpu"), ("gpu:gfx1100", "gpu:sm_90")]
 WITH_KERNELS = ["gated_mlp_to_bf16", "conv_c64_o64_taps3_f32"]
+NUMBERED = list(enumerate(PROGRAMS))[::3]
 if os.environ.get("CI") == "true":
+    NUMBERED = list(enumerate(PROGRAMS))
     WITH_KERNELS += ["encoder_layer_to_fp16", "recurrent_gru_reverse_to_fp16", *list(PROGRAMS)[::16]]
 
 
@@ -38,7 +40,7 @@ def launches(build):
     return [(x.name, x.nodes, [(k.name, k.source, k.binary, k.cost) for k in x.kernels]) for x in build.launches]
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(PROGRAMS)), ids=list(PROGRAMS))
+@pytest.mark.parametrize(("number", "name"), NUMBERED, ids=[name for _, name in NUMBERED])
 def test_the_passes_make_the_same_of_a_file_as_of_the_model(number, name, monkeypatch):
     """Kernels follow from the lowered program alone, so they are left out here to make room for every program."""
     sample = PROGRAMS[name]

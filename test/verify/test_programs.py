@@ -1,18 +1,23 @@
 """The built-in verify programs.
 
-Every compile for the emulator runs g++, so it gets one program in six, unless `--target` names it.
+Every compile for the emulator runs g++, so it gets one program in six in CI and fewer elsewhere, unless `--target`
+names it.
 """
+
+import os
 
 import pytest
 
 from anyshape.verify.programs import PROGRAMS
+
+EMULATED = list(PROGRAMS)[:: 6 if os.environ.get("CI") == "true" else 18]
 
 
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
         named = metafunc.config.getoption("target")
         cases = [(name, where) for where in named or ["cpu"] for name in PROGRAMS]
-        cases += [] if named else [(name, "emu:gfx942") for name in list(PROGRAMS)[::6]]
+        cases += [] if named else [(name, "emu:gfx942") for name in EMULATED]
         marks = {True: [pytest.mark.needs("g++")], False: []}
         metafunc.parametrize("name, where", [pytest.param(*case, marks=marks["emu" in case[1]]) for case in cases])
 
