@@ -1,4 +1,4 @@
-"""Nanoseconds for each of a variant's `counts`, on an H100. `bench/gpu_tiles.py fit` writes this table."""
+"""Nanoseconds for each of a variant's `counts`, on an H100. `bench/gpu_tiles.py fit` rewrites this table."""
 
 RATES: dict[str, tuple[int, ...]] = {
     "gemm_wgmma/64x32_r2": (108, 64, 223, 89, 15, 14, 251, 11),
