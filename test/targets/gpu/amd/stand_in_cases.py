@@ -324,7 +324,7 @@ def test_a_long_decoder_is_replayed_in_parts_as_its_cache_grows():
     for _ in range(4):
         calls()
         y, _ = model.run([x, expected])
-    assert count(calls(), "hipGraphLaunch") == 2 and executable_of(model)._repeat
+    assert count(calls(), "hipGraphLaunch") == 1 and executable_of(model)._repeat
     np.testing.assert_allclose(y, reference.run([x, expected])[0], atol=1e-4)
 
 
