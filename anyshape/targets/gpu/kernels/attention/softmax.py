@@ -24,7 +24,10 @@ def reads_for_score(problem: Attention) -> bool:
 
 
 def keys_swept(queries: Dim, keys: Dim, sloped: bool, window: int | None, height: int) -> tuple[Dim, Dim]:
-    """How many keys a tile of `height` queries sweeps, at most and on average, if a sloped range is a causal one."""
+    """A guess at how many keys a tile of `height` queries sweeps, at most and on average.
+
+    A sloped range is taken for a causal one, unless its window is narrow beside the keys: that may look both ways.
+    """
     mean = keys - sym.minimum(keys, queries) // 2 if sloped else keys
     if window is None:
         return keys, mean
