@@ -163,27 +163,40 @@ def _fold_symbolic(ins: Instruction, operands: list[Array]) -> Array | None:
     return None if any(x is None for x in results) else np.array(results, object).reshape(operands[0].shape)
 
 
+def _ratio(ins: Instruction) -> tuple[Array, int] | None:
+    """The numerators and the denominator of floats that are sizes, scaled once, plus or minus whole numbers."""
+    match ins:
+        case Instruction(Pointwise("mul" | "div" as name), [a, b]):
+            a, b = (b, a) if name == "mul" and uniform_value(a) is not None else (a, b)
+            factor, sizes = uniform_value(b), symbolic_value(a)
+            if sizes is None or factor is None or not 0 < factor < 1 << 24:
+                return None
+            up, down = float(factor).as_integer_ratio()
+            if down > 256:  # a factor such as 0.7 is not what it seems, and the product is rounded
+                return None
+            up, down = (up, down) if name == "mul" else (down, up)
+            return np.asarray(sizes * up, object), down
+        case Instruction(Pointwise("add" | "sub" as name), [a, b]):
+            for scaled, whole, order in ((a, b, 1), (b, a, -1)):
+                if (addends := symbolic_value(whole)) is not None and (found := _ratio(scaled)):
+                    terms = (found[0], addends * found[1])[::order]
+                    return np.asarray(_WHOLE[name](*terms), object), found[1]
+    return None
+
+
 def _rounded_ratio(ins: Instruction) -> Array | None:
-    """`floor(size / k)` and its kin, which exporters compute in floats. Floats are exact here below 2²⁴."""
+    """`floor(size / k + 1)` and its kin, which exporters compute in floats. Floats are exact here below 2²³."""
     divide: Callable[[Dim, Dim], Dim | None]
     match ins:
-        case Instruction(Pointwise("floor" | "ceil" as rounding), [Instruction(Pointwise(name), [a, b])]):
+        case Instruction(Pointwise("floor" | "ceil" as rounding), [x]):
             divide = sym.floordiv if rounding == "floor" else sym.ceildiv
-        case Instruction(Cast(DType.i32 | DType.i64), [Instruction(Pointwise(name), [a, b])]) if a.dtype.is_float:
+        case Instruction(Cast(DType.i32 | DType.i64), [x]) if x.dtype.is_float:
             divide = _truncating_quotient
         case _:
             return None
-    if name not in ("mul", "div") or a.dtype not in _HOLDS_SIZES:
+    if x.dtype not in _HOLDS_SIZES or not (found := _ratio(x)):
         return None
-    a, b = (b, a) if name == "mul" and uniform_value(a) is not None else (a, b)
-    factor, sizes = uniform_value(b), symbolic_value(a)
-    if sizes is None or factor is None or not 0 < factor < 1 << 24:
-        return None
-    up, down = float(factor).as_integer_ratio()
-    if down > 256:  # a factor such as 0.7 is not what it seems, and the product is rounded
-        return None
-    up, down = (up, down) if name == "mul" else (down, up)
-    return np.array([divide(size * up, down) for size in sizes.flat], object).reshape(sizes.shape)
+    return np.array([divide(size, found[1]) for size in found[0].flat], object).reshape(found[0].shape)
 
 
 def _if_it_fits(build: Builder, values: Array, dtype: DType) -> Instruction | None:

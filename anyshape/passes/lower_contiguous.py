@@ -6,6 +6,7 @@ parameters have the strides of its operands.
 
 from __future__ import annotations
 
+from anyshape.compiler import symbolic as sym
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module, Result
 from anyshape.compiler.rewrite import rewrite, transform
@@ -16,6 +17,7 @@ from anyshape.ops import (
     Conv,
     Cumulative,
     Dequantize,
+    Dot,
     Elementwise,
     Fused,
     Gather,
@@ -37,6 +39,8 @@ from anyshape.ops.views import is_alias, view_chain
 from anyshape.passes.shared.outline import CONTRACTIONS, Body, Cluster, is_free, matrix_operands, outline, with_views
 from anyshape.passes.shared.stores import STORES_THROUGH_VIEWS
 
+_WIDE = 256  # columns
+
 
 def _kind_alone(ins: Instruction) -> str | None:
     if isinstance(ins.op, Elementwise | Concat | Pad | Gather | Update):
@@ -56,7 +60,18 @@ def _scattered_bias(x: Instruction) -> Instruction | None:
     return source if 1 not in source.dims[-2:] and 0 not in strides and strides[-1] != 1 else None
 
 
-def _needed_dense(module: Module, relay_inputs: bool) -> set[Instruction]:
+def _is_scattered(x: Instruction) -> bool:
+    """Whether no two elements of a matrix lie side by side, since its batch is innermost."""
+    return 1 not in x.dims[-2:] and {0, 1}.isdisjoint(x.shape.strides[-2:]) and 1 in x.shape.strides[:-2]
+
+
+def _has_shuffled_rows(x: Instruction, weights: Instruction) -> bool:
+    """Whether no strides describe the rows of a product that is wide enough to repay a copy of them."""
+    is_shared = all(dim == 1 or stride == 0 for dim, stride in zip(weights.dims[:-2], weights.shape.strides))
+    return is_shared and sym.lower(weights.dims[-1]) >= _WIDE and not all(map(is_alias, view_chain(x)[1]))
+
+
+def _needed_dense(module: Module, relay_inputs: bool, even_rows: bool) -> set[Instruction]:
     """The views and free values that must lie densely in memory."""
     needed = {x for x in module.outputs if not _is_stored(x)}
     for ins in module.instructions:
@@ -67,7 +82,10 @@ def _needed_dense(module: Module, relay_inputs: bool) -> set[Instruction]:
                     mixes = [v for v in view_chain(x)[1] if not is_alias(v) and v.dims[-2:] != v.inputs[0].dims[-2:]]
                     scattered = isinstance(inner.op, Conv) and x.dims[-1] != 1 and x.shape.strides[-1] != 1
                     scattered &= relay_inputs or view_chain(x)[0] not in module.parameters
+                    scattered |= not isinstance(inner.op, Conv) and _is_scattered(x)
                     needed.update([x] if scattered else mixes[-1:])
+                if even_rows and isinstance(inner.op, Dot) and (rows := outer.get(inner.inputs[0])):
+                    needed.update([rows] if _has_shuffled_rows(rows, inner.inputs[1]) else [])
                 if isinstance(inner.op, Attention):
                     needed.update(filter(None, (_scattered_bias(outer[x]) for x in inner.inputs[3:] if x in outer)))
         elif not isinstance(ins.op, View | Result | Joined):
@@ -103,17 +121,20 @@ def dense_copy(build: Builder, x: Instruction) -> Instruction:
     return body.close(build, "pointwise", [_loaded(body, x)])[0]
 
 
-def lower_contiguous(module: Module, relay_inputs: bool = True) -> Module:
-    """Without `relay_inputs`, a convolution reads a parameter where it lies even if its channels are not innermost."""
+def lower_contiguous(module: Module, relay_inputs: bool = True, even_rows: bool = False) -> Module:
+    """Without `relay_inputs`, a convolution reads a parameter where it lies even if its channels are not innermost.
+
+    `even_rows` says that the fastest products take only rows at a fixed stride.
+    """
     if any(isinstance(ins.op, WriteCache) for ins in module.instructions):  # simplify was left out
         module = rewrite(module, [decompose_cache_write])
     module = outline(module, [Cluster([ins], kind) for ins in module.instructions if (kind := _kind_alone(ins))])
     if stored := [ins for ins in module.instructions if isinstance(ins.op, Dequantize)]:  # no kernel took these in
         module = outline(module, [Cluster([ins], "pointwise") for ins in stored])
-    needed = _needed_dense(module, relay_inputs)
-    folded = {x: views for x in needed if (views := _store_views(module, x))}
-    stores = {producer(views[0].inputs[0]): views for views in folded.values()}
-    skipped = {view for views in folded.values() for view in views}
+    needed = _needed_dense(module, relay_inputs, even_rows)
+    chains = sorted(filter(None, (_store_views(module, x) for x in needed)), key=len)
+    stores = {producer(views[0].inputs[0]): views for views in chains}  # the longer of two holds the other
+    skipped = {view for views in stores.values() for view in views}
     lazy = {x for x in needed if is_free(view_chain(x)[0])}  # kernels keep making these for themselves
 
     def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> Instruction | list[Instruction] | None:

@@ -48,19 +48,22 @@ class GpuTarget(Target):
         from anyshape.targets.gpu.passes.absorb_casts import absorb_casts
         from anyshape.targets.gpu.passes.decode_weights import decode_weights
         from anyshape.targets.gpu.passes.defer_rows import defer_rows
-        from anyshape.targets.gpu.passes.depthwise import depthwise
         from anyshape.targets.gpu.passes.fold_norms import fold_norms
         from anyshape.targets.gpu.passes.fuse_gates import fuse_gates
         from anyshape.targets.gpu.passes.fuse_rotations import fuse_rotations
         from anyshape.targets.gpu.passes.inline_masks import inline_masks
+        from anyshape.targets.gpu.passes.merge_groups import merge_groups
         from anyshape.targets.gpu.passes.pack_weights import pack_weights
         from anyshape.targets.gpu.passes.persist_loops import persist_loops
+        from anyshape.targets.gpu.passes.short_sums import depthwise, tiny_products
         from anyshape.targets.gpu.passes.store_diagonals import store_diagonals
         from anyshape.targets.gpu.passes.widen_channels import widen_channels
 
         in_bytes = partial(passes.byte_products, types=self.card.matrix_bytes, machine=self.card.name)
         persist = partial(persist_loops, card=self.card, precision=options.precision, wide=options.wide)
         widen = partial(widen_channels, card=self.card, precision=options.precision)
+        merge = partial(merge_groups, card=self.card, precision=options.precision)
+        contiguous = partial(passes.lower_contiguous, even_rows=self.card.wgmma)
         steps: list[passes.Step] = [
             passes.simplify,
             passes.everywhere(in_bytes, "byte_products"),
@@ -70,11 +73,13 @@ class GpuTarget(Target):
             depthwise,
             passes.fuse_attention,
             passes.skip_padding_pass(options.skip_padding),
+            tiny_products,
             passes.bound_keys,
             inline_masks,
             store_diagonals,
             passes.layout,
             passes.fold_scales,
+            passes.everywhere(merge, "merge_groups") if self.card.matrix else None,
             passes.everywhere(widen, "widen_channels") if self.card.matrix else None,
             fuse_gates,
             passes.fuse_horizontal,
@@ -88,7 +93,7 @@ class GpuTarget(Target):
             passes.join_in_place,
             passes.scan_in_place,
             pack_weights,
-            passes.lower_contiguous,
+            passes.everywhere(contiguous, "lower_contiguous"),
             passes.everywhere(partial(passes.separate_transposes, after_products=False), "separate_transposes"),
             passes.reduce_dims,
             defer_rows,

@@ -43,6 +43,7 @@ def rotated_projections(g: Sketch, spelled: bool = False) -> Outputs:
 @sample("f32", "f16", launches=1, head=80)
 @sample("f16", "bf16", launches=1, head=128)
 @sample("f32", "f16", launches=1, head=256)
+@sample("f16", launches=1, head=36)
 @sample("f32", "f16", launches=1, head=13)
 def attention(g: Sketch, head: int) -> Outputs:
     q, k, v = _operands(g, head)

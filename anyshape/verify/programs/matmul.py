@@ -50,6 +50,16 @@ def dot_with_broadcast_batches(g: Sketch) -> Outputs:
     return g.input("batch", 1, "m", 16) @ g.input(3, 16, "n")
 
 
+@sample("f16")
+def dot_of_heads_within_rows(g: Sketch) -> Outputs:
+    return g.input("batch", "m", 3, 24).transpose(0, 2, 1, 3) @ g.input(1, "n", 3, 24).transpose(0, 2, 3, 1)
+
+
+@sample("f16", launches=1)
+def tiny_products(g: Sketch) -> Outputs:
+    return g.Relu(g.input("batch", "m", 9) @ g.input("batch", 9, 2))
+
+
 @sample("f32", "f16")
 def matrix_times_vector(g: Sketch) -> Outputs:
     x = g.input("m", "k")

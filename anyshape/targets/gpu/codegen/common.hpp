@@ -3,6 +3,7 @@
 #define ANYSHAPE_COMMON
 
 #define ROLLED _Pragma("unroll 1")
+#define UNROLL_TWICE _Pragma("unroll 2")
 #define LANES(count) UNROLL for (int lane = 0; lane < count; ++lane)
 
 // One thread's vector.

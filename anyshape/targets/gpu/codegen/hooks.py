@@ -26,7 +26,7 @@ from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen import ir
 from anyshape.targets.codegen.emitter import Emitter, Mask
 from anyshape.targets.codegen.ir import Value
-from anyshape.targets.codegen.lowering import Lowering
+from anyshape.targets.codegen.lowering import Lowering, output_offset
 from anyshape.targets.codegen.problems import Attention, Matmul, MatrixBatch
 from anyshape.targets.gpu.codegen.hoisting import fetch_hook
 from anyshape.targets.gpu.codegen.source import INT_MAX, Source
@@ -148,6 +148,17 @@ def add_product_epilogue(source: Source, problem: Matmul, lanes: int, prepare: C
     halves = {x: Value(dtype, lanes // 2, hint) for x, hint in zip(problem.gates, ("even", "odd"), strict=True)}
     add_finish(source, (batch, m, n // 2), lambda b, i, j: (*unflatten(b * m + i, outer), j), halves, prepare)
     source.member(f"GATED_FINISH(Vec<{dtype}, {lanes}>)")
+
+
+def stores_along_rows(problem: Matmul) -> bool:
+    """Whether a product's adjacent columns are adjacent in all of its outputs."""
+    group, lower = problem.group, Lowering(Emitter(), problem.group)
+    batch, m, n = (Symbol(f"{name}'", extent=size) for name, size in zip(("batch", "m", "n"), problem.sizes))
+    if problem.gates:
+        return True
+    stores = lower.pushed({group.anchor: Value(group.anchor.dtype)}, problem.place(batch, m, n), None)
+    offsets = (output_offset(group, position, index) for position, index, _ in stores)
+    return all(sym.substitute(x, {n: 1}) - sym.substitute(x, {n: 0}) == 1 for x in offsets)
 
 
 def fit(*sizes: Dim) -> Dim:

@@ -192,6 +192,30 @@ def test_a_batch_of_products_with_an_odd_width(dtype, tmp_path):
     )  # tf32's bits
 
 
+def test_quads_trade_rows_for_columns_where_the_width_is_odd(tmp_path):
+    tracer = Tracer()
+    y = tracer.parameter("x", DType.f16, [M, 72]).dot(weight(tracer, DType.f16, 203, 72).transpose((1, 0)))
+    y = y + weight(tracer, DType.f32, 203) + tracer.parameter("residual", DType.f16, [M, 203]).widen()
+    kinds = r"SPREAD = [48][\s\S]*_(64x32|128x96_pingpong|128x192)_r\d\("
+    check(tracer, y.cast(DType.f16), [(1, 141)], tmp_path, 3, kinds, every=True)
+
+
+def test_tma_reads_heads_that_lie_within_rows(tmp_path):
+    tracer = Tracer()
+    a = tracer.parameter("a", DType.f16, [B, M, 3, 24]).transpose((0, 2, 1, 3))
+    b = tracer.parameter("b", DType.f16, [1, N, 3, 24]).transpose((0, 2, 3, 1))
+    check(tracer, a.dot(b), [(2, 70, 45)], tmp_path, 1, "gemm_wgmma")
+
+
+@pytest.mark.parametrize(("groups", "channels", "outputs"), [(32, 4, 4), (4, 24, 24), (2, 80, 40)])
+def test_a_tile_and_its_halo_in_groups(groups, channels, outputs, tmp_path):
+    tracer = Tracer()
+    x = tracer.parameter("x", DType.f16, [B, M, N, groups * channels])
+    w = weight(tracer, DType.f16, groups * outputs, 3, 2, channels)
+    y = tracer(ops.Conv((1, 1), (1, 1), (1, 1), (1, 0), groups), x, w) + weight(tracer, DType.f32, groups * outputs)
+    check(tracer, y.cast(DType.f16), [(2, 5, 19)], tmp_path, 1, "conv_halo", precision="fp16")
+
+
 @pytest.mark.parametrize(
     ("channels", "taps", "conv"),
     [
@@ -254,7 +278,7 @@ def test_a_thread_takes_several_depthwise_windows(taps, stride, tmp_path):
     check(tracer, y.cast(DType.f16), [(2, 3, 8), (1, 5, 13)], tmp_path, 1, kind=r"const int tile\d")
 
 
-@pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40), (80, 128)])
+@pytest.mark.parametrize(("d", "e"), [(64, 64), (24, 40), (80, 128), (36, 13)])
 def test_attention_with_grouped_heads_and_fully_masked_rows(d, e, tmp_path):
     tracer = Tracer()
     q = tracer.parameter("q", DType.f16, [B, 2, M, d])

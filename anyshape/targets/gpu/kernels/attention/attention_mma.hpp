@@ -4,13 +4,15 @@
 // along N, and the SPLIT blocks of a cluster, merge their partial softmaxes at the end, which is what makes decoding
 // parallel. K and V arrive by asynchronous copies, STAGES tiles deep. `Products` says how they lie, and multiplies.
 //
-// P gives the head sizes D and E; keys(batch), values(batch) and their row strides; fetch_query, load_q and the
-// epilogue, with eight lanes; and the score, as in fragment_scores.hpp. What the score reads is fetched a tile ahead.
+// P gives the head sizes D and E; fetch_query, load_q and the epilogue, with eight lanes; and the score, as in
+// fragment_scores.hpp. What the score reads is fetched a tile ahead. If the rows of K and V are ALIGNED runs of 16
+// bytes, it gives keys(batch), values(batch) and their strides, and otherwise copy_key and copy_value, as in copies.py.
 #ifndef ANYSHAPE_ATTENTION_MMA
 #define ANYSHAPE_ATTENTION_MMA
 
 #include "kernels/attention/fragment_scores.hpp"
 #include "kernels/attention/fragment_softmax.hpp"
+#include "nvidia/copies.hpp"
 #include "nvidia/hopper.hpp"
 
 // Eight columns of a query's weighted sum over some of the keys, with the softmax over those keys.
@@ -57,7 +59,6 @@ struct FlashAttention {
   const int batch = number / tiles, m0 = number % tiles * QUERIES, rank = u32(block_x()) % P::SPLIT;
   const int warp = warp_id(), row0 = warp / P::WARPS_N * 16 * SLABS, key0 = warp % P::WARPS_N * P::KEYS;
   const int own_row = row0 + thread_id() % 32 / 4, own_key = key0 + thread_id() % 4 * 2;
-  const T *const keys = p.keys(batch), *const values = p.values(batch);
 
   int stop;  // of the keys that this block sweeps
   bool solid;
@@ -73,7 +74,18 @@ struct FlashAttention {
 
   // Loading
 
-  // Rows are padded to whole 16s with zeros, and so is the tile from row `live` on.
+  // Call copy(to, row, vector) for this thread's share of a tile, whose rows are padded to whole 16s.
+  template <int WIDTH, class Copy>
+  static DEVICE void each_vector(T* to, Copy copy) {
+    constexpr int ACROSS = (WIDTH + 15) / 16 * 2;
+    UNROLL for (int i = 0; i < (TILE * ACROSS + THREADS - 1) / THREADS; ++i) {
+      const u32 at = thread_id() + i * THREADS;
+      const int row = at / ACROSS, vector = at % ACROSS;
+      if (TILE * ACROSS % THREADS == 0 || row < TILE) copy(to + Products::template place<TILE, 8 * ACROSS>(row, 8 * vector), row, vector);
+    }
+  }
+
+  // The padding is zeros, and so is the tile from row `live` on.
   template <int WIDTH>
   static DEVICE void copy_rows(T* to, const T* from, i64 stride, int live) {
     constexpr int ACROSS = (WIDTH + 15) / 16 * 2, DOWN = THREADS / ACROSS;
@@ -88,19 +100,23 @@ struct FlashAttention {
           cp_async(to + Products::template place<TILE, WIDTH>(i, 0), row + i < live ? first + i * stride : from, row + i < live);
       return;
     }
-    UNROLL for (int i = 0; i < (TILE * ACROSS + THREADS - 1) / THREADS; ++i) {
-      const u32 at = thread_id() + i * THREADS;
-      const int row = at / ACROSS, column = at % ACROSS * 8;
-      const bool there = row < live && (WIDTH % 16 == 0 || column < WIDTH);
-      if (TILE * ACROSS % THREADS == 0 || row < TILE)
-        cp_async(to + Products::template place<TILE, 8 * ACROSS>(row, column), there ? from + row * stride + column : from, there);
-    }
+    each_vector<WIDTH>(to, [&](T* place, int row, int vector) {
+      const bool there = row < live && (WIDTH % 16 == 0 || 8 * vector < WIDTH);
+      cp_async(place, there ? from + row * stride + 8 * vector : from, there);
+    });
   }
 
   DEVICE void copy_tile(int n0, int stage) const {
     if (n0 < stop) {
-      copy_rows<P::D>(stages + stage * STAGE, keys + n0 * p.key_stride(), p.key_stride(), stop - n0);
-      copy_rows<P::E>(stages + stage * STAGE + TILE * K_PITCH, values + n0 * p.value_stride(), p.value_stride(), stop - n0);
+      T *const k = stages + stage * STAGE, *const v = k + TILE * K_PITCH;
+      if constexpr (P::ALIGNED) {
+        copy_rows<P::D>(k, p.keys(batch) + n0 * p.key_stride(), p.key_stride(), stop - n0);
+        copy_rows<P::E>(v, p.values(batch) + n0 * p.value_stride(), p.value_stride(), stop - n0);
+      } else {
+        const auto key = [&](int row) { return n0 + row < stop ? n0 + row : p.n(); };
+        each_vector<P::D>(k, [&](T* to, int row, int vector) { p.copy_key(batch, key(row), 0, vector, to); });
+        each_vector<P::E>(v, [&](T* to, int row, int vector) { p.copy_value(batch, key(row), 0, vector, to); });
+      }
     }
     cp_async_commit();
   }
@@ -140,8 +156,8 @@ struct FlashAttention {
     const int key = rank * TILE + thread_id() % TILE;
     UNROLL for (int stage = 0; stage < P::STAGES; ++stage)
       if (const int n = key + stage * STEP; thread_id() < TILE && n < p.n()) {
-        UNROLL for (int column = 0; column < P::D; column += 64) prefetch_line(keys + n * p.key_stride() + column);
-        UNROLL for (int column = 0; column < P::E; column += 64) prefetch_line(values + n * p.value_stride() + column);
+        UNROLL for (int column = 0; column < P::D; column += 64) prefetch_line(p.keys(batch) + n * p.key_stride() + column);
+        UNROLL for (int column = 0; column < P::E; column += 64) prefetch_line(p.values(batch) + n * p.value_stride() + column);
       }
   }
 
@@ -264,7 +280,7 @@ DEVICE void attention_mma(const P p) {
     }
     cluster_arrive();
   }
-  if (P::WARPS_N > 1) attention.prefetch();
+  if constexpr (P::ALIGNED && P::WARPS_N > 1) attention.prefetch();
   wait_for_inputs();
   attention.main_loop();
   attention.epilogue();

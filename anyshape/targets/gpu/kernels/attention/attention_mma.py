@@ -10,7 +10,7 @@ from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Attention, MatrixBatch
 from anyshape.targets.gpu.cards import Card
-from anyshape.targets.gpu.codegen import costs, hooks
+from anyshape.targets.gpu.codegen import copies, costs, hooks
 from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
 from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, keys_swept, reads_for_score
 from anyshape.targets.gpu.kernels.families import Declined, Foreign, Request, Tier, family
@@ -144,10 +144,12 @@ def _add_hooks(source: Source, problem: Attention) -> AttentionWork:
     """They are the same for every block."""
     count, m, n, d, e = problem.sizes
     assert isinstance(d, int) and isinstance(e, int)
-    source.define(D=d, E=e)
+    source.define(D=d, E=e, ALIGNED=(aligned := has_aligned_rows(problem.k) and has_aligned_rows(problem.v)))
     printer, batch = source.printer, Symbol("batch'", 0, INT_MAX, extent=count)
     for word, x in (("key", problem.k), ("value", problem.v)):
-        assert x.layout
+        if not (aligned and x.layout):
+            copies.add_copy(source, f"copy_{word}", x)
+            continue
         start = f"{printer.name(problem.group.inputs[x.layout.input])} + ({printer.dim(x.layout.start(batch))})"
         source.member(f"DEVICE const {x.dtype}* {word}s({printer.declaration(batch)}) const {{ return {start}; }}")
         source.member(f"DEVICE i64 {word}_stride() const {{ return {printer.dim(x.layout.row_stride)}; }}")
@@ -166,8 +168,6 @@ def attention_mma(request: Request) -> list[Kernel]:
         raise Foreign("needs mma.sync")
     if not (dtype in card.matrix_types and isinstance(d, int) and isinstance(e, int)):
         raise Declined("needs 16-bit floats and static heads")
-    if not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
-        raise Declined("needs keys and values in rows of whole 16 bytes")
     drafts, work = [], _add_hooks(request.source(), problem)
     for block in [x for x in BLOCKS if x.suits(work, card)] if request.options.all_variants else shortlist(work, card):
         products = "warpgroup_products" if block.grouped else "warp_products"

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.shape import Dims
-from anyshape.compiler.symbolic import Dim, Symbol
+from anyshape.compiler.symbolic import Dim
 from anyshape.targets.base import Kernel
 from anyshape.targets.codegen.group import UNITS
 from anyshape.targets.codegen.problems import Attention, MatrixBatch
 from anyshape.targets.gpu.cards import Card
 from anyshape.targets.gpu.codegen import costs, hooks
-from anyshape.targets.gpu.codegen.source import INT_MAX, Grid, Source
+from anyshape.targets.gpu.codegen.source import Grid, Source
 from anyshape.targets.gpu.kernels.attention.attention_mma import has_aligned_rows
 from anyshape.targets.gpu.kernels.attention.softmax import add_fragment_score, add_softmax, keys_swept, reads_for_score
 from anyshape.targets.gpu.kernels.families import Declined, Request, Tier, family
+from anyshape.targets.gpu.kernels.gemm.tma_operands import TmaMatrices
 from anyshape.targets.gpu.nvidia import instructions
 from anyshape.targets.gpu.nvidia.rates import RATES
-from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
 
 _MOST_VARIANTS = 2
 _MOST_STAGES, _MOST_Q_STAGES, _PLANS = 4, 2, 4
@@ -102,21 +102,12 @@ TILES = [SweepTile(2, 64, ping_pong=False), SweepTile(2, 128), SweepTile(2, 176)
 
 
 def _tensor_map(source: Source, word: str, x: MatrixBatch, rows: int) -> tuple[Dims, Dim]:
-    """The words of an operand's map, and its validity. It adds the hook `<word>_start`.
-
-    The map's outer axis steps through the buffer by 16 bytes, so it reaches a batch's start however the heads lie.
-    """
-    layout = x.layout
-    assert layout
-    batch, printer = Symbol("batch'", 0, INT_MAX, extent=x.batch), source.printer
-    start = printer.dim(layout.start(batch) // 8)
-    source.member(f"DEVICE int {word}_start({printer.declaration(batch)}) const {{ return {start}; }}")
-    whole = source.group.body.parameters[layout.input]
-    reach = whole.shape.address([dim - 1 for dim in whole.dims])
-    words = TensorMap(
-        layout.input, x.dtype, 0, (x.columns, x.rows, INT_MAX), (layout.row_stride, 8), (64, rows, 1)
-    ).words
-    return words, sym.minimum(x.rows - 1, layout.row_stride - 1, 8 * INT_MAX - 1 - reach)
+    """The words of an operand's map, and its validity. It adds the hook `<word>_start`."""
+    assert x.layout
+    operand = TmaMatrices.uneven(x, x.layout.row_stride)
+    operand.add_coordinate(source, f"{word}_start")
+    valid = sym.minimum(x.rows - 1, x.layout.row_stride - 1, hooks.fit(operand.last_coordinate))
+    return operand.tiled(rows).words, valid
 
 
 def _shortlist(work: SweepWork, tiles: list[SweepTile], card: Card) -> list[SweepTile]:
@@ -137,7 +128,7 @@ def attention_wgmma(request: Request) -> list[Kernel]:
         raise Declined("needs wgmma, 16-bit floats and static heads")
     if not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
         raise Declined("needs keys and values in rows of whole 16 bytes")
-    if reads_for_score(problem):
+    if reads_for_score(problem) and not request.options.all_variants:
         raise Declined("reads nothing for a score but its mask")
     if sym.upper(m) <= 64 or sym.upper(n) <= 64:
         raise Declined("needs many queries and keys")

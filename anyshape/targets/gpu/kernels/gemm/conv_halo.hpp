@@ -6,9 +6,10 @@
 // slabs of 64 pixels, side by side: squares of 8 by 8, or runs along the only axis. A stage is DEPTH channels of it,
 // which are 128 bytes.
 //
-// P gives CHANNELS; TAPS, DILATION and PAD along X, Y and Z; the tile's TILE_X by TILE_Y, and PATCH_X by PATCH_Y with
-// the halo; the result's width(), height(), depth() and images(); the instruction, as multiply(), and its
-// accumulators' type Sum; and the epilogue, with LANES_N lanes, which orders the columns as in gemm_wgmma.hpp.
+// P gives the convolution's GROUPS, and the CHANNELS and OUTPUTS of each; TAPS, DILATION and PAD along X, Y and Z; the
+// tile's TILE_X by TILE_Y, and PATCH_X by PATCH_Y with the halo; the result's width(), height(), depth() and images();
+// the instruction, as multiply(), and its accumulators' type Sum; and the epilogue, with LANES_N lanes, which orders
+// the columns as in gemm_wgmma.hpp.
 #ifndef ANYSHAPE_CONV_HALO
 #define ANYSHAPE_CONV_HALO
 
@@ -25,6 +26,7 @@ struct HaloConv {
   static constexpr int PANELS = (P::TAPS_X * P::TAPS_Y * P::TAPS_Z * P::CHANNELS + DEPTH - 1) / DEPTH,
                        PANEL_BYTES = P::COLUMNS * 128;
   static constexpr int PATCH_BYTES = P::PATCH_X * P::PATCH_Y * 128, STAGE_BYTES = (PATCH_BYTES + 1023) / 1024 * 1024;
+  static constexpr int SHARES = (P::OUTPUTS + P::COLUMNS - 1) / P::COLUMNS;  // of a group's outputs
   static constexpr int SLAB_X = P::TILE_X / 2, GROUP_BYTES = 128 * (P::TILE_Y > 1 ? P::PATCH_X : 8);
 
   struct Tile {
@@ -39,7 +41,8 @@ struct HaloConv {
                                                               empty = full[P::STAGES];
   const u32 tiles_x = (p.width() + P::TILE_X - 1) / P::TILE_X, tiles_y = (p.height() + P::TILE_Y - 1) / P::TILE_Y;
   const u32 tiles = tiles_x * tiles_y * p.depth() * p.images();
-  const u32 first = block_x() + group * grid_x(), stride = 2 * grid_x(), n0 = block_y() * P::COLUMNS;
+  const u32 first = block_x() + group * grid_x(), stride = 2 * grid_x();
+  const u32 batch = P::GROUPS > 1 ? block_y() / SHARES : 0, n0 = (block_y() - batch * SHARES) * P::COLUMNS;
 
   DEVICE Tile tile(u32 number) const {
     const u32 line = number / tiles_x, plane = line / tiles_y, image = plane / u32(p.depth());
@@ -51,9 +54,9 @@ struct HaloConv {
     loaded.arrive_expecting(PANELS * PANEL_BYTES);
     for (int i = 0; i < PANELS; ++i)
       if constexpr (V == 8)
-        tma_load_shuffled<false>(weights + i * PANEL_BYTES, map, loaded, DEPTH * i, n0 / 32);
+        tma_load_shuffled<false>(weights + i * PANEL_BYTES, map, loaded, DEPTH * i, (batch * P::OUTPUTS + n0) / 32);
       else
-        tma_load(weights + i * PANEL_BYTES, map, loaded, DEPTH * i, n0, 0);
+        tma_load(weights + i * PANEL_BYTES, map, loaded, DEPTH * i, n0, batch);
   }
 
   DEVICE void produce(const TensorMap& map) const {
@@ -65,8 +68,8 @@ struct HaloConv {
           empty[at.stage].wait(at.phase ^ 1);
           full[at.stage].arrive_expecting(PATCH_BYTES);
           const int z = t.z + tap_z * P::DILATION_Z - P::PAD_Z;
-          tma_load(ring + at.stage * STAGE_BYTES, map, full[at.stage], DEPTH * chunk, t.x - P::PAD_X, t.y - P::PAD_Y, z,
-                   t.image);
+          tma_load(ring + at.stage * STAGE_BYTES, map, full[at.stage], batch * P::CHANNELS + DEPTH * chunk,
+                   t.x - P::PAD_X, t.y - P::PAD_Y, z, t.image);
         }
     }
   }
@@ -98,14 +101,14 @@ struct HaloConv {
 
   DEVICE void consume() const {
     typename P::PerColumn columns[ACROSS];
-    UNROLL for (int i = 0; i < ACROSS; ++i) p.fetch_column(0, safe_vector(i), columns[i]);
+    UNROLL for (int i = 0; i < ACROSS; ++i) p.fetch_column(batch, safe_vector(i), columns[i]);
     loaded.wait(0);
     Cursor at;
     for (u32 number = first; number < tiles; number += stride) {
       const Tile t = tile(number);
       typename P::PerElement elements[4][ACROSS];
       UNROLL for (int r = 0; r < 4; ++r)
-        UNROLL for (int i = 0; i < ACROSS; ++i) p.fetch_element(0, maximum(row(t, r / 2, r % 2), 0), safe_vector(i), elements[r][i]);
+        UNROLL for (int i = 0; i < ACROSS; ++i) p.fetch_element(batch, maximum(row(t, r / 2, r % 2), 0), safe_vector(i), elements[r][i]);
 
       Accumulators acc;
       ROLLED for (int tap_z = 0; tap_z < P::TAPS_Z; ++tap_z)
@@ -122,7 +125,7 @@ struct HaloConv {
           Vec<typename P::Sum, V> x;
           LANES(V) x[lane] = acc[r / 2][i * V / 2 + lane / 2][r % 2 * 2 + lane % 2];
           const int m = row(t, r / 2, r % 2);
-          p.finish(0, maximum(m, 0), safe_vector(i), x, m >= 0 && vector(i) == safe_vector(i), columns[i], elements[r][i]);
+          p.finish(batch, maximum(m, 0), safe_vector(i), x, m >= 0 && vector(i) == safe_vector(i), columns[i], elements[r][i]);
         }
     }
   }

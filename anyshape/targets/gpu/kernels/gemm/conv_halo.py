@@ -48,8 +48,8 @@ class _Halo:
         assert isinstance(conv, ops.Conv)
         *taps, channels = (dim for dim in w.dims[1:] if isinstance(dim, int))
         pads = tuple(pad for pad in conv.before if isinstance(pad, int))
-        if not (len(taps) == len(pads) == len(conv.strides) <= 3 and {*conv.strides, conv.groups} == {1}):
-            raise Declined("needs static windows of stride 1, in up to three dims and one group")
+        if not (len(taps) == len(pads) == len(conv.strides) <= 3 and {*conv.strides} == {1}):
+            raise Declined("needs static windows of stride 1, in up to three dims")
         if channels * x.dtype.size % 32 or x not in problem.group.body.parameters or x.shape.strides[-1] != 1:
             raise Declined("needs stored pixels of a multiple of 32 bytes")
         tile = (128, 1) if len(taps) == 1 or x.dims[-3] == 1 else (16, 8)
@@ -69,7 +69,7 @@ class _Halo:
 
 def _pixel_map(problem: Matmul, halo: _Halo) -> TensorMap:
     x = problem.group.anchor.inputs[0]
-    dims: Dims = (halo.channels, *_xyz(x.dims[1:-1], 1), x.dims[0])
+    dims: Dims = (x.dims[-1], *_xyz(x.dims[1:-1], 1), x.dims[0])
     strides = [1, *_xyz(x.shape.strides[1:-1], 0), x.shape.strides[0]]
     for axis in range(1, 5):
         strides[axis] = strides[axis - 1] * dims[axis - 1] if dims[axis] == 1 else strides[axis]
@@ -83,17 +83,19 @@ def _pixel_map(problem: Matmul, halo: _Halo) -> TensorMap:
 @family("conv", tier=Tier.SPECIAL)
 def conv_halo(request: Request) -> list[Kernel]:
     problem, card = Matmul.of(request.group), request.card
-    (_, m, n, k), dtype, anchor = problem.sizes, problem.a.dtype, request.group.anchor
+    (groups, m, n, k), dtype, anchor = problem.sizes, problem.a.dtype, request.group.anchor
     small = dtype.is_half or dtype.is_byte
     if not (card.wgmma and small and isinstance(k, int) and isinstance(n, int) and 0 < n <= _MOST_OUTPUTS):
         raise Declined(f"needs wgmma, 16-bit floats or bytes, and up to {_MOST_OUTPUTS} outputs")
     if dtype.is_fp8 and k > instructions.LONGEST_FP8_SUM:
         raise Declined("has no registers to promote long sums of fp8")
+    assert isinstance(groups, int)
     halo, weights = _Halo.of(problem), TmaMatrices.of(problem.b)
     if not (weights and request.group.constant[weights.input]):
         raise Declined("needs constant weights")
     step = STEP_BYTES // dtype.size
-    pixels, wide, column_bytes = _pixel_map(problem, halo), n % 32 == 0, -(-k // step) * STEP_BYTES
+    pixels, column_bytes = _pixel_map(problem, halo), -(-k // step) * STEP_BYTES
+    wide = n % 32 == 0 and weights.can_shuffle()
     shares = [instructions.width(dtype, -(-n // parts)) for parts in (1, 2, 3)]
     widths = [x for x in (64, 32) if n % x == 0] if wide else shares
     room = card.shared - _MBARRIER_BYTES
@@ -108,13 +110,14 @@ def conv_halo(request: Request) -> list[Kernel]:
     )
     tables = {"TAPS": halo.taps, "DILATION": halo.dilations, "PAD": halo.pads, "TILE": halo.tile, "PATCH": halo.patch}
     source.define(**{f"{name}_{axis}": value for name, values in tables.items() for axis, value in zip("XYZ", values)})
+    source.define(GROUPS=groups, OUTPUTS=n)
     source.sizes(width=width, height=height, depth=depth, images=images)
     source.member(instructions.from_shared("multiply", dtype, columns, problem.b.dtype))
     hooks.add_product_epilogue(source, problem, lanes)
 
     tiles, across = (
         sym.ceildiv(width, halo.tile[0]) * sym.ceildiv(height, halo.tile[1]) * depth * images,
-        -(-n // columns),
+        groups * -(-n // columns),
     )
     units = sym.maximum(UNITS // across, 1)
     maps = {"x": pixels.words, "w": (weights.shuffled(columns) if wide else weights.tiled(columns)).words}

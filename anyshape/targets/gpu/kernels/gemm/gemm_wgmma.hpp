@@ -3,7 +3,7 @@
 //
 // P gives the sizes batches(), m() and n(); STEPS, the count of steps of ROW_BYTES along K, and DEPTH, of instructions
 // in one; the epilogue, with LANES_N lanes; the instruction multiply(), and its accumulators' type Sum; look_ahead;
-// and:
+// matrix_of_a and matrix_of_b, which give a batch's coordinate in each tensor map; and:
 //   ROWS, COLUMNS  one warpgroup's share of a tile
 //   GROUPS         warpgroups. They share each tile, or, if they PING_PONG, one multiplies while the other finishes
 //   SPLIT          blocks of a cluster that share the K of one tile, and exchange their accumulators
@@ -17,6 +17,8 @@
 //
 // A thread's accumulators are pairs of columns, eight apart. With LANES_N of 8, B's map shuffles each 32 rows so that
 // four such pairs are eight adjacent columns, and the epilogue makes 16-byte accesses straight from the registers.
+// Otherwise a warp's store would touch eight rows for 16 bytes each. So where columns are adjacent in memory, SPREAD
+// quads trade their rows for columns first, and each store covers 8 SPREAD adjacent columns of a row.
 #ifndef ANYSHAPE_GEMM_WGMMA
 #define ANYSHAPE_GEMM_WGMMA
 
@@ -78,7 +80,7 @@ struct WgmmaGemm {
     if constexpr (V == 8)
       tma_load_shuffled<P::PAIRED>(to, map, full[stage], k, (t.batch * P::B_BATCH_ROWS + t.n + half) / 32);
     else
-      tma_load(to, map, full[stage], k, t.n, P::B_BATCHED ? t.batch : 0);
+      tma_load(to, map, full[stage], k, t.n, p.matrix_of_b(t.batch));
   }
 
   struct Origin {
@@ -131,7 +133,7 @@ struct WgmmaGemm {
         if constexpr (P::WINDOWS)
           load_tap(to, a, full[at.stage], t.batch * P::CHANNELS + k, origin, tap);
         else
-          tma_load(to, a, full[at.stage], k, t.m, P::A_BATCHED ? t.batch : 0);
+          tma_load(to, a, full[at.stage], k, t.m, p.matrix_of_a(t.batch));
       }
     }
     p.look_ahead();
@@ -200,6 +202,19 @@ struct WgmmaGemm {
     return x;
   }
 
+  // Transpose each SPREAD pairs of a thread with as many quads.
+  static DEVICE void spread(Accumulators& acc) {
+    UNROLL for (int distance = 1; distance < P::SPREAD; distance *= 2) {
+      const bool upper = thread_id() & 4 * distance;
+      UNROLL for (int s = 0; s < SLABS; ++s)
+        UNROLL for (int j = 0; j < P::COLUMNS / 8; ++j) LANES(4) if (!(j & distance)) {
+          Sum &low = acc[s][j][lane], &high = acc[s][j + distance][lane];
+          const Sum other = shuffle_xor(upper ? low : high, 4 * distance);
+          low = upper ? other : low, high = upper ? high : other;
+        }
+    }
+  }
+
   // Split K: each block of the cluster finishes every SPLIT-th vector, and gets the others' parts of it in its inbox.
 
   static DEVICE u32 inbox_slot(int from, int i, int quad) { return (((from * OWN + i) * 2 + quad) * CONSUMERS + thread_id()) * 16; }
@@ -228,7 +243,7 @@ struct WgmmaGemm {
   // A thread finishes OWN vectors of a tile, DOWN of them in each column. The epilogue's other operands are fetched
   // ahead, into as many registers as are left for them.
   struct Epilogue {
-    static constexpr int DOWN = P::SPLIT > 1 ? 1 : 2 * SLABS;
+    static constexpr int DOWN = P::SPLIT > 1 ? 1 : 2 * SLABS * P::SPREAD;
     static constexpr int COLUMN_BYTES = sizeof(typename P::PerColumn), ELEMENT_BYTES = sizeof(typename P::PerElement);
     static constexpr int COLUMNS_AHEAD = between(P::SPARE_BYTES / (ELEMENT_BYTES > 1 ? 2 : 1) / COLUMN_BYTES, 1, OWN / DOWN);
     static constexpr int AHEAD = between((P::SPARE_BYTES - COLUMNS_AHEAD * COLUMN_BYTES) / ELEMENT_BYTES, 1, OWN);
@@ -260,8 +275,8 @@ struct WgmmaGemm {
     }
 
     DEVICE int number(int i) const { return i * P::SPLIT + rank % P::SPLIT; }
-    DEVICE int row(int i) const { return t.m + own_row + number(i) / 2 % SLABS * 64 + number(i) % 2 * 8; }
-    DEVICE int vector(int i) const { return t.n / V + number(i) / (2 * SLABS) * 4 + thread_id() % 4; }
+    DEVICE int row(int i) const { return t.m + own_row + number(i) / 2 % SLABS * 64 + number(i) % 2 * 8 + number(i) / (2 * SLABS) % P::SPREAD; }
+    DEVICE int vector(int i) const { return t.n / V + number(i) / (2 * SLABS * P::SPREAD) * 4 * P::SPREAD + thread_id() % (4 * P::SPREAD); }
     DEVICE int safe_row(int i) const { return minimum(row(i), p.m() - 1); }
     DEVICE int safe_vector(int i) const { return P::WHOLE_TILES_N ? vector(i) : minimum(vector(i), (p.n() - 1) / V); }
     DEVICE void fetch_column(int c) { p.fetch_column(t.batch, safe_vector(c * DOWN), columns[c % COLUMNS_AHEAD]); }
@@ -278,7 +293,7 @@ struct WgmmaGemm {
   DEVICE void consume() const {
     constexpr int TEAMS = P::PING_PONG ? 2 : 1;  // of warpgroups, each with tiles of its own
     const int group = warpgroup(), row0 = P::PING_PONG ? 0 : group * P::ROWS;
-    const int own_row = row0 + thread_id() % 128 / 32 * 16 + thread_id() % 32 / 4;
+    const int own_row = row0 + thread_id() % 128 / 32 * 16 + thread_id() % 32 / (4 * P::SPREAD) * P::SPREAD;
     Cursor at;
     if (P::PING_PONG && group) at.advance(OWN_STEPS);
     wait_for_inputs();
@@ -303,6 +318,7 @@ struct WgmmaGemm {
       if (P::PING_PONG) at.advance(OWN_STEPS);
 
       if constexpr (P::SPLIT > 1) exchange_parts(acc);
+      spread(acc);
       UNROLL for (int i = 0; i < OWN; ++i) {
         if constexpr (P::SPLIT > 1) epilogue.finish(i, sum_of_parts(i));
         else epilogue.finish(i, vector_of(acc, i));

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from anyshape.compiler import symbolic as sym
@@ -73,8 +74,10 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
     if is_folded and not work.wide:
         raise Declined("needs vectors of eight columns to fold a norm")
     most_rows = row_sums.MOST_ROWS if is_folded else hooks.LARGEST_SIZE
-    valid = sym.minimum(hooks.fit(batch, n), most_rows - m, *(x - 1 for x in _must_be_positive(problem)))
+    coordinates = (x.last_coordinate for x in (a, b) if isinstance(x, TmaMatrices))
+    valid = sym.minimum(hooks.fit(batch, n, *coordinates), most_rows - m, *(x - 1 for x in _must_be_positive(problem)))
     large, lanes, drafts = sym.upper(n) * k * dtype.size > _CACHED_BYTES, 8 if work.wide else 2, []
+    spreads = not work.wide and hooks.stores_along_rows(problem)
     for tile in (
         [x for x in TILES if x.suits(work)] if request.options.all_variants else shortlist(work, card, most_rows)
     ):
@@ -82,10 +85,11 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
         source.define(Sum=dtype.accumulator, TF32X3=tf32x3, ROW_BYTES=row_bytes)
         source.define(ROWS=tile.rows, COLUMNS=tile.columns, GROUPS=tile.groups, PING_PONG=tile.ping_pong)
         source.define(STAGES=tile.stages(work, card), SPLIT=tile.split, PAIRED=tile.paired, LANES_N=lanes)
+        source.define(SPREAD=math.gcd(tile.columns // 8, 8) if spreads else 1)
         source.define(MOVES_REGISTERS=tile.moves_registers, SPARE_BYTES=tile.prefetch_bytes(work))
         source.define(STEPS=work.steps, SPAN=tile.span(work), STEP_K=step, TAP_STEPS=tap_steps, CHANNELS=channels)
         source.define(DEPTH=-(-min(channels, step) * dtype.size // INSTRUCTION_BYTES), B_BATCH_ROWS=b.batch_rows or 0)
-        source.define(BATCHED=batch != 1, B_BATCHED=b.batch_stride != 0, B_IS_WEIGHT=problem.group.constant[b.input])
+        source.define(BATCHED=batch != 1, B_IS_WEIGHT=problem.group.constant[b.input])
         source.define(WINDOWS=len(a.taps) if isinstance(a, TmaWindows) else 0)
         source.define(WHOLE_TILES_N=sym.divides(tile.columns, n), KEEPS_B=tile.keeps_b(work, card))
         source.define(
@@ -97,7 +101,8 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
         if isinstance(a, TmaWindows):
             _describe_windows(source, a)
         else:
-            source.define(A_BATCHED=a.batch_stride != 0)
+            a.add_coordinate(source, "matrix_of_a")
+        b.add_coordinate(source, "matrix_of_b")
         source.member(instructions.from_shared("multiply", dtype, tile.columns, problem.b.dtype))
         source.add_look_ahead()
         row_sums.add_hooks(source, problem)
@@ -113,5 +118,5 @@ def gemm_wgmma(request: Request) -> list[Kernel]:
             maps={name: replace(x, as_tf32=as_tf32).words for name, x in (("a", a_map), ("b", b_map))},
         )
         cost = costs.cost(tile, work, UNITS)
-        drafts.append(source.draft("gemm_wgmma", grid, valid=valid, cost=cost, overreach=b.overreach * work.wide))
+        drafts.append(source.draft("gemm_wgmma", grid, valid=valid, cost=cost, overreach=b.overreach))
     return drafts

@@ -12,6 +12,7 @@ from anyshape.compiler.dtype import DType
 from anyshape.compiler.shape import Dims
 from anyshape.compiler.symbolic import Dim, Symbol
 from anyshape.targets.codegen.problems import Matmul, MatrixBatch
+from anyshape.targets.gpu.codegen.source import INT_MAX, Source
 from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
 
 T = TypeVar("T")
@@ -23,29 +24,56 @@ _REACH = {3: 256, 4: 256, 5: 32}  # the count of offsets that a tap may have alo
 
 @dataclass(frozen=True)
 class TmaMatrices:
-    """An operand that TMA can read: K is innermost, and every other stride is a multiple of 16 bytes."""
+    """An operand that TMA can read: K is innermost, and every other stride is a multiple of 16 bytes.
+
+    Where a batch does not lie evenly, as heads within rows do not, the map's outer axis steps through the input by 16
+    bytes, and so reaches any matrix.
+    """
 
     operand: MatrixBatch
     input: int
     offset: Dim
     row_stride: Dim
     batch_stride: Dim
+    is_even: bool = True
 
     @staticmethod
     def of(x: MatrixBatch) -> TmaMatrices | None:
         batch = Symbol("batch'", extent=x.batch)
         if not (layout := x.layout) or layout.column_stride != 1:
             return None
-        if not (line := sym.linear_in(layout.start(0 if x.batch == 1 else batch), batch)):
+        start, row_stride = layout.start(0 if x.batch == 1 else batch), x.columns if x.rows == 1 else layout.row_stride
+        if row_stride == 0 or not is_aligned(x.dtype, row_stride, start):
             return None
-        row_stride = x.columns if x.rows == 1 else layout.row_stride
-        if row_stride == 0 or not is_aligned(x.dtype, row_stride, *line):
-            return None
-        return TmaMatrices(x, layout.input, line[1], row_stride, line[0])
+        if line := sym.linear_in(start, batch):
+            return TmaMatrices(x, layout.input, line[1], row_stride, line[0])
+        return TmaMatrices.uneven(x, row_stride)
+
+    @staticmethod
+    def uneven(x: MatrixBatch, row_stride: Dim) -> TmaMatrices:
+        assert x.layout
+        return TmaMatrices(x, x.layout.input, 0, row_stride, 16 // x.dtype.size, is_even=False)
+
+    @property
+    def last_coordinate(self) -> Dim:
+        """A bound on those along the outer axis."""
+        whole = self.operand.group.body.parameters[self.input]
+        last = whole.shape.address([dim - 1 for dim in whole.dims])
+        return self.operand.batch if self.is_even else last // self.batch_stride
+
+    def add_coordinate(self, source: Source, name: str) -> None:
+        """The hook `int name(batch)`, which gives a matrix's place along the outer axis."""
+        batch, layout = Symbol("batch'", 0, INT_MAX, extent=self.operand.batch), self.operand.layout
+        assert layout
+        place: Dim = batch if self.batch_stride != 0 else 0
+        if not self.is_even:
+            place = layout.start(batch) // self.batch_stride
+        printer = source.printer
+        source.member(f"DEVICE int {name}({printer.declaration(batch)}) const {{ return {printer.dim(place)}; }}")
 
     def tiled(self, rows: Dim, row_bytes: int = STEP_BYTES) -> TensorMap:
         x, batched = self.operand, self.batch_stride != 0
-        dims = (x.columns, x.rows, x.batch if batched else 1)
+        dims = (x.columns, x.rows, (x.batch if self.is_even else INT_MAX) if batched else 1)
         strides = (self.row_stride, self.batch_stride if batched else self.row_stride * x.rows)
         return TensorMap(self.input, x.dtype, self.offset, dims, strides, (row_bytes // x.dtype.size, rows, 1))
 
@@ -74,9 +102,11 @@ class TmaMatrices:
 
     @property
     def overreach(self) -> int:
-        """The bytes past the operand's end that its shuffled map reads."""
+        """The bytes past the operand's end that its shuffled map reads, if it can have one."""
         x = self.operand
-        return 0 if sym.divides(32, x.rows) else int(sym.upper(-x.rows % 32 * self.row_stride)) * x.dtype.size
+        if sym.divides(32, x.rows) or not self.can_shuffle():
+            return 0
+        return int(sym.upper(-x.rows % 32 * self.row_stride)) * x.dtype.size
 
 
 @dataclass(frozen=True)
