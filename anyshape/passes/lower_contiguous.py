@@ -6,6 +6,8 @@ parameters have the strides of its operands.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.builder import Builder
 from anyshape.compiler.ir import Instruction, Module, Result
@@ -62,7 +64,14 @@ def _scattered_bias(x: Instruction) -> Instruction | None:
 
 def _is_scattered(x: Instruction) -> bool:
     """Whether no two elements of a matrix lie side by side, since its batch is innermost."""
-    return 1 not in x.dims[-2:] and {0, 1}.isdisjoint(x.shape.strides[-2:]) and 1 in x.shape.strides[:-2]
+    return 1 in x.shape.strides[:-2] and 1 not in x.dims[-2:] and {0, 1}.isdisjoint(x.shape.strides[-2:])
+
+
+def _scattered_tables(ins: Instruction) -> Iterator[Instruction]:
+    """The scattered matrices that a pointwise group repeats, and reads in the order of its result."""
+    for view in (view for x in ins.inputs for view in view_chain(x)[1] if isinstance(view.op, Broadcast)):
+        if _is_scattered(table := view.inputs[0]) and all(x.dims[-2:] == table.dims[-2:] for x in ins.shapes):
+            yield table
 
 
 def _has_shuffled_rows(x: Instruction, weights: Instruction) -> bool:
@@ -88,6 +97,8 @@ def _needed_dense(module: Module, relay_inputs: bool, even_rows: bool) -> set[In
                     needed.update([rows] if _has_shuffled_rows(rows, inner.inputs[1]) else [])
                 if isinstance(inner.op, Attention):
                     needed.update(filter(None, (_scattered_bias(outer[x]) for x in inner.inputs[3:] if x in outer)))
+            if ins.op.kind == "pointwise":
+                needed.update(_scattered_tables(ins))
         elif not isinstance(ins.op, View | Result | Joined):
             needed.update(x for x in ins.inputs if not _is_stored(x))
     return needed

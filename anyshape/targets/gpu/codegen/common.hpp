@@ -190,8 +190,10 @@ DEVICE void prefetch(const void* p) {
     if (const int at = iteration + thread_id() * 128; block_x() == 0 && at < BYTES) prefetch_line(static_cast<const char*>(p) + at);
 }
 
+// Only the first blocks can start before their inputs are ready. A prefetch bypasses the L1 cache, so if all blocks
+// touched a small operand, they would queue for its few lines.
 DEVICE void touch(i64 address, bool live = true) {
-  if (live) prefetch_line(reinterpret_cast<const void*>(address));
+  if (live && block_x() < 256) prefetch_line(reinterpret_cast<const void*>(address));
 }
 
 // Reductions. Every thread of the block must take part.

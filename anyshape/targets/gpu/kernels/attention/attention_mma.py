@@ -81,8 +81,9 @@ class Block:
     def suits(self, work: AttentionWork, card: Card) -> bool:
         if (self.grouped or self.split > 1) and not card.wgmma:
             return False
-        if self.warps_n == 1 and self.keys < 64:  # short tiles are for heads whose accumulators crowd out all else
-            return work.d + work.e > 128 and self.shared_bytes(work) <= card.shared
+        if self.warps_n == 1 and self.keys < 64:  # for a few keys, or for heads whose accumulators crowd out all else
+            is_wanted = sym.upper(work.n) <= 2 * self.keys or (work.d + work.e > 128 and self.warps_m > 1)
+            return is_wanted and self.shared_bytes(work) <= card.shared
         registers = self.slabs * (work.e // 2 + self.keys // 2 * (1 + bool(work.per_pair)))
         return registers <= (128 if self.warps_n == 1 else 256) and self.shared_bytes(work) <= card.shared
 
@@ -107,6 +108,7 @@ BLOCKS = [
     Block(2, 4, 32, 2),
     Block(2, 2, 64, 2),
     Block(4, 2, 64, 1),
+    Block(1, 1, 16, 16),
     Block(2, 1, 16, 2),
     Block(4, 1, 16, 2),
     Block(4, 1, 32, 2),

@@ -128,7 +128,7 @@ def attention_wgmma(request: Request) -> list[Kernel]:
         raise Declined("needs wgmma, 16-bit floats and static heads")
     if not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
         raise Declined("needs keys and values in rows of whole 16 bytes")
-    if reads_for_score(problem) and not request.options.all_variants:
+    if reads_for_score(problem):
         raise Declined("reads nothing for a score but its mask")
     if sym.upper(m) <= 64 or sym.upper(n) <= 64:
         raise Declined("needs many queries and keys")

@@ -1,6 +1,6 @@
 // GEMM without matrix cores, for any element type: a register-tiled product over double-buffered shared memory.
 //
-// P gives the types Sum, A and B; TILE, the side of a block's square tile; A_TRANSPOSED and B_TRANSPOSED, which say
+// P gives the types Sum, A and B; a block's tile, of TILE_M by TILE_N; A_TRANSPOSED and B_TRANSPOSED, which say
 // that an operand's hook gives vectors along M or N and not along K; the sizes m(), n() and k(); and the hooks load_a,
 // load_b and finish, with four lanes each.
 #ifndef ANYSHAPE_GEMM_FMA
@@ -34,16 +34,17 @@ struct FmaPanel {
 template <class P>
 DEVICE void gemm_fma(const P p) {
   typedef typename P::Sum Sum;
-  // The 256 threads form a 16 by 16 grid. Each has SQUARES by SQUARES squares of 4 by 4 accumulators, 64 apart.
-  constexpr int TILE = P::TILE, SQUARES = TILE / 64, DEPTH = TILE == 64 ? 16 : 8;
-  typedef FmaPanel<Sum, typename P::A, TILE, DEPTH, P::A_TRANSPOSED> PanelA;
-  typedef FmaPanel<Sum, typename P::B, TILE, DEPTH, P::B_TRANSPOSED> PanelB;
+  // Each of the 256 threads has one square of 4 by 4 accumulators, or SQUARES by SQUARES of them that lie 64 apart.
+  constexpr int TILE_M = P::TILE_M, TILE_N = P::TILE_N, SQUARES = TILE_N > 64 ? TILE_N / 64 : 1;
+  constexpr int ACROSS = TILE_N / SQUARES / 4, DEPTH = TILE_M == 64 ? 16 : 8;
+  typedef FmaPanel<Sum, typename P::A, TILE_M, DEPTH, P::A_TRANSPOSED> PanelA;
+  typedef FmaPanel<Sum, typename P::B, TILE_N, DEPTH, P::B_TRANSPOSED> PanelB;
   alignas(16) SHARED typename PanelA::Shared a[2];
   alignas(16) SHARED typename PanelB::Shared b[2];
 
-  const int tiles_n = (p.n() + TILE - 1) / TILE, tiles_m = (p.m() + TILE - 1) / TILE;
-  const int n0 = block_x() % tiles_n * TILE, m0 = block_x() / tiles_n % tiles_m * TILE;
-  const int batch = block_x() / tiles_n / tiles_m, row = thread_id() / 16 * 4, column = thread_id() % 16 * 4;
+  const int tiles_n = (p.n() + TILE_N - 1) / TILE_N, tiles_m = (p.m() + TILE_M - 1) / TILE_M;
+  const int n0 = block_x() % tiles_n * TILE_N, m0 = block_x() / tiles_n % tiles_m * TILE_M;
+  const int batch = block_x() / tiles_n / tiles_m, row = thread_id() / ACROSS * 4, column = thread_id() % ACROSS * 4;
   PanelA next_a;
   PanelB next_b;
   auto fetch = [&](int k) {

@@ -53,7 +53,8 @@ class Team:
         blocks, iterations = sym.ceildiv(rows, self.threads // self.size), sym.ceildiv(vectors, self.size * self.steps)
         if not self.loops:
             return LAUNCH + (40 if self.spread is None else 54) + sym.ceildiv(rows, 128 * UNITS) * (2 * self.steps + 4)
-        rounds, further = walks * iterations, sym.maximum(sym.ceildiv(blocks, UNITS) - 1, 0)
+        together = 1 if self.size == 1 else 3  # the blocks of a unit whose latencies overlap
+        rounds, further = walks * iterations, sym.maximum(sym.ceildiv(blocks, UNITS) - together, 0)
         block = 12 * self.steps * rounds + 60 if self.size == 1 else 25 * self.steps * rounds + 300
         return LAUNCH + rounds * (300 + 30 * self.steps) + further * block
 
