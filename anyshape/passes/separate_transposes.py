@@ -37,13 +37,18 @@ def _strided_tables(body: Module) -> set[Instruction]:
     }
 
 
+def _joins_rows(op: ops.Fused) -> bool:
+    """Whether it concatenates along the last axis, so that no one operand has the shape of its result."""
+    return op.kind == "pointwise" and any(x.op == ops.Concat(x.shape.rank - 1) for x in op.body.instructions)
+
+
 def separate_transposes(module: Module, after_products: bool = True) -> Module:
-    """Without `after_products`, a product stores its own result transposed, as a GPU's epilogues can."""
+    """Without `after_products`, a product or a join stores its own result transposed, as a GPU's kernels can."""
 
     def replace(ins: Instruction, inputs: list[Instruction], build: Builder) -> list[Instruction] | None:
         if not isinstance(op := ins.op, ops.Fused) or op.kind not in ("dot", "conv", "pointwise", "reduce"):
             return None
-        tables, is_cut = _strided_tables(op.body), after_products and op.kind in ("dot", "conv")
+        tables, is_cut = _strided_tables(op.body), after_products and (op.kind in ("dot", "conv") or _joins_rows(op))
         cuts = [scattering_views(x) if tables or is_cut else [] for x in op.body.outputs]
         if not (tables or any(cuts)):
             return None

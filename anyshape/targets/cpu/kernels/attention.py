@@ -9,23 +9,28 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 
 from anyshape.compiler import symbolic as sym
 from anyshape.compiler.symbolic import Dim
+from anyshape.ops.views import concrete
 from anyshape.targets.codegen.emitter import Mask
 from anyshape.targets.codegen.group import UNITS, Group
-from anyshape.targets.codegen.ir import lane
+from anyshape.targets.codegen.ir import Value, lane
 from anyshape.targets.codegen.llvm_math import exp_of_nonpositive
 from anyshape.targets.codegen.lowering import Lowering
 from anyshape.targets.codegen.native import Machine
-from anyshape.targets.codegen.problems import Attention
+from anyshape.targets.codegen.problems import Attention, MatrixBatch
+from anyshape.targets.cpu.codegen import intrinsics
+from anyshape.targets.cpu.codegen.prefetch import fetch_for
 from anyshape.targets.cpu.codegen.schedule import Phase, Schedule, Workspace
-from anyshape.targets.cpu.codegen.vectors import Sweep, named
+from anyshape.targets.cpu.codegen.vectors import CACHE_LINE, Sweep, first_lanes, named
 from anyshape.targets.cpu.kernels.copies import PanelCopier, copy_row
 from anyshape.targets.cpu.kernels.tiles import HEIGHT, MicroKernel, Panel, RowTiles
 
 _KEYS = 256  # in a block
-_BAND = 48  # the most tiles in a task
+_BAND_FEATURES = 96 << 10  # of a task's queries and results together, which are to stay in the second-level cache
+_ROW_LANES = 8  # of a vector with a number for each of a tile's rows
 _FEW_QUERIES = 2  # up to which copying the keys and values does not pay
 
 
@@ -51,15 +56,17 @@ class _Flash(ABC):
         self.problem, self.machine, self.space = Attention(group), machine, Workspace()
         self.heads, self.m, self.n, self.d, self.e = self.problem.sizes
         self.dtype = group.anchor.dtype
-        self.panel = Panel.of(self.dtype, self.dtype, self.e, machine, odd=False)  # so that it divides a block
-        self.lanes = self.panel.lanes
-        self.wide = 2 * self.lanes  # two registers at once hide the latency of exp
-        self.q_stride, self.o_stride = sym.round_up(self.d, self.lanes), sym.round_up(self.e, self.panel.width)
+        self.k_panel = Panel.of(self.dtype, self.dtype, self.n, machine, odd=False)  # so that it divides a block
+        self.v_panel = Panel.of(self.dtype, self.dtype, self.e, machine)
+        self.lanes, self.tallest = self.k_panel.lanes, min(most_rows, HEIGHT)
+        self.wide = 2 * self.lanes  # two registers at once hide the latency of a score
+        self.q_stride, self.o_stride = sym.round_up(self.d, self.lanes), sym.round_up(self.e, self.v_panel.width)
         self.queries = self.space.reserve(self.dtype, most_rows * self.q_stride)
         self.scores = self.space.reserve(self.dtype, HEIGHT * _KEYS)
         self.weighted = self.space.reserve(self.dtype, most_rows * self.o_stride)
-        self.maxima, self.weights = (self.space.reserve(self.dtype, most_rows) for _ in range(2))
-        self.new_maxima = self.space.reserve(self.dtype, HEIGHT)
+        self.maxima = self.space.reserve(self.dtype, most_rows)
+        self.weights = self.space.reserve(self.dtype, most_rows * self.lanes)  # a row's sum, in a part for each lane
+        self.new_maxima, self.scales = (self.space.reserve(self.dtype, _ROW_LANES) for _ in range(2))
 
     @abstractmethod
     def prepare(self, lower: Lowering, block: _Block) -> None: ...
@@ -71,6 +78,10 @@ class _Flash(ABC):
     @abstractmethod
     def multiply_values(self, lower: Lowering, block: _Block, row: Dim, rows: Dim) -> None:
         """Add to a tile of `weighted`, or only write it unless the block `follows`."""
+
+    @abstractmethod
+    def fetch_ahead(self, lower: Lowering, block: _Block, m: Dim, row: Dim) -> None:
+        """Do a query's part in bringing what comes next into the cache. It is that `row` of its band."""
 
     def band(self, lower: Lowering, head: Dim, top: Dim, rows: Dim) -> None:
         emit, lanes = lower.emit, self.lanes
@@ -88,7 +99,7 @@ class _Flash(ABC):
                 lanes,
             )
             emit.store(maxima, row, -math.inf)
-            emit.store(weights, row, 0)
+            emit.store(weights, row * lanes + lane(lanes), 0)
             if self.problem.is_ranged:  # any block may be a tile's first
                 with emit.loop(self.o_stride // lanes) as step:
                     emit.store(weighted, row * self.o_stride + step * lanes + lane(lanes), 0)
@@ -99,7 +110,8 @@ class _Flash(ABC):
             with emit.loop(tiles.count, hint="tile") as tile:
                 self._tile(lower, block, top, *tiles.span(emit, tile))
         with emit.loop(rows, hint="row") as row:
-            m, weight = self._query(lower, top + row), emit.load(weights, row)
+            m = self._query(lower, top + row)
+            weight = emit.combine("add", emit.load(weights, row * lanes + lane(lanes)))
 
             def finish(e: Dim, mask: Mask) -> None:
                 self.problem.finish(lower, head, m, e, emit.load(weighted, row * self.o_stride + e), weight, mask)
@@ -120,7 +132,7 @@ class _Flash(ABC):
 
     def _block(self, lower: Lowering, head: Dim, number: Dim, start: Dim, stop: Dim) -> _Block:
         """A block, without the whole panels and vectors that lie outside the keys `start:stop`."""
-        first, step = number * _KEYS, math.lcm(self.wide, self.panel.width)
+        first, step = number * _KEYS, math.lcm(self.wide, self.k_panel.width)
         if not self.problem.is_ranged:
             return _Block(head, number, named(lower.emit, "keys", sym.clamp(stop - first, 0, _KEYS)), follows=number)
         stop = sym.minimum(first + sym.round_up(stop - first, step), self.n)
@@ -138,9 +150,10 @@ class _Flash(ABC):
         with emit.when(wanted):
             self.multiply_keys(lower, block, first, height)
             with emit.loop(height, hint="row") as row:
-                self._score(lower, block, self._query(lower, top + first + row), first + row, row)
-            with emit.loop(height, hint="row") as row:
-                self._weigh(lower, block, first + row, row)
+                self._score(lower, block, m := self._query(lower, top + first + row), first + row, row)
+                self.fetch_ahead(lower, block, m, first + row)
+            self._follow_max(lower, block, first, height)
+            self._weigh(lower, block, first, height)
             self.multiply_values(lower, block, first, height)
 
     def _query(self, lower: Lowering, m: Dim) -> Dim:
@@ -160,44 +173,58 @@ class _Flash(ABC):
         Sweep(self.n, self.wide).each(emit, visit, first, first + sym.ceildiv(block.count, self.wide))
         emit.store(self.new_maxima.pointer(lower), slot, emit.combine("max", emit.read(running_max)))
 
-    def _weigh(self, lower: Lowering, block: _Block, row: Dim, slot: Dim) -> None:
-        """Turn a row's scores into weights, and bring what the earlier blocks left to the new running max's scale."""
-        emit, lanes = lower.emit, self.lanes
-        scores, maxima, weights, weighted = (
-            x.pointer(lower) for x in (self.scores, self.maxima, self.weights, self.weighted)
-        )
-        running_max = emit.load(self.new_maxima.pointer(lower), slot)
-        shift = emit("where", emit("eq", running_max, -math.inf), 0, running_max)
+    def _follow_max(self, lower: Lowering, block: _Block, first: Dim, height: Dim) -> None:
+        """Bring what the earlier blocks left to the scale of each row's new running max, and leave its shift."""
+        emit, lanes, rows = lower.emit, self.lanes, lane(_ROW_LANES)
+        maxima, shifts, scales = (x.pointer(lower) for x in (self.maxima, self.new_maxima, self.scales))
+        running_max, live = emit.load(shifts, rows), first_lanes(emit, _ROW_LANES, height)
+        emit.store(shifts, rows, shift := emit("where", emit("eq", running_max, -math.inf), 0, running_max))
         with emit.when(emit.below(0, block.follows)):
-            scale = exp_of_nonpositive(emit, emit("sub", emit.load(maxima, row), shift))
-            emit.store(weights, row, emit("mul", emit.load(weights, row), scale))
-            with emit.loop(self.o_stride // lanes) as step:
-                at = row * self.o_stride + step * lanes + lane(lanes)
-                emit.store(weighted, at, emit("mul", emit.load(weighted, at), scale))
-        emit.store(maxima, row, running_max)
-        total = emit.variable(emit.value(0, self.dtype), self.wide)
-        with emit.loop(sym.ceildiv(block.count, self.wide)) as step:
-            at = slot * _KEYS + step * self.wide + lane(self.wide)
-            emit.store(scores, at, weight := exp_of_nonpositive(emit, emit("sub", emit.load(scores, at), shift)))
-            emit.assign(total, emit("add", emit.read(total), weight))
-        emit.store(weights, row, emit("add", emit.load(weights, row), emit.combine("add", emit.read(total))))
+            rise = emit("sub", emit.load(maxima, first + rows, live), shift)
+            emit.store(scales, rows, exp_of_nonpositive(emit, rise))
+            with emit.loop(height, hint="row") as row:
+                for area, stride in ((self.weights, lanes), (self.weighted, self.o_stride)):
+                    with emit.loop(stride // lanes) as step:
+                        at = area.pointer(lower), (first + row) * stride + step * lanes + lane(lanes)
+                        emit.store(*at, emit("mul", emit.load(*at), emit.load(scales, row)))
+        emit.store(maxima, first + rows, running_max, live)
+
+    def _weigh(self, lower: Lowering, block: _Block, first: Dim, height: Dim) -> None:
+        """Turn scores into weights. All of a tile's rows go together, spare ones too, to hide the latency of exp."""
+        emit, lanes, scores, weights = lower.emit, self.lanes, self.scores.pointer(lower), self.weights.pointer(lower)
+        shifts = [emit.load(self.new_maxima.pointer(lower), row) for row in range(self.tallest)]
+        totals = [emit.variable(emit.value(0, self.dtype), lanes) for _ in shifts]
+        with emit.loop(sym.ceildiv(block.count, lanes)) as step:
+            places = [row * _KEYS + step * lanes + lane(lanes) for row in range(self.tallest)]
+            exponents = [emit("sub", emit.load(scores, at), shift) for at, shift in zip(places, shifts)]
+            for at, exponent, total in zip(places, exponents, totals):
+                emit.store(scores, at, weight := exp_of_nonpositive(emit, exponent))
+                emit.assign(total, emit("add", emit.read(total), weight))
+        for row, total in enumerate(totals):
+            with emit.when(emit.below(row, height)):
+                at = (first + row) * lanes + lane(lanes)
+                emit.store(weights, at, emit("add", emit.load(weights, at), emit.read(total)))
 
 
 class _Tiled(_Flash):
     """Copies each block's keys and values into panels, and multiplies with the micro-kernel."""
 
     def __init__(self, group: Group, machine: Machine) -> None:
-        super().__init__(group, machine, _BAND * HEIGHT)
-        self.micro = MicroKernel(self.panel, tuple(range(HEIGHT, 0, -1)))
-        self.k_copier = PanelCopier(self.problem.k, self.panel)
-        self.v_copier = PanelCopier.of_transposed(self.problem.v, self.panel)
+        features = sum(x.dims[-1] for x in group.anchor.inputs[1:3])
+        self.most_tiles = min(_BAND_FEATURES // (HEIGHT * concrete(features)), 128)
+        super().__init__(group, machine, self.most_tiles * HEIGHT)
+        self.k_micro, self.v_micro = (
+            MicroKernel(x, tuple(range(HEIGHT, 0, -1)), name=f"multiply{x.width}") for x in (self.k_panel, self.v_panel)
+        )
+        self.k_copier = PanelCopier(self.problem.k, self.k_panel)
+        self.v_copier = PanelCopier.of_transposed(self.problem.v, self.v_panel)
         self.keys = self.space.reserve(self.dtype, _KEYS * self.q_stride)
         self.values = self.space.reserve(self.dtype, _KEYS * self.o_stride)
 
     def schedule(self) -> Schedule:
         tiles = sym.ceildiv(self.m, HEIGHT)
-        enough = sym.minimum(sym.ceildiv(4 * UNITS, sym.maximum(self.heads, 1)), tiles // 4)
-        bands = sym.maximum(sym.ceildiv(tiles, _BAND), enough, 1)
+        enough = sym.minimum(sym.ceildiv(6 * UNITS - 4, sym.maximum(self.heads, 1)), tiles // 4)
+        bands = sym.maximum(sym.ceildiv(tiles, self.most_tiles), enough, 1)
         size = sym.maximum(sym.ceildiv(tiles, bands), 1) * HEIGHT
         bands = sym.ceildiv(self.m, size)
 
@@ -210,34 +237,54 @@ class _Tiled(_Flash):
             self.band(lower, head, top, named(lower.emit, "rows", sym.minimum(self.m - top, rows)))
 
         time = self.heads * (self.m + 8) * (self.n + 8) * (self.d + self.e + 16) // 40
-        prelude = self.k_copier.prelude or self.v_copier.prelude
-        return Schedule(
-            [Phase(self.heads * bands, time, write)], self.space.size, [self.micro.function()], prelude, cost=1
-        )
+        prelude = "\n".join([intrinsics.PREFETCH, self.k_copier.prelude or self.v_copier.prelude])
+        functions = [x.function() for x in dict.fromkeys((self.k_micro, self.v_micro))]
+        return Schedule([Phase(self.heads * bands, time, write)], self.space.size, functions, prelude, cost=1)
 
     def prepare(self, lower: Lowering, block: _Block) -> None:
-        emit, width = lower.emit, self.panel.width
+        emit, width = lower.emit, self.k_panel.width
         with emit.loop(sym.ceildiv(block.count, width), hint="panel") as p:
             number = block.first // width + p
             at = (block.skipped + p * width) * self.q_stride
             self.k_copier.copy(lower, block.head, number, 0, self.d, self.keys.pointer(lower), at)
+        width = self.v_panel.width
         with emit.loop(self.o_stride // width, hint="panel") as p:
             at = (p * _KEYS + block.skipped) * width
             self.v_copier.copy(lower, block.head, p, block.first, block.count, self.values.pointer(lower), at)
 
+    def fetch_ahead(self, lower: Lowering, block: _Block, m: Dim, row: Dim) -> None:
+        """A head's rows are short and lie far apart, so the hardware does not guess them."""
+        emit, problem, line = lower.emit, self.problem, CACHE_LINE // self.dtype.size
+        is_last = named(emit, "is_last", sym.is_nonnegative((block.number + 1) * _KEYS - self.n))
+        head = named(emit, "head", sym.minimum(block.head + is_last, self.heads - 1), self.heads)
+        key = named(emit, "key", sym.minimum((1 - is_last) * (block.number + 1) * _KEYS + row, self.n - 1), self.n)
+
+        def fetch(x: MatrixBatch, at: Dim) -> None:
+            for column in range(0, concrete(x.columns), line):
+                fetch_for(lower, partial(x.load, batch=head, row=at, column=column), at)
+
+        fetch(problem.k, key)
+        fetch(problem.v, key)
+        with emit.when(emit.below(0, is_last)):
+            fetch(problem.q, m)
+            stand_in = Value(self.dtype)
+            finish = partial(problem.finish, batch=block.head, m=m, weighted=stand_in, weight=stand_in, mask=None)
+            for e in range(0, concrete(self.e), line):
+                fetch_for(lower, partial(finish, e=e), m)
+
     def multiply_keys(self, lower: Lowering, block: _Block, row: Dim, rows: Dim) -> None:
-        emit, width = lower.emit, self.panel.width
+        emit, width = lower.emit, self.k_panel.width
         a = self.queries.pointer(lower), row * self.q_stride, self.q_stride
         with emit.loop(sym.ceildiv(block.count, width), hint="panel") as p:
             b = emit.address(self.keys.pointer(lower), (block.skipped + p * width) * self.q_stride)
-            self.micro.call(emit, rows, self.d, a, b, (self.scores.pointer(lower), p * width, _KEYS))
+            self.k_micro.call(emit, rows, self.d, a, b, (self.scores.pointer(lower), p * width, _KEYS))
 
     def multiply_values(self, lower: Lowering, block: _Block, row: Dim, rows: Dim) -> None:
-        emit, width = lower.emit, self.panel.width
+        emit, width = lower.emit, self.v_panel.width
         with emit.loop(self.o_stride // width, hint="panel") as p:
             b = emit.address(self.values.pointer(lower), (p * _KEYS + block.skipped) * width)
             c = self.weighted.pointer(lower), row * self.o_stride + p * width, self.o_stride
-            self.micro.call(emit, rows, block.count, (self.scores.pointer(lower), 0, _KEYS), b, c, block.follows)
+            self.v_micro.call(emit, rows, block.count, (self.scores.pointer(lower), 0, _KEYS), b, c, block.follows)
 
 
 class _Streamed(_Flash):
@@ -254,6 +301,9 @@ class _Streamed(_Flash):
         return Schedule([Phase(self.heads * self.m, time, write)], self.space.size, suffix="_decode", valid=valid)
 
     def prepare(self, lower: Lowering, block: _Block) -> None:
+        pass
+
+    def fetch_ahead(self, lower: Lowering, block: _Block, m: Dim, row: Dim) -> None:
         pass
 
     def multiply_keys(self, lower: Lowering, block: _Block, row: Dim, rows: Dim) -> None:

@@ -201,6 +201,7 @@ class MicroKernel:
     lda: int | None = None  # the stride of A's rows, if every call has the same
     multiple: int = 1  # of which every depth is one
     prefetches: bool = False
+    name: str = "multiply"
 
     blocking: ClassVar = Blocking(
         height=HEIGHT, steps=1, depth=1536, band=24, band_bytes=256 << 10, lowest_band=8, copying_tasks=4, speed=1
@@ -222,7 +223,7 @@ class MicroKernel:
         """`b` is an address, and `fetch` comes from `Packed.fetch`. With `resume` 0, `c` is not read."""
         a_start, c_start = emit.address(*a[:2]), emit.address(*c[:2])
         emit.do(
-            "multiply", rows, sym.ceildiv(depth, self.panel.pairing), a_start, a[2], b, c_start, c[2], resume, *fetch
+            self.name, rows, sym.ceildiv(depth, self.panel.pairing), a_start, a[2], b, c_start, c[2], resume, *fetch
         )
 
     def prelude(self, machine: Machine) -> str:
@@ -276,7 +277,7 @@ class MicroKernel:
                 tile(height)
                 emit.leave()
         fetch = [ahead, pace] * self.prefetches
-        return emit.function("multiply", [rows, depth, starts[0], lda, *starts[1:], ldc, resume, *fetch])
+        return emit.function(self.name, [rows, depth, starts[0], lda, *starts[1:], ldc, resume, *fetch])
 
     def _multiply(self, emit: Emitter, x: Value, y: Value, total: Value) -> Value:
         if self.panel.a_pairing == 1:
