@@ -104,6 +104,16 @@ def test_sizes_pass_through_floats(op, factor, folds, rounding):
     assert ("bind" not in mnemonics(parse(graph))) == folds
 
 
+@pytest.mark.parametrize("rounding", ["Floor", "Ceil", "Identity"])
+@pytest.mark.parametrize("sum_", ["Add(g, c)", "Add(c, g)", "Sub(g, c)", "Sub(c, g)"])
+def test_a_scaled_size_takes_whole_numbers_in_floats(sum_, rounding):
+    graph = f"""(float[n] x) => (y) <float k = {{3}}, float c = {{4}}, int64 more = {{9}}>
+        {{s = Shape(x) f = Cast<to = 1>(s) g = Div(f, k) h = {sum_} r = {rounding}(h) t = Cast<to = 7>(r)
+          u = Add(t, more) y = ConstantOfShape(u)}}"""
+    Case(graph, sizes("n", *range(20))).check("ref")
+    assert "bind" not in mnemonics(parse(graph))
+
+
 def test_a_size_padded_to_a_multiple_divides_exactly():
     graph = """(float[n] x) => (y) <int64[1] k = {7}, int64[1] z = {0}, int64[2] t = {-1,7}>
         {s = Shape(x) m = Mod(s, k) d = Sub(k, m) e = Mod(d, k) p = Concat<axis = 0>(z, e) q = Pad(x, p)

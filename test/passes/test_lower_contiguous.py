@@ -1,4 +1,4 @@
-from passes.rewriting import assert_keeps, assert_rewrites
+from passes.rewriting import applied, assert_keeps, assert_rewrites, assert_same_meaning, parse
 
 from anyshape.api.version1.unfuse import unfuse
 from anyshape.passes.lower_contiguous import lower_contiguous
@@ -90,3 +90,33 @@ def test_unfuse_puts_the_instructions_back():
           return %1
         }""",
     )
+
+
+def test_a_kernel_stores_through_the_longer_of_two_chains_that_a_product_needs():
+    program = parse("""
+        main(x: f32[a, 2, 3, 4], y: f32[8, 256]) {
+          %0 = pointwise[neg](x)
+          %1 = transpose[[0, 2, 1, 3]](%0)
+          %2 = reshape[[a, 3, 8]](%1)
+          %3 = transpose[[1, 0, 2]](%2)
+          %4 = reshape[[1, 8, 256]](y)
+          %5 = broadcast[[3, 8, 256]](%4)
+          %6 = dot(%3, %5)
+          return %6
+        }""")
+    lowered = applied(lambda module: lower_contiguous(module, even_rows=True), program)
+    assert str(lowered).count("fused[") == 2
+    assert_same_meaning(program, lowered)
+
+
+def test_a_repeated_table_whose_heads_are_innermost_is_laid_out_once():
+    program = parse("""
+        main(x: f32[1, m, n, 3], y: f32[b, 3, m, n]) {
+          %0 = transpose[[0, 3, 1, 2]](x)
+          %1 = broadcast[[b, 3, m, n]](%0)
+          %2 = pointwise[mul](%1, y)
+          return %2
+        }""")
+    lowered = applied(lower_contiguous, program)
+    assert "x0: f32[b, 3, m, n]{0, m*n, n, 1}" in str(lowered)
+    assert_same_meaning(program, lowered)
