@@ -117,6 +117,41 @@ def spectrograms():
     return Net(Vocoder(), lambda b, n: (torch.randn(b, 80, n),), [{0: "batch", 2: "frames"}], sizes, (2, 50))
 
 
+def resnext():
+    import torchvision
+
+    return vision(torchvision.models.resnext50_32x4d(), [(1, 224, 224), (32, 224, 224)])
+
+
+def mobilevit():
+    net = hf.MobileViTForImageClassification(hf.MobileViTConfig(initializer_range=0.05))
+    return vision(Call(net, first), [(1, 256, 256), (32, 256, 256)], any_size=False)
+
+
+def marian():
+    sides = {"layers": 3, "attention_heads": 8, "ffn_dim": 2048}
+    config = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in sides.items()}
+    net = hf.MarianMTModel(hf.MarianConfig(d_model=512, activation_function="swish", use_cache=False, **config))
+
+    def make(batch, seq, out):
+        source, target = (torch.randint(100, 9000, (batch, length)) for length in (seq, out))
+        return source, torch.ones_like(source), target
+
+    axes = [{0: "batch", 1: name} for name in ("seq", "seq", "out")]
+    return Net(Call(net, first), make, axes, [(1, 40, 30), (32, 100, 90)], (2, 20, 17))
+
+
+def conformer():
+    sizes = {"num_hidden_layers": 3, "hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 2048}
+    net = hf.Wav2Vec2ConformerModel(hf.Wav2Vec2ConformerConfig(feat_extract_norm="layer", **sizes))
+    return speech(net, [(1, 48000), (8, 160000)])
+
+
+def timesformer():
+    net = hf.TimesformerModel(hf.TimesformerConfig(num_hidden_layers=2))
+    return Net(Call(net, first), lambda b: (torch.randn(b, 8, 3, 224, 224),), [{0: "batch"}], [(1,), (8,)], (2,))
+
+
 NETS = {
     "t5": lambda: text(
         hf.T5EncoderModel(hf.T5Config(feed_forward_proj="gated-gelu", d_ff=1024)), [(1, 128), (16, 512)]
@@ -133,4 +168,9 @@ NETS = {
     "vocoder": spectrograms,
     "recommender": recommender,
     "gru": lambda: recurrent(nn.GRU, 80, [(1, 300), (64, 300)], hidden_size=512, num_layers=2),
+    "resnext": resnext,
+    "mobilevit": mobilevit,
+    "marian": marian,
+    "conformer": conformer,
+    "timesformer": timesformer,
 }

@@ -27,6 +27,7 @@ def convolved(
 @sample("f32", "f16", c=8, o=16, taps=3, dilation=2)
 @sample("f32", "f16", c=64, o=64, taps=3, groups=4)
 @sample("to_fp16", c=128, o=128, taps=3, groups=32)
+@sample("f16", c=32, o=3, taps=9)
 @sample("to_fp16", c=20, o=16, taps=3)
 @sample("f32", c=6, o=9, taps=2, groups=3)
 @sample("f32", "f16", c=32, o=32, taps=3, groups=32)

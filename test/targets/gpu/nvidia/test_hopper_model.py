@@ -338,7 +338,13 @@ def test_attention_by_warp_specialisation(d, mask, every, tmp_path):
 
 @pytest.mark.parametrize(
     ("channels", "outs", "taps", "dilation", "pad"),
-    [(80, 64, (3, 3), 1, 1), (16, 3, (2, 5), 2, 3), (32, 96, (7,), 3, 0), (16, 72, (2, 3, 1), 1, 1)],
+    [
+        (80, 64, (3, 3), 1, 1),
+        (16, 3, (2, 5), 2, 3),
+        (32, 96, (7,), 3, 0),
+        (16, 72, (2, 3, 1), 1, 1),
+        (32, 3, (9, 9), 1, 7),
+    ],
 )
 def test_convolutions_from_a_tile_and_its_halo(channels, outs, taps, dilation, pad, tmp_path):
     tracer, rank = Tracer(), len(taps)

@@ -74,19 +74,32 @@ struct HaloConv {
     }
   }
 
-  // The products of one stage: every tap of a plane, for one chunk of the channels.
-  DEVICE void multiply(Accumulators& acc, u32 stage, int tap_z, int chunk) const {
-    const u64 a = Swizzle<128>::descriptor(stage, 16, GROUP_BYTES), b = Swizzle<128>::descriptor(weights);
-    wgmma_fence();
-    UNROLL for (int tap = 0; tap < P::TAPS_X * P::TAPS_Y; ++tap) {
-      const int pixel = tap / P::TAPS_X * P::DILATION_Y * P::PATCH_X + tap % P::TAPS_X * P::DILATION_X;
+  DEVICE void multiply_line(Accumulators& acc, u64 a, u64 b, u32 tap_z, u32 tap_y, int chunk) const {
+    UNROLL for (int tap_x = 0; tap_x < P::TAPS_X; ++tap_x) {
+      const int pixel = tap_y * P::DILATION_Y * P::PATCH_X + tap_x * P::DILATION_X;
       UNROLL for (int c = 0; c < DEPTH && DEPTH * chunk + c < P::CHANNELS; c += 2 * UNIT) {
-        const u32 k = (tap_z * P::TAPS_X * P::TAPS_Y + tap) * P::CHANNELS + DEPTH * chunk + c;
+        const u32 k = ((tap_z * P::TAPS_Y + tap_y) * P::TAPS_X + tap_x) * P::CHANNELS + DEPTH * chunk + c;
         UNROLL for (int s = 0; s < 2; ++s)
           P::multiply(acc[s], a + 8 * (pixel + s * SLAB_X) + c / UNIT, b + k / DEPTH * (PANEL_BYTES / 16) + k % DEPTH / UNIT, k != 0);
       }
     }
-    wgmma_commit();
+  }
+
+  // The products of one stage: every tap of a plane, for one chunk of the channels. Unrolled, a LARGE window's
+  // descriptors would spill.
+  DEVICE void multiply(Accumulators& acc, u32 stage, int tap_z, int chunk) const {
+    const u64 a = Swizzle<128>::descriptor(stage, 16, GROUP_BYTES), b = Swizzle<128>::descriptor(weights);
+    if constexpr (P::LARGE) {
+      ROLLED for (int tap_y = 0; tap_y < P::TAPS_Y; ++tap_y) {
+        wgmma_fence();
+        multiply_line(acc, a, b, tap_z, tap_y, chunk);
+        wgmma_commit();
+      }
+    } else {
+      wgmma_fence();
+      UNROLL for (int tap_y = 0; tap_y < P::TAPS_Y; ++tap_y) multiply_line(acc, a, b, tap_z, tap_y, chunk);
+      wgmma_commit();
+    }
   }
 
   // The row of the result that is this thread's h-th in slab s, or -1 if that pixel lies outside.

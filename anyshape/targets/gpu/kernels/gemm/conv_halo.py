@@ -22,7 +22,7 @@ from anyshape.targets.gpu.nvidia.tensor_map import TensorMap
 T = TypeVar("T")
 
 _MOST_OUTPUTS = 128  # beyond which unfolded windows have arithmetic enough
-_MOST_TAPS = 25  # of one plane, whose products are unrolled
+_UNROLLED_TAPS = 25  # of one plane, or of one line of a larger one
 _LARGEST_BOX = 256  # along any axis of a tensor map
 _THREADS, _MOST_STAGES, _MBARRIER_BYTES = 320, 4, 256
 
@@ -54,7 +54,7 @@ class _Halo:
             raise Declined("needs stored pixels of a multiple of 32 bytes")
         tile = (128, 1) if len(taps) == 1 or x.dims[-3] == 1 else (16, 8)
         halo = _Halo(channels, _xyz(tuple(taps), 1), _xyz(conv.dilations, 1), _xyz(pads, 0), tile)
-        if not 1 < halo.taps[0] * halo.taps[1] <= _MOST_TAPS or max(halo.patch) > _LARGEST_BOX:
+        if halo.taps[0] * halo.taps[1] == 1 or halo.taps[0] > _UNROLLED_TAPS or max(halo.patch) > _LARGEST_BOX:
             raise Declined("needs a small window")
         return halo
 
@@ -99,7 +99,9 @@ def conv_halo(request: Request) -> list[Kernel]:
     shares = [instructions.width(dtype, -(-n // parts)) for parts in (1, 2, 3)]
     widths = [x for x in (64, 32) if n % x == 0] if wide else shares
     room = card.shared - _MBARRIER_BYTES
-    if not (columns := next((x for x in widths if x <= 64 and x * column_bytes + 4 * halo.stage_bytes <= room), 0)):
+    is_large = halo.taps[0] * halo.taps[1] > _UNROLLED_TAPS
+    rings = 2 * halo.stage_bytes * (1 if is_large else 2)  # one warpgroup's many products cover the other's loads
+    if not (columns := next((x for x in widths if x <= 64 and x * column_bytes + rings <= room), 0)):
         raise Declined("needs weights that fit in shared memory")
     stages = min((room - columns * column_bytes) // (2 * halo.stage_bytes), _MOST_STAGES)
     (width, height, depth), images, lanes = _xyz(anchor.dims[1:-1], 1), anchor.dims[0], 8 if wide else 2
@@ -110,7 +112,7 @@ def conv_halo(request: Request) -> list[Kernel]:
     )
     tables = {"TAPS": halo.taps, "DILATION": halo.dilations, "PAD": halo.pads, "TILE": halo.tile, "PATCH": halo.patch}
     source.define(**{f"{name}_{axis}": value for name, values in tables.items() for axis, value in zip("XYZ", values)})
-    source.define(GROUPS=groups, OUTPUTS=n)
+    source.define(GROUPS=groups, OUTPUTS=n, LARGE=is_large)
     source.sizes(width=width, height=height, depth=depth, images=images)
     source.member(instructions.from_shared("multiply", dtype, columns, problem.b.dtype))
     hooks.add_product_epilogue(source, problem, lanes)
