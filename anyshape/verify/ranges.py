@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import TypeAlias
 
 from anyshape import ops
@@ -24,10 +25,21 @@ def _indexings(ins: Instruction) -> list[tuple[Instruction, Dim]]:
     return []
 
 
+def _whole_part(ins: Instruction) -> Instruction | None:
+    """The operand of a concat that a slice takes back out, as GatherND does with each of its stacked indices."""
+    match ins:
+        case Instruction(ops.Slice(starts, steps), [Instruction(ops.Concat(axis), parts)]) if set(steps) == {1}:
+            offsets = accumulate((x.dims[axis] for x in parts), initial=0)
+            return next((x for x, at in zip(parts, offsets) if (at, x.dims) == (starts[axis], ins.dims)), None)
+    return None
+
+
 def known_ranges(module: Module) -> dict[Instruction, Range]:
     """The ranges of the integer tensors that are made of sizes, counters and constants."""
     ranges: dict[Instruction, Range] = {}
     for ins in module.instructions:
+        if (part := _whole_part(ins)) and part in ranges:
+            ranges[ins] = ranges[part]
         known = [ranges[x] for x in ins.inputs if x in ranges]
         if not ins.dtype.is_integer or len(known) < len(ins.inputs):
             continue

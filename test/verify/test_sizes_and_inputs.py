@@ -69,6 +69,15 @@ def test_a_mask_is_made_long_enough_for_the_positions_that_index_it():
     assert {"seq": 1, "past": 1, "total": 2} in swept(program, 2)
 
 
+def test_a_mask_is_made_long_enough_for_positions_that_are_stacked_with_their_rows():
+    proto = onnx_model(
+        """(int64[1, seq] ids, int64[1, total] mask) => (y) <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}>
+        {s = Shape(ids) n = Gather(s, one) twice = Add(n, n) r = Range(zero, twice, one) at = Unsqueeze(r, last)
+         rows = Mul(at, zero) both = Concat<axis = 1>(rows, at) y = GatherND(mask, both)}"""
+    )
+    assert all(x["total"] >= 2 * x["seq"] for x in swept(anyshape.parse_onnx(proto)))
+
+
 def test_generated_inputs_are_valid_at_the_first_attempt():
     proto = onnx_model(
         """(int32[n] ids, int64[n] places, int64[n] divisor, float[n] positive, int64[4, n] attention_mask)
