@@ -125,7 +125,7 @@ def conv_halo(request: Request) -> list[Kernel]:
     maps = {"x": pixels.words, "w": (weights.shuffled(columns) if wide else weights.tiled(columns)).words}
     shared = columns * column_bytes + 2 * stages * halo.stage_bytes + _MBARRIER_BYTES
     grid = Grid(sym.minimum(tiles, units), _THREADS, across, shared, resident=1, maps=maps)
-    rounds = 16 * sym.ceildiv(tiles, units)
+    rounds = 16 * sym.ceildiv(tiles, units) * (sym.ceildiv(across, UNITS) if groups > 1 else 1)
     # A start, and the weights' KiB; then the busiest unit's stages, and the KiB that their products read.
     loads = rounds * halo.taps[2] * -(-halo.channels // step)
     counts = (16, columns * column_bytes // 64, loads, rounds * (k * dtype.size * (64 + columns) // 512))
