@@ -196,6 +196,8 @@ def _rounded_ratio(ins: Instruction) -> Array | None:
             return None
     if x.dtype not in _HOLDS_SIZES or not (found := _ratio(x)):
         return None
+    if not all(fits(size, x.dtype) for size in found[0].flat):  # the floats would round
+        return None
     return np.array([divide(size, found[1]) for size in found[0].flat], object).reshape(found[0].shape)
 
 

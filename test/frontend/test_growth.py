@@ -108,6 +108,8 @@ def test_a_broken_guard_is_told_in_words():
         "c = Cast<to = 7>(k) a = Mul(s, c) b = Mul(a, c) e = Mul(b, c) z = Div(e, c)",
         "a = Cast<to = 2>(s) b = Cast<to = 7>(a) z = ConstantOfShape(b)",
         "a = Cast<to = 1>(s) b = Mul(a, f) c = Add(b, a) z = Cast<to = 7>(c)",
+        "a = Cast<to = 1>(s) b = Mul(a, f) z = Cast<to = 7>(b)",
+        "a = Cast<to = 1>(s) t = Cast<to = 1>(d) b = Div(a, t) c = Add(b, f) e = Ceil(c) z = Cast<to = 7>(e)",
     ],
 )
 def test_arithmetic_on_sizes_wraps_and_rounds_as_its_type_does(steps):
