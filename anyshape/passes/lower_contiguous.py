@@ -38,10 +38,19 @@ from anyshape.ops import (
 from anyshape.ops.decompositions.caches import decompose_cache_write
 from anyshape.ops.region import producer
 from anyshape.ops.views import is_alias, view_chain
-from anyshape.passes.shared.outline import CONTRACTIONS, Body, Cluster, is_free, matrix_operands, outline, with_views
+from anyshape.passes.shared.outline import (
+    CONTRACTIONS,
+    Body,
+    Cluster,
+    is_free,
+    is_one_matrix,
+    matrix_operands,
+    outline,
+    with_views,
+)
 from anyshape.passes.shared.stores import STORES_THROUGH_VIEWS
 
-_WIDE = 256  # columns
+_MANY_COLUMNS = 256
 
 
 def _kind_alone(ins: Instruction) -> str | None:
@@ -76,8 +85,8 @@ def _scattered_tables(ins: Instruction) -> Iterator[Instruction]:
 
 def _has_shuffled_rows(x: Instruction, weights: Instruction) -> bool:
     """Whether no strides describe the rows of a product that is wide enough to repay a copy of them."""
-    is_shared = all(dim == 1 or stride == 0 for dim, stride in zip(weights.dims[:-2], weights.shape.strides))
-    return is_shared and sym.lower(weights.dims[-1]) >= _WIDE and not all(map(is_alias, view_chain(x)[1]))
+    is_wide = sym.lower(weights.dims[-1]) >= _MANY_COLUMNS
+    return is_wide and is_one_matrix(weights) and not all(map(is_alias, view_chain(x)[1]))
 
 
 def _needed_dense(module: Module, relay_inputs: bool, even_rows: bool) -> set[Instruction]:

@@ -83,6 +83,11 @@ def matrix_operands(ins: Instruction) -> tuple[Instruction, ...]:
     return ins.inputs[: 3 if isinstance(ins.op, Attention) else 2] if isinstance(ins.op, CONTRACTIONS) else ()
 
 
+def is_one_matrix(x: Instruction) -> bool:
+    """Whether its whole batch repeats the same matrix."""
+    return all(dim == 1 or stride == 0 for dim, stride in zip(x.dims[:-2], x.shape.strides))
+
+
 def repeated_constant(x: Instruction, rank: int) -> Array | None:
     """The constant that gives `x` its last `rank` dims and is repeated along the others."""
     source = x.inputs[0] if isinstance(x.op, Broadcast) else x

@@ -30,6 +30,7 @@ from anyshape.targets.cpu.kernels.tiles import HEIGHT, MicroKernel, Panel, RowTi
 
 _KEYS = 256  # in a block
 _BAND_FEATURES = 96 << 10  # of a task's queries and results together, which are to stay in the second-level cache
+_MOST_TILES = 128  # in a task, however narrow its heads
 _ROW_LANES = 8  # of a vector with a number for each of a tile's rows
 _FEW_QUERIES = 2  # up to which copying the keys and values does not pay
 
@@ -211,7 +212,7 @@ class _Tiled(_Flash):
 
     def __init__(self, group: Group, machine: Machine) -> None:
         features = sum(x.dims[-1] for x in group.anchor.inputs[1:3])
-        self.most_tiles = min(_BAND_FEATURES // (HEIGHT * concrete(features)), 128)
+        self.most_tiles = min(_BAND_FEATURES // (HEIGHT * concrete(features)), _MOST_TILES)
         super().__init__(group, machine, self.most_tiles * HEIGHT)
         self.k_micro, self.v_micro = (
             MicroKernel(x, tuple(range(HEIGHT, 0, -1)), name=f"multiply{x.width}") for x in (self.k_panel, self.v_panel)

@@ -152,10 +152,10 @@ def add_product_epilogue(source: Source, problem: Matmul, lanes: int, prepare: C
 
 def stores_along_rows(problem: Matmul) -> bool:
     """Whether a product's adjacent columns are adjacent in all of its outputs."""
-    group, lower = problem.group, Lowering(Emitter(), problem.group)
-    batch, m, n = (Symbol(f"{name}'", extent=size) for name, size in zip(("batch", "m", "n"), problem.sizes))
     if problem.gates:
         return True
+    group, lower = problem.group, Lowering(Emitter(), problem.group)
+    batch, m, n = (Symbol(f"{name}'", extent=size) for name, size in zip(("batch", "m", "n"), problem.sizes))
     stores = lower.pushed({group.anchor: Value(group.anchor.dtype)}, problem.place(batch, m, n), None)
     offsets = (output_offset(group, position, index) for position, index, _ in stores)
     return all(sym.substitute(x, {n: 1}) - sym.substitute(x, {n: 0}) == 1 for x in offsets)

@@ -1,7 +1,7 @@
 """Merge the narrow groups of a convolution into wider ones with block-diagonal weights, which fill the tiles.
 
 An infinity or a NaN in the input then meets zero weights, and so also reaches the groups that were merged with its own.
-Floats are therefore merged only under a `precision`.
+Floats are therefore merged only under a `precision` of fp16 or bf16.
 """
 
 from __future__ import annotations

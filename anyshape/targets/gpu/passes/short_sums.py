@@ -9,6 +9,7 @@ from anyshape.compiler import symbolic as sym
 from anyshape.compiler.ir import Instruction, Module
 from anyshape.compiler.rewrite import Rewriter, rewrite, rule
 from anyshape.ops import Broadcast, Cast, Conv, Dot, Pad, Pointwise, Reduce, Reshape, Transpose, Window
+from anyshape.passes.shared.outline import is_one_matrix
 from anyshape.passes.simplify import RULES as SIMPLIFICATIONS
 
 _MOST_TERMS, _THIN = 16, 4  # a tiny product's K, and the shorter side of its result
@@ -35,8 +36,8 @@ def _is_tiny(ins: Instruction) -> bool:
     if not isinstance(ins.op, Dot) or ins.dtype != ins.inputs[0].dtype.accumulator or not ins.dtype.is_float:
         return False
     depth, side = ins.inputs[0].dims[-1], min(map(sym.upper, ins.dims[-2:]))
-    varies = (any(dim != 1 and step != 0 for dim, step in zip(x.dims[:-2], x.shape.strides)) for x in ins.inputs)
-    return isinstance(depth, int) and 0 < depth <= _MOST_TERMS and side <= _THIN and all(varies)
+    is_small = isinstance(depth, int) and 0 < depth <= _MOST_TERMS and side <= _THIN
+    return is_small and not any(map(is_one_matrix, ins.inputs))
 
 
 @rule(Dot)
